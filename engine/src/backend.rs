@@ -1,0 +1,81 @@
+//! The coarse operations that the forward pass is written against.
+
+use anyhow::Result;
+
+use crate::architecture::{Expert, Heads, Linear, Norm, Weight};
+use crate::routing::ExpertGroup;
+use crate::{Access, Matrix};
+
+/// Where one row of a batch attends.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Attendance {
+    /// An index into the caches that come with the call.
+    pub cache: usize,
+    /// The row sees this many cached positions, and then itself.
+    pub position: usize,
+    /// Whether its key and value are appended to the cache.
+    pub stored: bool,
+}
+
+/// A device with a checkpoint's tensors on it, which [`Weight`]s point into.
+pub(crate) trait Backend: Send + Sync {
+    /// Activations: one row for each row of a batch.
+    type Tensor: Send;
+    /// The keys and values of one layer of one sequence. Cloning should be cheap.
+    type Cache: Clone + Default + Send;
+
+    /// Runs `work` where this backend's threads can share it.
+    fn enter<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R;
+
+    /// The memory that a cache of `positions` takes.
+    fn cache_bytes(&self, heads: Heads, positions: usize) -> usize;
+
+    fn upload(&self, matrix: Matrix) -> Result<Self::Tensor>;
+
+    fn download(&self, tensor: Self::Tensor) -> Result<Matrix>;
+
+    /// Shows `tensor` to `visit` in host memory. Changes need only be kept for [`Access::Write`].
+    fn lend(
+        &self,
+        tensor: &mut Self::Tensor,
+        access: Access,
+        visit: impl FnOnce(&mut Matrix) -> Result<()>,
+    ) -> Result<()>;
+
+    fn select_rows(&self, tensor: &Self::Tensor, rows: &[usize]) -> Result<Self::Tensor>;
+
+    fn embed(&self, table: &Weight, tokens: &[u32], multiplier: f32) -> Result<Self::Tensor>;
+
+    fn norm(&self, input: &Self::Tensor, norm: &Norm) -> Result<Self::Tensor>;
+
+    fn linear(&self, input: &Self::Tensor, linear: &Linear) -> Result<Self::Tensor>;
+
+    /// Turns element `i` of each head with element `i + half`. A row of `rotations` holds the
+    /// cosines and then the sines.
+    fn rotate(&self, heads: &mut Self::Tensor, rotations: &Self::Tensor) -> Result<()>;
+
+    /// Causal attention. Stored rows enter their caches before any row reads.
+    fn attend(
+        &self,
+        queries_keys_values: [&Self::Tensor; 3],
+        heads: Heads,
+        rows: &[Attendance],
+        caches: &mut [&mut Self::Cache],
+    ) -> Result<Self::Tensor>;
+
+    /// For each group, its expert's output on its rows, times their weights.
+    fn experts(&self, input: &Self::Tensor, experts: &[Expert], groups: &[ExpertGroup]) -> Result<Vec<Self::Tensor>>;
+
+    /// Sums each row's contributions in the order of `groups`, into a tensor shaped like `input`.
+    fn accumulate(
+        &self,
+        input: &Self::Tensor,
+        groups: &[ExpertGroup],
+        contributions: &[Self::Tensor],
+    ) -> Result<Self::Tensor>;
+
+    /// `total += addend * multiplier`, with the product rounded.
+    fn add_scaled(&self, total: &mut Self::Tensor, addend: &Self::Tensor, multiplier: f32) -> Result<()>;
+
+    fn divide(&self, tensor: &mut Self::Tensor, divisor: f32) -> Result<()>;
+}

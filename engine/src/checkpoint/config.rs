@@ -1,0 +1,127 @@
+//! Typed access to a checkpoint's JSON files, with errors that name the key.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::architecture::Heads;
+
+/// The largest size that a config may state. It keeps products of sizes from overflowing.
+const MAX_SIZE: usize = 1 << 24;
+const MAX_LAYERS: usize = 4096;
+/// Layers times experts.
+const MAX_CELLS: usize = 1 << 20;
+
+#[derive(Debug, Default)]
+pub(crate) struct Config(Map<String, Value>);
+
+/// The text of a file without a byte-order mark, or `None` if there is no such file.
+pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
+    match std::fs::read_to_string(path) {
+        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
+        Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+    }
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Option<Self>> {
+        let Some(text) = read_text(path)? else { return Ok(None) };
+        let fields = serde_json::from_str(&text).with_context(|| format!("{} is not a JSON object", path.display()))?;
+        Ok(Some(Self(fields)))
+    }
+
+    /// A null counts as absent.
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.value(key).map(|value| T::deserialize(value).map_err(|error| anyhow!("{key}: {error}"))).transpose()
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.optional(key)?.with_context(|| format!("{key} is missing"))
+    }
+
+    /// A nested object, unless it is absent or empty.
+    pub fn section(&self, key: &str) -> Result<Option<Self>> {
+        Ok(self.optional(key)?.map(Self).filter(|section| !section.0.is_empty()))
+    }
+
+    pub fn optional_size(&self, key: &str) -> Result<Option<usize>> {
+        let size = self.optional(key)?;
+        if let Some(size) = size {
+            ensure!((1..=MAX_SIZE).contains(&size), "{key} is {size}, but must be from 1 to {MAX_SIZE}");
+        }
+        Ok(size)
+    }
+
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.optional_size(key)?.with_context(|| format!("{key} is missing"))
+    }
+
+    pub fn number_or(&self, key: &str, default: f32) -> Result<f32> {
+        let number = self.optional(key)?.unwrap_or(default);
+        ensure!(number.is_finite(), "{key} is too large for an f32");
+        Ok(number)
+    }
+
+    pub fn flag_or(&self, key: &str, default: bool) -> Result<bool> {
+        Ok(self.optional(key)?.unwrap_or(default))
+    }
+
+    /// Fails if a setting that we do not implement is present.
+    pub fn refuse(&self, key: &str) -> Result<()> {
+        ensure!(self.value(key).is_none(), "{key} is set, which kengine does not implement");
+        Ok(())
+    }
+
+    pub fn allow_only(&self, key: &str, allowed: &[&str]) -> Result<()> {
+        match self.optional::<String>(key)? {
+            Some(value) if !allowed.contains(&value.as_str()) => {
+                bail!("{key} is \"{value}\", but kengine implements only \"{}\"", allowed[0])
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn allow_only_number(&self, key: &str, allowed: f32) -> Result<()> {
+        let value = self.number_or(key, allowed)?;
+        ensure!(value == allowed, "{key} is {value}, but kengine implements only {allowed}");
+        Ok(())
+    }
+
+    pub fn allow_only_keys(&self, allowed: &[&str]) -> Result<()> {
+        self.0.keys().filter(|key| !allowed.contains(&key.as_str())).try_for_each(|key| self.refuse(key))
+    }
+
+    /// Published checkpoints and transformers spell the number of experts differently.
+    pub fn layers_and_experts(&self, published_key: &str) -> Result<(usize, usize)> {
+        let layers = self.size("num_hidden_layers")?;
+        let spellings = [published_key, "num_local_experts", "num_experts"];
+        let key = spellings.into_iter().find(|key| self.value(key).is_some());
+        let experts = self.size(key.unwrap_or(published_key))?;
+        ensure!(
+            layers <= MAX_LAYERS && layers * experts <= MAX_CELLS,
+            "num_hidden_layers is {layers} with {experts} experts each; \
+             the limits are {MAX_LAYERS} layers and {MAX_CELLS} experts in all"
+        );
+        Ok((layers, experts))
+    }
+
+    pub fn heads(&self, scale: f32) -> Result<Heads> {
+        let queries = self.size("num_attention_heads")?;
+        let key_values = self.optional_size("num_key_value_heads")?.unwrap_or(queries);
+        ensure!(
+            queries.is_multiple_of(key_values),
+            "num_attention_heads ({queries}) is no multiple of num_key_value_heads ({key_values})"
+        );
+        let size = self.optional_size("head_dim")?.unwrap_or(self.size("hidden_size")? / queries);
+        ensure!(size > 0, "num_attention_heads ({queries}) is above hidden_size");
+        Ok(Heads { queries, key_values, size, scale })
+    }
+}

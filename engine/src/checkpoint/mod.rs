@@ -1,0 +1,101 @@
+//! A model folder in the Hugging Face layout.
+
+mod config;
+mod mapping;
+mod shards;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+pub(crate) use config::{Config, read_text};
+pub(crate) use mapping::{Encoding, MappedTensor, WeightRows};
+use shards::Shards;
+pub(crate) use shards::{INDEX_FILE, SINGLE_FILE, shard_names};
+
+use crate::architecture::Architecture;
+use crate::{ModelInfo, families};
+
+pub(crate) const CONFIG_FILE: &str = "config.json";
+pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+
+/// Tells one checkpoint from another.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub config_sha256: String,
+    /// Over the tensors' names, types and shapes, and a sample of their values.
+    pub weights_fingerprint: String,
+    pub weights_bytes: usize,
+}
+
+/// A folder whose config we implement and whose tensors match it. Only headers have been read.
+pub struct Checkpoint {
+    folder: PathBuf,
+    identity: Identity,
+    end_tokens: Vec<u32>,
+    pub(crate) architecture: Architecture,
+    pub(crate) tensors: Vec<MappedTensor>,
+}
+
+impl Checkpoint {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let (config, architecture) = describe(folder)?;
+        let shards = Shards::open(folder)?;
+        let tensors = shards.bind(&architecture.tensors.0).with_context(|| folder.display().to_string())?;
+        let identity = Identity {
+            config_sha256: hex(&Sha256::digest(std::fs::read(folder.join(CONFIG_FILE))?)),
+            weights_fingerprint: hex(&shards.fingerprint().finalize()),
+            weights_bytes: shards.bytes(),
+        };
+        let end_tokens = end_tokens(folder, &config)?;
+        Ok(Self { folder: folder.to_owned(), identity, end_tokens, architecture, tensors })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn info(&self) -> &ModelInfo {
+        &self.architecture.info
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// The tokens that end a generation.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+}
+
+pub(crate) fn describe(folder: &Path) -> Result<(Config, Architecture)> {
+    let path = folder.join(CONFIG_FILE);
+    let config = Config::read(&path)?.with_context(|| format!("{} is missing", path.display()))?;
+    let architecture = families::describe(&config).with_context(|| path.display().to_string())?;
+    Ok((config, architecture))
+}
+
+/// As in transformers, the generation config replaces the model's where there is one.
+fn end_tokens(folder: &Path, config: &Config) -> Result<Vec<u32>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a token id or a list of them")]
+    enum Ids {
+        One(u32),
+        Many(Vec<u32>),
+    }
+    let generation = Config::read(&folder.join(GENERATION_FILE))?;
+    let (file, source) = generation.as_ref().map_or((CONFIG_FILE, config), |generation| (GENERATION_FILE, generation));
+    Ok(match source.optional("eos_token_id").with_context(|| folder.join(file).display().to_string())? {
+        None => Vec::new(),
+        Some(Ids::One(id)) => vec![id],
+        Some(Ids::Many(ids)) => ids,
+    })
+}
+
+/// Lower-case hexadecimal, as digests are written.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

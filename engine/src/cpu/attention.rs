@@ -1,0 +1,122 @@
+//! Causal attention over block caches.
+//!
+//! A score is summed element by element and an output position by position, so neither depends on
+//! which rows share a tile. Every row takes its own key and value from the batch, not from the
+//! cache: a branch therefore gets the bits that a stored row would.
+
+use rayon::prelude::*;
+
+use super::Kernel;
+use super::cache::{BLOCK, LayerCache, value_width};
+use super::kernels::Strided;
+use crate::Matrix;
+use crate::architecture::Heads;
+use crate::backend::Attendance;
+
+/// About this many queries share each block of keys while it is in the L1 cache.
+const TILE_QUERIES: usize = 24;
+
+pub(super) struct Attention<'a> {
+    pub kernel: Kernel,
+    pub queries: &'a Matrix,
+    pub keys: &'a Matrix,
+    pub values: &'a Matrix,
+    pub heads: Heads,
+    pub rows: &'a [Attendance],
+    pub caches: &'a [&'a mut LayerCache],
+}
+
+/// One key-value head of some rows that read the same cache, in ascending position.
+struct Tile<'a> {
+    head: usize,
+    rows: &'a [usize],
+    outputs: Vec<&'a mut [f32]>,
+}
+
+impl Attention<'_> {
+    /// Query heads for each key-value head.
+    fn group(&self) -> usize {
+        self.heads.queries / self.heads.key_values
+    }
+
+    pub fn run(&self) -> Matrix {
+        let mut order: Vec<usize> = (0..self.rows.len()).collect();
+        order.sort_by_key(|&row| (self.rows[row].cache, self.rows[row].position));
+        let mut output = Matrix::zeros(self.rows.len(), self.queries.width());
+        let mut parts: Vec<_> =
+            output.rows_mut().map(|row| row.chunks_exact_mut(self.group() * self.heads.size)).collect();
+
+        let mut tiles = Vec::new();
+        for same_cache in order.chunk_by(|&a, &b| self.rows[a].cache == self.rows[b].cache) {
+            for head in 0..self.heads.key_values {
+                for rows in same_cache.chunks(TILE_QUERIES.div_ceil(self.group())) {
+                    let outputs = rows.iter().filter_map(|&row| parts[row].next()).collect();
+                    tiles.push(Tile { head, rows, outputs });
+                }
+            }
+        }
+        tiles.into_par_iter().with_max_len(1).for_each(|tile| self.attend(tile));
+        output
+    }
+
+    fn attend(&self, Tile { head, rows, outputs }: Tile) {
+        let (size, group, width) = (self.heads.size, self.group(), value_width(self.heads));
+        let positions: Vec<usize> = rows.iter().map(|&row| self.rows[row].position).collect();
+        let last = positions[positions.len() - 1];
+        let blocks = &self.caches[self.rows[rows[0]].cache].blocks[..last.div_ceil(BLOCK)];
+        let own = |matrix, row| -> &[f32] { &Matrix::row(matrix, row)[head * size..][..size] };
+        let group_queries = |&row: &usize| &self.queries.row(row)[head * group * size..][..group * size];
+        let queries = Matrix::from_rows(group * size, rows.iter().map(group_queries));
+        let queries = Strided { values: queries.values(), stride: size };
+        let count = rows.len() * group;
+
+        let stride = (last + 1).next_multiple_of(BLOCK);
+        let mut scores = Matrix::zeros(count, stride);
+        for (index, block) in blocks.iter().enumerate() {
+            let first = group * positions.partition_point(|&position| position <= index * BLOCK);
+            let out = &mut scores.values_mut()[first * stride + index * BLOCK..];
+            self.kernel.add_products(count - first, queries.from(first, 0), block.keys.row(head), BLOCK, out, stride);
+        }
+        let mut totals = Vec::with_capacity(count);
+        for (query, scores) in scores.rows_mut().enumerate() {
+            let (row, position) = (rows[query / group], positions[query / group]);
+            scores[position] = self.kernel.ordered_dot(&queries.from(query, 0).values[..size], own(self.keys, row));
+            totals.push(self.kernel.exponentiate(&mut scores[..=position], self.heads.scale));
+        }
+
+        let shares = Strided { values: scores.values(), stride };
+        let mut mixed = Matrix::zeros(count, width);
+        // Adds values, which begin at `start`, to the queries of some of the tile's rows.
+        let mut mix = |rows: std::ops::Range<usize>, start: usize, values: &[f32]| {
+            let out = &mut mixed.values_mut()[rows.start * group * width..];
+            self.kernel.add_products(
+                rows.len() * group,
+                shares.from(rows.start * group, start),
+                values,
+                width,
+                out,
+                width,
+            );
+        };
+        for (index, block) in blocks.iter().enumerate() {
+            let (start, values) = (index * BLOCK, block.values.row(head));
+            let whole = positions.partition_point(|&position| position < start + BLOCK);
+            for row in (0..whole).filter(|&row| positions[row] > start) {
+                mix(row..row + 1, start, &values[..(positions[row] - start) * width]);
+            }
+            if whole < rows.len() {
+                mix(whole..rows.len(), start, values);
+            }
+        }
+        let mut own_value = vec![0.0; width];
+        for (index, &row) in rows.iter().enumerate() {
+            own_value[..size].copy_from_slice(own(self.values, row));
+            mix(index..index + 1, positions[index], &own_value);
+        }
+
+        let outputs = outputs.into_iter().flat_map(|output| output.chunks_exact_mut(size));
+        for ((output, mixed), total) in outputs.zip(mixed.rows()).zip(totals) {
+            output.iter_mut().zip(mixed).for_each(|(output, mixed)| *output = mixed / total);
+        }
+    }
+}

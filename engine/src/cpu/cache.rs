@@ -1,0 +1,53 @@
+//! The key-value cache of one layer, in blocks aligned to absolute positions.
+
+use std::sync::Arc;
+
+use super::kernels::SUMS;
+use crate::Matrix;
+use crate::architecture::Heads;
+
+/// Positions in a block.
+pub(super) const BLOCK: usize = 64;
+
+/// A row for each head.
+#[derive(Clone)]
+pub(super) struct Block {
+    /// `[element][position]`, so that a vector holds one element of neighbouring keys.
+    pub keys: Matrix,
+    /// `[position][element]`, padded with zeros to [`value_width`].
+    pub values: Matrix,
+}
+
+/// Clones share blocks until one of them writes.
+#[derive(Clone, Default)]
+pub(crate) struct LayerCache {
+    pub(super) blocks: Vec<Arc<Block>>,
+}
+
+pub(super) fn value_width(heads: Heads) -> usize {
+    heads.size.next_multiple_of(SUMS)
+}
+
+pub(super) fn bytes(heads: Heads, positions: usize) -> usize {
+    positions.next_multiple_of(BLOCK) * heads.key_values * (heads.size + value_width(heads)) * size_of::<f32>()
+}
+
+impl LayerCache {
+    /// All earlier positions must be stored already.
+    pub(super) fn store(&mut self, heads: Heads, position: usize, keys: &[f32], values: &[f32]) {
+        let (offset, width) = (position % BLOCK, value_width(heads));
+        if position / BLOCK == self.blocks.len() {
+            self.blocks.push(Arc::new(Block {
+                keys: Matrix::zeros(heads.key_values, heads.size * BLOCK),
+                values: Matrix::zeros(heads.key_values, BLOCK * width),
+            }));
+        }
+        let block = Arc::make_mut(&mut self.blocks[position / BLOCK]);
+        for (element, &key) in block.keys.values_mut().chunks_exact_mut(BLOCK).zip(keys) {
+            element[offset] = key;
+        }
+        for (head, value) in block.values.rows_mut().zip(values.chunks_exact(heads.size)) {
+            head[offset * width..][..heads.size].copy_from_slice(value);
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Kernels in scalar code, which the compiler vectorises without changing a bit.
+
+use super::simd::Simd;
+use super::{SUMS, total};
+
+/// `e^x` to about one unit in the last place. Results below `e^-87` are 0, so that no subnormal
+/// slows a kernel down, and those above `e^88` are infinite.
+#[inline(always)]
+fn exp(x: f32) -> f32 {
+    /// Adding this leaves the nearest integer in the low bits of the sum.
+    const ROUNDER: f32 = 12_582_912.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - std::f32::consts::LN_2 as f64) as f32;
+    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+
+    let rounded = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let twos = rounded - ROUNDER;
+    let rest = twos.mul_add(-LN_2_LOW, twos.mul_add(-std::f32::consts::LN_2, x));
+    let mut series: f32 = 1.0 / 5040.0;
+    for coefficient in TAYLOR {
+        series = series.mul_add(rest, coefficient);
+    }
+    let power = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 {
+        0.0
+    } else if x > 88.0 {
+        f32::INFINITY
+    } else {
+        series * power
+    }
+}
+
+/// Folds value `i` into accumulator `i % SUMS`.
+#[inline(always)]
+fn interleaved(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f32; SUMS] {
+    let mut folded = [start; SUMS];
+    let (chunks, tail) = values.as_chunks::<SUMS>();
+    for chunk in chunks {
+        for (folded, &value) in folded.iter_mut().zip(chunk) {
+            *folded = fold(*folded, value);
+        }
+    }
+    for (folded, &value) in folded.iter_mut().zip(tail) {
+        *folded = fold(*folded, value);
+    }
+    folded
+}
+
+/// A dot product summed term by term, as `add_products` sums it.
+#[inline(always)]
+pub(super) fn ordered_dot(_: impl Simd, left: &[f32], right: &[f32]) -> f32 {
+    let mut sum = 0.0;
+    for (left, &right) in left.iter().zip(right) {
+        sum = left.mul_add(right, sum);
+    }
+    sum
+}
+
+/// Turns `scores * scale` into the numerators of their softmax, and returns the denominator.
+#[inline(always)]
+pub(super) fn exponentiate(_: impl Simd, scores: &mut [f32], scale: f32) -> f32 {
+    let larger = |a: f32, b: f32| if b > a { b } else { a };
+    let largest = interleaved(scores, f32::NEG_INFINITY, |largest, score| larger(largest, score * scale));
+    let largest = largest.into_iter().fold(f32::NEG_INFINITY, larger);
+    for score in scores.iter_mut() {
+        *score = exp(*score * scale - largest);
+    }
+    total(interleaved(scores, 0.0, |sum, share| sum + share))
+}
+
+/// `gate = silu(gate) * up`.
+#[inline(always)]
+pub(super) fn silu_times(_: impl Simd, gate: &mut [f32], up: &[f32]) {
+    for (gate, up) in gate.iter_mut().zip(up) {
+        *gate = *gate / (1.0 + exp(-*gate)) * up;
+    }
+}
+
+#[inline(always)]
+pub(super) fn rms_norm(_: impl Simd, input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]) {
+    let squares = total(interleaved(
+        input,
+        0.0,
+        #[inline(always)]
+        |sum, value| value.mul_add(value, sum),
+    ));
+    // An overflow here would give a row of zeros, which looks like a result.
+    let factor = if squares.is_finite() { 1.0 / (squares / input.len() as f32 + epsilon).sqrt() } else { f32::NAN };
+    for ((output, value), weight) in output.iter_mut().zip(input).zip(weight) {
+        *output = weight * (value * factor);
+    }
+}
+
+/// `rotation` holds the cosines and then the sines, for a head of its length.
+#[inline(always)]
+pub(super) fn rotate(_: impl Simd, heads: &mut [f32], rotation: &[f32]) {
+    let (cosines, sines) = rotation.split_at(rotation.len() / 2);
+    for head in heads.chunks_exact_mut(rotation.len()) {
+        let (firsts, seconds) = head.split_at_mut(cosines.len());
+        for ((first, second), (cosine, sine)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
+            (*first, *second) = (*first * cosine - *second * sine, *second * cosine + *first * sine);
+        }
+    }
+}

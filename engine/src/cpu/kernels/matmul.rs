@@ -1,0 +1,126 @@
+//! Dot products of f32 inputs with stored weight rows, which are widened in registers.
+
+use super::SUMS;
+use super::simd::Simd;
+use crate::checkpoint::{Encoding, WeightRows};
+
+const CACHE_LINE: usize = 64;
+
+/// `outputs[i][j] = inputs[i] . weights[j]`.
+#[inline(always)]
+pub(super) fn matmul<S: Simd>(simd: S, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
+    assert!(inputs.len() == outputs.len() && inputs.iter().all(|input| input.len() == weights.width));
+    assert!(outputs.iter().all(|output| output.len() == weights.count()));
+    // A literal in each arm makes the encoding a constant of the inlined loops.
+    match weights.encoding {
+        Encoding::Bf16 => by_inputs(simd, WeightRows { encoding: Encoding::Bf16, ..weights }, inputs, outputs),
+        Encoding::F16 => by_inputs(simd, WeightRows { encoding: Encoding::F16, ..weights }, inputs, outputs),
+        Encoding::F32 => by_inputs(simd, WeightRows { encoding: Encoding::F32, ..weights }, inputs, outputs),
+    }
+}
+
+/// A few inputs stay in the L1 cache while all the weights stream past them.
+#[inline(always)]
+fn by_inputs<S: Simd>(simd: S, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
+    let mut first = 0;
+    // Tiles of even size, since a last tile of one input would keep the FMA units waiting.
+    for tiles_left in (1..=inputs.len().div_ceil(S::MATMUL_TILE.1)).rev() {
+        let count = (inputs.len() - first).div_ceil(tiles_left);
+        let (inputs, outputs) = (&inputs[first..], &mut outputs[first..]);
+        match (S::MATMUL_TILE.0, count) {
+            (_, 1) => by_weights::<S, 4, 1>(simd, weights, inputs, outputs),
+            (2, 2) => by_weights::<S, 2, 2>(simd, weights, inputs, outputs),
+            (2, _) => by_weights::<S, 2, 3>(simd, weights, inputs, outputs),
+            (_, 2) => by_weights::<S, 4, 2>(simd, weights, inputs, outputs),
+            (_, 3) => by_weights::<S, 4, 3>(simd, weights, inputs, outputs),
+            (_, 4) => by_weights::<S, 4, 4>(simd, weights, inputs, outputs),
+            (_, 5) => by_weights::<S, 4, 5>(simd, weights, inputs, outputs),
+            (_, _) => by_weights::<S, 4, 6>(simd, weights, inputs, outputs),
+        }
+        first += count;
+    }
+}
+
+/// The first `INPUTS` inputs against all weights, `ROWS` at a time.
+#[inline(always)]
+fn by_weights<S: Simd, const ROWS: usize, const INPUTS: usize>(
+    simd: S,
+    weights: WeightRows,
+    inputs: &[&[f32]],
+    outputs: &mut [&mut [f32]],
+) {
+    let (encoding, count, row_bytes) = (weights.encoding, weights.count(), weights.row_bytes());
+    let (steps, tail) = (weights.width / SUMS, weights.width % SUMS);
+    let input_starts: [*const f32; INPUTS] = std::array::from_fn(|input| inputs[input].as_ptr());
+    let tile_step_bytes = ROWS * SUMS * encoding.bytes();
+
+    for first in (0..count).step_by(ROWS) {
+        // Past the last row the tile repeats it, and those results are dropped.
+        let rows: [&[u8]; ROWS] =
+            std::array::from_fn(|row| &weights.bytes[(first + row).min(count - 1) * row_bytes..][..row_bytes]);
+        let row_starts = rows.map(<[u8]>::as_ptr);
+        // Rows are too short for the hardware prefetcher, so fetch the next tile during this one.
+        let next_tile = row_starts[0].wrapping_add(ROWS * row_bytes);
+        let mut sums = [[simd.zero_sums(); ROWS]; INPUTS];
+        for step in 0..steps {
+            for line in 0..tile_step_bytes / CACHE_LINE {
+                simd.prefetch(next_tile.wrapping_add(step * tile_step_bytes + line * CACHE_LINE));
+            }
+            // SAFETY: rows and inputs hold `weights.width` values, at least `steps * SUMS`.
+            unsafe { add_step(simd, encoding, row_starts, input_starts, step * SUMS, &mut sums) };
+        }
+        if tail > 0 {
+            let mut row_tails = [[0u8; SUMS * size_of::<f32>()]; ROWS];
+            for (padded, row) in row_tails.iter_mut().zip(rows) {
+                padded[..tail * encoding.bytes()].copy_from_slice(&row[steps * SUMS * encoding.bytes()..]);
+            }
+            let mut input_tails = [[0.0; SUMS]; INPUTS];
+            for (padded, input) in input_tails.iter_mut().zip(inputs) {
+                padded[..tail].copy_from_slice(&input[steps * SUMS..]);
+            }
+            let (rows, inputs) =
+                (row_tails.each_ref().map(|row| row.as_ptr()), input_tails.each_ref().map(|input| input.as_ptr()));
+            // SAFETY: the padded copies hold `SUMS` values of the widest encoding.
+            unsafe { add_step(simd, encoding, rows, inputs, 0, &mut sums) };
+        }
+        for input in 0..INPUTS {
+            let totals = simd.totals(std::array::from_fn(|row| sums[input][row % ROWS]));
+            let output = &mut outputs[input][first..];
+            match output.first_chunk_mut::<ROWS>() {
+                Some(whole) => whole.copy_from_slice(&totals[..ROWS]),
+                None => output.copy_from_slice(&totals[..count - first]),
+            }
+        }
+    }
+}
+
+/// Adds one term to each partial sum of a tile.
+///
+/// # Safety
+/// Every row and input must hold `offset + SUMS` values.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+unsafe fn add_step<S: Simd, const ROWS: usize, const INPUTS: usize>(
+    simd: S,
+    encoding: Encoding,
+    rows: [*const u8; ROWS],
+    inputs: [*const f32; INPUTS],
+    offset: usize,
+    sums: &mut [[S::Sums; ROWS]; INPUTS],
+) {
+    for part in 0..SUMS / S::LANES {
+        let at = offset + part * S::LANES;
+        let mut weights = [simd.splat(0.0); ROWS];
+        for row in 0..ROWS {
+            // SAFETY: `at + LANES <= offset + SUMS`, which the caller promises.
+            weights[row] = unsafe { simd.widen(encoding, rows[row].add(at * encoding.bytes())) };
+        }
+        for input in 0..INPUTS {
+            // SAFETY: as above.
+            let values = unsafe { simd.load(inputs[input].add(at)) };
+            for row in 0..ROWS {
+                sums[input][row][part] = simd.mul_add(weights[row], values, sums[input][row][part]);
+            }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The arithmetic of the CPU backend, written once and compiled for each instruction set.
+//!
+//! All kernels give the same bits. Every product is fused into its sum, and a sum has one of two
+//! orders: term by term, or [`SUMS`] interleaved partial sums that [`total`] then reduces.
+
+#![allow(unsafe_code)]
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod elementwise;
+mod matmul;
+mod portable;
+mod products;
+mod simd;
+
+use anyhow::{Context, Result};
+
+pub(super) use products::Strided;
+
+use crate::checkpoint::WeightRows;
+
+/// Term `i` of a long sum goes to partial sum `i % SUMS`.
+pub(super) const SUMS: usize = 16;
+
+/// Folds the partial sums in halves: `i` with `i + 8`, then `i + 4`, `i + 2` and `i + 1`.
+#[inline(always)]
+fn total(sums: [f32; SUMS]) -> f32 {
+    let eight: [f32; 8] = std::array::from_fn(|i| sums[i] + sums[i + 8]);
+    let four: [f32; 4] = std::array::from_fn(|i| eight[i] + eight[i + 4]);
+    (four[0] + four[2]) + (four[1] + four[3])
+}
+
+#[derive(Clone, Copy, Debug)]
+enum InstructionSet {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable(portable::Portable),
+}
+
+/// A set of kernels. Holding one proves that this CPU can run it.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel(InstructionSet);
+
+impl Kernel {
+    /// Those that this CPU can run, fastest first.
+    pub fn available() -> Vec<Self> {
+        let detected = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(InstructionSet::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(InstructionSet::Avx2),
+            Some(InstructionSet::Portable(portable::Portable)),
+        ];
+        detected.into_iter().flatten().map(Self).collect()
+    }
+
+    pub fn fastest() -> Self {
+        Self::available()[0]
+    }
+
+    pub fn named(name: &str) -> Result<Self> {
+        let available = Self::available();
+        available.iter().copied().find(|kernel| kernel.name() == name).with_context(|| {
+            let names: Vec<&str> = available.iter().map(|kernel| kernel.name()).collect();
+            format!("this CPU has no kernel \"{name}\"; it can run {}", names.join(", "))
+        })
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2(_) => "avx2",
+            InstructionSet::Portable(_) => "portable",
+        }
+    }
+}
+
+/// Makes each generic function a method of [`Kernel`], inlined into a copy per instruction set.
+macro_rules! dispatch {
+    ($(fn $module:ident::$name:ident($($argument:ident: $kind:ty),*) $(-> $output:ty)?;)*) => {
+        impl Kernel {$(
+            pub(super) fn $name(self, $($argument: $kind),*) $(-> $output)? {
+                #[cfg(target_arch = "x86_64")]
+                #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+                fn with_avx512(simd: avx512::Avx512, $($argument: $kind),*) $(-> $output)? {
+                    $module::$name(simd, $($argument),*)
+                }
+                #[cfg(target_arch = "x86_64")]
+                #[target_feature(enable = "avx2,fma,f16c")]
+                fn with_avx2(simd: avx2::Avx2, $($argument: $kind),*) $(-> $output)? {
+                    $module::$name(simd, $($argument),*)
+                }
+                match self.0 {
+                    // SAFETY: only `detect` makes `simd`, after it has found these features.
+                    #[cfg(target_arch = "x86_64")]
+                    InstructionSet::Avx512(simd) => unsafe { with_avx512(simd, $($argument),*) },
+                    // SAFETY: only `detect` makes `simd`, after it has found these features.
+                    #[cfg(target_arch = "x86_64")]
+                    InstructionSet::Avx2(simd) => unsafe { with_avx2(simd, $($argument),*) },
+                    InstructionSet::Portable(simd) => $module::$name(simd, $($argument),*),
+                }
+            }
+        )*}
+    };
+}
+
+dispatch! {
+    fn matmul::matmul(weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
+    fn products::add_products(count: usize, left: Strided, right: &[f32], width: usize, out: &mut [f32], out_stride: usize);
+    fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
+    fn elementwise::exponentiate(scores: &mut [f32], scale: f32) -> f32;
+    fn elementwise::silu_times(gate: &mut [f32], up: &[f32]);
+    fn elementwise::rms_norm(input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]);
+    fn elementwise::rotate(heads: &mut [f32], rotation: &[f32]);
+}

@@ -1,0 +1,49 @@
+//! What the generic kernels need from an instruction set.
+
+use std::ops::IndexMut;
+
+use crate::checkpoint::Encoding;
+
+/// A value of such a type proves that the CPU has the instructions.
+pub(super) trait Simd: Copy {
+    /// f32 values in a register.
+    const LANES: usize;
+    /// Weight rows and inputs in a tile of `matmul`, chosen to fill the registers.
+    const MATMUL_TILE: (usize, usize);
+    /// The same for `add_products`: rows, and vectors in each.
+    const PRODUCTS_TILE: (usize, usize);
+
+    type Vector: Copy;
+    /// The vectors that hold the partial sums of one dot product.
+    type Sums: Copy + IndexMut<usize, Output = Self::Vector>;
+
+    fn zero_sums(self) -> Self::Sums;
+
+    fn splat(self, value: f32) -> Self::Vector;
+
+    /// `a * b + c`, rounded once.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    /// Four dot products, each reduced in the order of [`super::total`].
+    fn totals(self, sums: [Self::Sums; 4]) -> [f32; 4];
+
+    /// # Safety
+    /// `LANES` values in `encoding` must be readable at `from`, which need not be aligned.
+    unsafe fn widen(self, encoding: Encoding, from: *const u8) -> Self::Vector;
+
+    /// # Safety
+    /// `LANES` values must be writable at `to`.
+    unsafe fn store(self, to: *mut f32, vector: Self::Vector);
+
+    /// A hint: `address` may be anything.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    /// # Safety
+    /// `LANES` values must be readable at `from`.
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> Self::Vector {
+        // SAFETY: the caller's promise is the one that `widen` needs.
+        unsafe { self.widen(Encoding::F32, from.cast()) }
+    }
+}

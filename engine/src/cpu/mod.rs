@@ -1,0 +1,183 @@
+//! The CPU backend: our own kernels on the memory-mapped checkpoint.
+//!
+//! Work is divided between threads by outputs, never within a sum, so no value depends on the
+//! number of threads or on the other rows of a batch.
+
+mod attention;
+mod cache;
+mod kernels;
+mod linear;
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+
+pub use kernels::Kernel;
+
+use crate::architecture::{Expert, Heads, Linear, Norm, Weight};
+use crate::backend::{Attendance, Backend};
+use crate::checkpoint::{MappedTensor, WeightRows};
+use crate::routing::ExpertGroup;
+use crate::{Access, Matrix};
+
+/// Hooks run on the pool's threads, and a sandbox needs room there for its guest's stack.
+const STACK_BYTES: usize = 8 << 20;
+/// Element-wise work on fewer values than this is not worth handing to another thread.
+const VALUES_PER_TASK: usize = 16 * 1024;
+
+pub(crate) struct Cpu {
+    tensors: Vec<MappedTensor>,
+    kernel: Kernel,
+    pool: rayon::ThreadPool,
+}
+
+impl Cpu {
+    pub fn new(tensors: Vec<MappedTensor>, kernel: Kernel, threads: usize) -> Result<Self> {
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .stack_size(STACK_BYTES)
+            .thread_name(|index| format!("kengine-{index}"))
+            .build()
+            .with_context(|| format!("cannot start {threads} threads"))?;
+        Ok(Self { tensors, kernel, pool })
+    }
+
+    fn weights(&self, weight: &Weight) -> WeightRows<'_> {
+        self.tensors[weight.tensor].rows(weight.rows.clone())
+    }
+
+    fn project(&self, inputs: &[&[f32]], linear: &Linear) -> Matrix {
+        let mut output = linear::multiply(self.kernel, inputs, self.weights(&linear.weight));
+        if let Some(bias) = &linear.bias {
+            let bias = self.weights(bias).to_f32();
+            each_row(&mut output, |_, row| add(row, &bias));
+        }
+        output
+    }
+
+    fn expert(&self, input: &Matrix, expert: &Expert, group: &ExpertGroup) -> Matrix {
+        let inputs: Vec<&[f32]> = group.rows.iter().map(|&row| input.row(row)).collect();
+        let mut gated = self.project(&inputs, &expert.gate);
+        let up = self.project(&inputs, &expert.up);
+        each_row(&mut gated, |index, row| self.kernel.silu_times(row, up.row(index)));
+        let mut output = self.project(&gated.rows().collect::<Vec<_>>(), &expert.down);
+        each_row(&mut output, |index, row| scale(row, group.weights[index]));
+        output
+    }
+}
+
+fn each_row(matrix: &mut Matrix, work: impl Fn(usize, &mut [f32]) + Sync) {
+    let width = matrix.width();
+    (matrix.values_mut().par_chunks_exact_mut(width).enumerate())
+        .with_min_len(VALUES_PER_TASK.div_ceil(width))
+        .for_each(|(index, row)| work(index, row));
+}
+
+fn add(total: &mut [f32], addend: &[f32]) {
+    total.iter_mut().zip(addend).for_each(|(total, addend)| *total += addend);
+}
+
+fn scale(values: &mut [f32], factor: f32) {
+    values.iter_mut().for_each(|value| *value *= factor);
+}
+
+impl Backend for Cpu {
+    type Tensor = Matrix;
+    type Cache = cache::LayerCache;
+
+    fn enter<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R {
+        self.pool.install(work)
+    }
+
+    fn cache_bytes(&self, heads: Heads, positions: usize) -> usize {
+        cache::bytes(heads, positions)
+    }
+
+    fn upload(&self, matrix: Matrix) -> Result<Matrix> {
+        Ok(matrix)
+    }
+
+    fn download(&self, tensor: Matrix) -> Result<Matrix> {
+        Ok(tensor)
+    }
+
+    fn lend(&self, tensor: &mut Matrix, _: Access, visit: impl FnOnce(&mut Matrix) -> Result<()>) -> Result<()> {
+        visit(tensor)
+    }
+
+    fn select_rows(&self, tensor: &Matrix, rows: &[usize]) -> Result<Matrix> {
+        Ok(tensor.select_rows(rows))
+    }
+
+    fn embed(&self, table: &Weight, tokens: &[u32], multiplier: f32) -> Result<Matrix> {
+        let table = self.weights(table);
+        let mut output = Matrix::zeros(tokens.len(), table.width);
+        each_row(&mut output, |index, row| {
+            let token = tokens[index] as usize;
+            table.encoding.widen(table.slice(token..token + 1).bytes, row);
+            scale(row, multiplier);
+        });
+        Ok(output)
+    }
+
+    fn norm(&self, input: &Matrix, norm: &Norm) -> Result<Matrix> {
+        let weight = self.weights(&norm.weight).to_f32();
+        let mut output = Matrix::zeros(input.row_count(), input.width());
+        each_row(&mut output, |index, row| self.kernel.rms_norm(input.row(index), &weight, norm.epsilon, row));
+        Ok(output)
+    }
+
+    fn linear(&self, input: &Matrix, linear: &Linear) -> Result<Matrix> {
+        Ok(self.project(&input.rows().collect::<Vec<_>>(), linear))
+    }
+
+    fn rotate(&self, heads: &mut Matrix, rotations: &Matrix) -> Result<()> {
+        each_row(heads, |index, row| self.kernel.rotate(row, rotations.row(index)));
+        Ok(())
+    }
+
+    fn attend(
+        &self,
+        [queries, keys, values]: [&Matrix; 3],
+        heads: Heads,
+        rows: &[Attendance],
+        caches: &mut [&mut Self::Cache],
+    ) -> Result<Matrix> {
+        for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.stored) {
+            caches[row.cache].store(heads, row.position, keys.row(index), values.row(index));
+        }
+        Ok(attention::Attention { kernel: self.kernel, queries, keys, values, heads, rows, caches }.run())
+    }
+
+    fn experts(&self, input: &Matrix, experts: &[Expert], groups: &[ExpertGroup]) -> Result<Vec<Matrix>> {
+        // A thread keeps to one expert, whose rows stay in its cache, until none is left to start;
+        // then idle threads take panels from the experts that are still running.
+        Ok(groups.par_iter().with_max_len(1).map(|group| self.expert(input, &experts[group.expert], group)).collect())
+    }
+
+    fn accumulate(&self, input: &Matrix, groups: &[ExpertGroup], contributions: &[Matrix]) -> Result<Matrix> {
+        let mut terms: Vec<Vec<&[f32]>> = vec![Vec::new(); input.row_count()];
+        for (group, contribution) in groups.iter().zip(contributions) {
+            for (&row, term) in group.rows.iter().zip(contribution.rows()) {
+                terms[row].push(term);
+            }
+        }
+        let mut total = Matrix::zeros(input.row_count(), input.width());
+        each_row(&mut total, |index, row| terms[index].iter().for_each(|term| add(row, term)));
+        Ok(total)
+    }
+
+    fn add_scaled(&self, total: &mut Matrix, addend: &Matrix, multiplier: f32) -> Result<()> {
+        each_row(total, |index, row| {
+            row.iter_mut().zip(addend.row(index)).for_each(|(total, addend)| *total += addend * multiplier);
+        });
+        Ok(())
+    }
+
+    fn divide(&self, tensor: &mut Matrix, divisor: f32) -> Result<()> {
+        each_row(tensor, |_, row| row.iter_mut().for_each(|value| *value /= divisor));
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,103 @@
+//! The places where the forward pass lets a caller read or rewrite its values.
+
+use anyhow::Result;
+
+use crate::{Matrix, Routing, Row, Scores};
+
+/// A named tensor of the forward pass, in the order of computation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Stage {
+    Embed,
+    AttnIn,
+    AttnOut,
+    ResidMid,
+    MoeIn,
+    Router,
+    MoeOut,
+    ResidOut,
+    FinalNorm,
+}
+
+impl Stage {
+    pub const ALL: [Self; 9] = [
+        Self::Embed,
+        Self::AttnIn,
+        Self::AttnOut,
+        Self::ResidMid,
+        Self::MoeIn,
+        Self::Router,
+        Self::MoeOut,
+        Self::ResidOut,
+        Self::FinalNorm,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Embed => "embed",
+            Self::AttnIn => "attn_in",
+            Self::AttnOut => "attn_out",
+            Self::ResidMid => "resid_mid",
+            Self::MoeIn => "moe_in",
+            Self::Router => "router",
+            Self::MoeOut => "moe_out",
+            Self::ResidOut => "resid_out",
+            Self::FinalNorm => "final_norm",
+        }
+    }
+
+    pub fn is_in_layer(self) -> bool {
+        !matches!(self, Self::Embed | Self::FinalNorm)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// A place where a matrix can be lent out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Site {
+    Stage {
+        stage: Stage,
+        layer: Option<usize>,
+    },
+    /// One expert's weighted output, for the rows routed to it.
+    Contribution {
+        layer: usize,
+        expert: usize,
+    },
+    Logits,
+}
+
+/// An observer of the forward pass. An error stops the pass.
+///
+/// The values are lent by `&mut` even for reading, so that an implementor can move them into a
+/// sandbox and back without a copy. It must put them back in the shape they came in.
+pub trait Hooks: Send {
+    /// Asked before every matrix, because a backend may have to fetch it from a device.
+    fn access(&self, _site: Site) -> Option<Access> {
+        None
+    }
+
+    /// Called where [`Hooks::access`] is not `None`.
+    fn matrix(&mut self, _site: Site, _rows: &[Row], _values: &mut Matrix) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called before top-k.
+    fn scores(&mut self, _layer: usize, _rows: &[Row], _scores: &mut Scores) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called after top-k, before the experts run.
+    fn routing(&mut self, _layer: usize, _rows: &[Row], _routing: &mut Routing) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The untouched model.
+pub struct NoHooks;
+
+impl Hooks for NoHooks {}

@@ -1,0 +1,33 @@
+//! Checkpoints, model families, the forward pass and its backends.
+//!
+//! The engine knows nothing of WASM, commands or output files: whoever wants to look inside the
+//! model implements [`Hooks`]. This crate is internal to kengine and its API is not stable.
+
+mod architecture;
+mod backend;
+mod batch;
+mod checkpoint;
+mod cpu;
+mod families;
+mod forward;
+mod hooks;
+pub mod hub;
+mod matrix;
+mod model;
+mod ranking;
+mod rope;
+mod routing;
+mod sampling;
+mod text;
+
+pub use architecture::ModelInfo;
+pub use batch::{Batch, CacheId, Context, Row, SavedState, Seat};
+pub use checkpoint::{Checkpoint, Identity, hex};
+pub use cpu::Kernel;
+pub use hooks::{Access, Hooks, NoHooks, Site, Stage};
+pub use matrix::Matrix;
+pub use model::{LogitsSink, Model, Placement};
+pub use ranking::{argmax, top};
+pub use routing::{Routing, Scores, Slot};
+pub use sampling::{Sampler, Sampling};
+pub use text::{ChatTemplate, TextStream, Tokenizer};

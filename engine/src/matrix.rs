@@ -1,0 +1,80 @@
+//! A row-major f32 matrix in host memory.
+
+/// Floats in one cache line.
+const LINE: usize = 16;
+
+/// Its data starts on a cache line, so that no vector load of a kernel straddles two.
+#[derive(Debug, Default)]
+pub struct Matrix {
+    storage: Vec<f32>,
+    start: usize,
+    rows: usize,
+    width: usize,
+}
+
+impl Matrix {
+    pub fn zeros(rows: usize, width: usize) -> Self {
+        let storage = vec![0.0f32; rows * width + LINE - 1];
+        let start = storage.as_ptr().addr().wrapping_neg() / size_of::<f32>() % LINE;
+        Self { storage, start, rows, width }
+    }
+
+    /// Each of `rows` must hold `width` values.
+    pub fn from_rows<'a>(width: usize, rows: impl ExactSizeIterator<Item = &'a [f32]>) -> Self {
+        let mut matrix = Self::zeros(rows.len(), width);
+        for (to, from) in matrix.rows_mut().zip(rows) {
+            to.copy_from_slice(from);
+        }
+        matrix
+    }
+
+    pub fn row_count(&self) -> usize {
+        self.rows
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    pub fn values(&self) -> &[f32] {
+        &self.storage[self.start..][..self.rows * self.width]
+    }
+
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        &mut self.storage[self.start..][..self.rows * self.width]
+    }
+
+    pub fn row(&self, index: usize) -> &[f32] {
+        &self.values()[index * self.width..][..self.width]
+    }
+
+    pub fn row_mut(&mut self, index: usize) -> &mut [f32] {
+        let width = self.width;
+        &mut self.values_mut()[index * width..][..width]
+    }
+
+    pub fn rows(&self) -> std::slice::ChunksExact<'_, f32> {
+        self.values().chunks_exact(self.width.max(1))
+    }
+
+    pub fn rows_mut(&mut self) -> std::slice::ChunksExactMut<'_, f32> {
+        let width = self.width.max(1);
+        self.values_mut().chunks_exact_mut(width)
+    }
+
+    pub fn select_rows(&self, indices: &[usize]) -> Self {
+        Self::from_rows(self.width, indices.iter().map(|&index| self.row(index)))
+    }
+
+    /// The first row that holds a NaN or an infinity.
+    pub fn first_non_finite_row(&self) -> Option<usize> {
+        // No early exit within a row, so that the loop vectorises.
+        self.rows().position(|row| !row.iter().fold(true, |finite, value| finite & value.is_finite()))
+    }
+}
+
+impl Clone for Matrix {
+    fn clone(&self) -> Self {
+        Self::from_rows(self.width, self.rows())
+    }
+}

@@ -1,0 +1,144 @@
+//! A checkpoint on a backend, with its caches. Batches are checked here before they run.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use anyhow::{Context as _, Result, ensure};
+
+use crate::architecture::Architecture;
+use crate::backend::{Attendance, Backend};
+use crate::cpu::Cpu;
+use crate::forward::Step;
+use crate::{Batch, CacheId, Checkpoint, Context, Hooks, Kernel, Matrix, ModelInfo, Row, SavedState};
+
+/// Receives logits a few rows at a time, with those rows' indices in the batch.
+pub type LogitsSink<'a> = dyn FnMut(&[usize], &Matrix) -> Result<()> + Send + 'a;
+
+/// Where a model runs.
+#[derive(Clone, Copy, Debug)]
+pub enum Placement {
+    Cpu { kernel: Kernel, threads: usize },
+}
+
+impl Placement {
+    pub fn load(self, checkpoint: Checkpoint) -> Result<Box<dyn Model>> {
+        let Checkpoint { architecture, tensors, .. } = checkpoint;
+        let Self::Cpu { kernel, threads } = self;
+        let backend = Cpu::new(tensors, kernel, threads)?;
+        Ok(Box::new(Loaded { backend, architecture, caches: BTreeMap::new(), caches_opened: 0 }))
+    }
+}
+
+pub trait Model: Send {
+    fn info(&self) -> &ModelInfo;
+
+    /// The memory that one sequence's cache takes at this length.
+    fn cache_bytes(&self, positions: usize) -> usize;
+
+    fn open_cache(&mut self) -> CacheId;
+
+    fn close_cache(&mut self, cache: CacheId);
+
+    /// Runs a batch, and returns its state if it pauses. After an error in a hook or in `sink`,
+    /// the batch's caches are closed, since they may be half written.
+    fn forward(&mut self, batch: Batch, hooks: &mut dyn Hooks, sink: &mut LogitsSink) -> Result<Option<SavedState>>;
+}
+
+struct Sequence<Cache> {
+    layers: Vec<Cache>,
+    /// The positions stored in each layer. They differ while a pass is paused.
+    lengths: Vec<usize>,
+}
+
+struct Loaded<B: Backend> {
+    backend: B,
+    architecture: Architecture,
+    caches: BTreeMap<CacheId, Sequence<B::Cache>>,
+    caches_opened: u64,
+}
+
+impl<B: Backend> Loaded<B> {
+    /// The layers that `batch` runs.
+    fn check(&self, batch: &Batch) -> Result<Range<usize>> {
+        let info = self.info();
+        ensure!(!batch.seats.is_empty(), "the batch is empty");
+        let first = batch.resume.as_ref().map_or(0, |state| state.next_layer);
+        let end = batch.pause_before.unwrap_or(info.layers);
+        ensure!(first <= end && end <= info.layers, "cannot run layers {first}..{end} of {}", info.layers);
+        if let Some(SavedState { hidden, .. }) = &batch.resume {
+            let fits = (hidden.row_count(), hidden.width()) == (batch.seats.len(), info.hidden_size);
+            ensure!(fits, "the saved state does not have the batch's shape");
+        }
+
+        // The shortest and longest layer of each cache, as the batch's rows extend it.
+        let mut lengths = BTreeMap::<CacheId, (usize, usize)>::new();
+        for seat in &batch.seats {
+            let (row, position) = (seat.row, seat.row.position as usize);
+            ensure!((row.token as usize) < info.vocab_size, "token {} at {row} is outside the vocabulary", row.token);
+            ensure!(position < info.context_length, "{row} is past the model's {} positions", info.context_length);
+            let sequence =
+                self.caches.get(&seat.context.cache()).with_context(|| format!("the cache of {row} is closed"))?;
+            let stored = &sequence.lengths[first..end];
+            let (Some(&shortest), Some(&longest)) = (stored.iter().min(), stored.iter().max()) else { continue };
+            let (shortest, longest) = lengths.entry(seat.context.cache()).or_insert((shortest, longest));
+            ensure!(position <= *shortest, "{row} needs positions that are not cached");
+            if let Context::Extend(_) = seat.context {
+                ensure!(position == *longest, "{row} is already cached");
+                (*shortest, *longest) = (position + 1, position + 1);
+            }
+        }
+        Ok(first..end)
+    }
+}
+
+impl<B: Backend> Model for Loaded<B> {
+    fn info(&self) -> &ModelInfo {
+        &self.architecture.info
+    }
+
+    fn cache_bytes(&self, positions: usize) -> usize {
+        self.architecture.layers.iter().map(|layer| self.backend.cache_bytes(layer.attention.heads, positions)).sum()
+    }
+
+    fn open_cache(&mut self) -> CacheId {
+        let (id, layers) = (CacheId(self.caches_opened), self.info().layers);
+        self.caches_opened += 1;
+        self.caches.insert(id, Sequence { layers: vec![B::Cache::default(); layers], lengths: vec![0; layers] });
+        id
+    }
+
+    fn close_cache(&mut self, cache: CacheId) {
+        self.caches.remove(&cache);
+    }
+
+    fn forward(&mut self, batch: Batch, hooks: &mut dyn Hooks, sink: &mut LogitsSink) -> Result<Option<SavedState>> {
+        let layers = self.check(&batch)?;
+        let ids: Vec<CacheId> =
+            batch.seats.iter().map(|seat| seat.context.cache()).collect::<BTreeSet<_>>().into_iter().collect();
+        let mut sequences: Vec<_> = ids.iter().filter_map(|id| self.caches.remove(id)).collect();
+        let rows: Vec<Row> = batch.seats.iter().map(|seat| seat.row).collect();
+        let attendance: Vec<Attendance> = (batch.seats.iter())
+            .map(|seat| Attendance {
+                cache: ids.partition_point(|&id| id < seat.context.cache()),
+                position: seat.row.position as usize,
+                stored: matches!(seat.context, Context::Extend(_)),
+            })
+            .collect();
+
+        let step = Step {
+            backend: &self.backend,
+            architecture: &self.architecture,
+            hooks,
+            rows: &rows,
+            attendance: &attendance,
+            caches: sequences.iter_mut().map(|sequence| sequence.layers.as_mut_slice()).collect(),
+        };
+        let state = self.backend.enter(|| step.run(batch, layers.clone(), sink))?;
+
+        for row in attendance.iter().filter(|row| row.stored) {
+            sequences[row.cache].lengths[layers.clone()].fill(row.position + 1);
+        }
+        self.caches.extend(ids.into_iter().zip(sequences));
+        Ok(state)
+    }
+}

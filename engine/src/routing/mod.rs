@@ -1,0 +1,214 @@
+//! From router logits to experts and weights. Every backend uses this code, on the host.
+//!
+//! Edits are checked here, so that a backend never sees a bad expert id or weight.
+
+use anyhow::{Result, bail, ensure};
+
+use crate::Matrix;
+use crate::ranking::best_first;
+
+/// How a model chooses and weighs its experts.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct RoutingRule {
+    experts: usize,
+    top_k: usize,
+}
+
+impl RoutingRule {
+    /// The k largest logits, weighted by a softmax over those k.
+    pub fn softmax_of_chosen(experts: usize, top_k: usize) -> Result<Self> {
+        ensure!(top_k <= experts, "num_experts_per_tok is {top_k}, but there are only {experts} experts");
+        Ok(Self { experts, top_k })
+    }
+
+    fn check_expert(&self, expert: u32) -> Result<usize> {
+        ensure!(
+            (expert as usize) < self.experts,
+            "expert {expert} does not exist: the model has experts 0 to {}",
+            self.experts - 1
+        );
+        Ok(expert as usize)
+    }
+
+    fn weigh(&self, logits: &[f32], slots: &mut [Option<Slot>]) {
+        let logit = |slot: &Slot| f64::from(logits[slot.expert as usize]);
+        let largest = slots.iter().flatten().map(logit).fold(f64::NEG_INFINITY, f64::max);
+        let share = |slot: &Slot| libm::exp(logit(slot) - largest);
+        let total: f64 = slots.iter().flatten().map(share).sum();
+        for slot in slots.iter_mut().flatten() {
+            slot.weight = (share(slot) / total) as f32;
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Standing {
+    #[default]
+    Free,
+    Forced,
+    Excluded,
+}
+
+/// The router's output for a batch, before top-k.
+#[derive(Clone, Debug, Default)]
+pub struct Scores {
+    rule: RoutingRule,
+    /// Raw, before any bias. Whoever rewrites them must keep them finite.
+    pub logits: Matrix,
+    standings: Vec<Standing>,
+}
+
+impl Scores {
+    pub(crate) fn new(rule: RoutingRule, logits: Matrix) -> Self {
+        Self { rule, standings: vec![Standing::Free; logits.values().len()], logits }
+    }
+
+    /// Routes `row` as if the checkpoint did not have `expert`. It overrides an earlier `force`.
+    pub fn exclude(&mut self, row: usize, expert: u32) -> Result<()> {
+        let RoutingRule { experts, top_k } = self.rule;
+        let index = self.rule.check_expert(expert)?;
+        let standings = self.standings_mut(row)?;
+        standings[index] = Standing::Excluded;
+        let left = experts - count(standings, Standing::Excluded);
+        ensure!(left >= top_k, "excluding expert {expert} leaves {left} experts, but the model chooses {top_k}");
+        Ok(())
+    }
+
+    /// Gives `expert` one of the k slots of `row`, whatever its score.
+    pub fn force(&mut self, row: usize, expert: u32) -> Result<()> {
+        let top_k = self.rule.top_k;
+        let index = self.rule.check_expert(expert)?;
+        let standings = self.standings_mut(row)?;
+        ensure!(standings[index] != Standing::Excluded, "expert {expert} is excluded, so it cannot be forced");
+        standings[index] = Standing::Forced;
+        ensure!(
+            count(standings, Standing::Forced) <= top_k,
+            "more experts are forced than the {top_k} that the model chooses"
+        );
+        Ok(())
+    }
+
+    fn standings(&self, row: usize) -> &[Standing] {
+        &self.standings[row * self.rule.experts..][..self.rule.experts]
+    }
+
+    fn standings_mut(&mut self, row: usize) -> Result<&mut [Standing]> {
+        let experts = self.rule.experts;
+        let rows = self.standings.len() / experts;
+        ensure!(row < rows, "row {row} does not exist: there are {rows}");
+        Ok(&mut self.standings[row * experts..][..experts])
+    }
+
+    /// What top-k compares, with minus infinity for an excluded expert.
+    pub fn selection_scores(&self, row: usize) -> impl Iterator<Item = f32> {
+        (self.logits.row(row).iter().zip(self.standings(row)))
+            .map(|(&logit, &standing)| if standing == Standing::Excluded { f32::NEG_INFINITY } else { logit })
+    }
+
+    /// The experts that top-k chooses for `row`: best first, and a tie goes to the lowest id.
+    pub fn chosen(&self, row: usize) -> impl Iterator<Item = u32> + use<> {
+        let (top_k, standings) = (self.rule.top_k, self.standings(row));
+        let mut candidates: Vec<(f32, u32)> = self.selection_scores(row).zip(0..).collect();
+        let unforced = |candidate: &(f32, u32)| standings[candidate.1 as usize] != Standing::Forced;
+        candidates.select_nth_unstable_by(top_k - 1, |a, b| unforced(a).cmp(&unforced(b)).then(best_first(a, b)));
+        candidates.truncate(top_k);
+        candidates.sort_unstable_by(best_first);
+        candidates.into_iter().map(|(_, expert)| expert)
+    }
+
+    pub(crate) fn route(self) -> Routing {
+        let mut slots = Vec::with_capacity(self.logits.row_count() * self.rule.top_k);
+        for row in 0..self.logits.row_count() {
+            slots.extend(self.chosen(row).map(|expert| Some(Slot { expert, weight: 0.0 })));
+            self.rule.weigh(self.logits.row(row), &mut slots[row * self.rule.top_k..]);
+        }
+        Routing { scores: self, slots }
+    }
+}
+
+fn count(standings: &[Standing], wanted: Standing) -> usize {
+    standings.iter().filter(|&&standing| standing == wanted).count()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Slot {
+    pub expert: u32,
+    pub weight: f32,
+}
+
+/// The k slots of each row of a batch. A slot may be empty, and two may name the same expert.
+#[derive(Clone, Debug, Default)]
+pub struct Routing {
+    scores: Scores,
+    slots: Vec<Option<Slot>>,
+}
+
+/// The rows of a batch that one expert runs on, ascending, and its weight in each.
+#[derive(Debug)]
+pub(crate) struct ExpertGroup {
+    pub expert: usize,
+    pub rows: Vec<usize>,
+    pub weights: Vec<f32>,
+}
+
+impl Routing {
+    pub fn top_k(&self) -> usize {
+        self.scores.rule.top_k
+    }
+
+    pub fn scores(&self) -> &Scores {
+        &self.scores
+    }
+
+    /// All rows' slots, row after row.
+    pub fn slots(&self) -> &[Option<Slot>] {
+        &self.slots
+    }
+
+    /// Replaces the slots of `row` as they are given.
+    pub fn write(&mut self, row: usize, slots: &[Option<Slot>]) -> Result<()> {
+        let (top_k, rows) = (self.top_k(), self.scores.logits.row_count());
+        ensure!(row < rows, "row {row} does not exist: there are {rows}");
+        ensure!(slots.len() == top_k, "a row has {top_k} slots, not {}", slots.len());
+        for &Slot { expert, weight } in slots.iter().flatten() {
+            if self.scores.standings(row)[self.scores.rule.check_expert(expert)?] == Standing::Excluded {
+                bail!("expert {expert} is excluded, so it cannot be given a slot");
+            }
+            ensure!(weight.is_finite(), "the weight of expert {expert} is {weight}");
+        }
+        self.slots[row * top_k..][..top_k].copy_from_slice(slots);
+        Ok(())
+    }
+
+    /// Replaces the experts of `row`, and weighs them by the model's rule from this run's scores.
+    pub fn select(&mut self, row: usize, experts: &[Option<u32>]) -> Result<()> {
+        let slots: Vec<_> = experts.iter().map(|expert| expert.map(|expert| Slot { expert, weight: 0.0 })).collect();
+        self.write(row, &slots)?;
+        let top_k = self.top_k();
+        self.scores.rule.weigh(self.scores.logits.row(row), &mut self.slots[row * top_k..][..top_k]);
+        Ok(())
+    }
+
+    /// The experts that run, ascending. An expert in two slots of a row runs once, with both weights.
+    pub(crate) fn groups(&self) -> Vec<ExpertGroup> {
+        let empty = |expert| ExpertGroup { expert, rows: Vec::new(), weights: Vec::new() };
+        let mut groups: Vec<_> = (0..self.scores.rule.experts).map(empty).collect();
+        for (row, slots) in self.slots.chunks_exact(self.top_k()).enumerate() {
+            for slot in slots.iter().flatten() {
+                let group = &mut groups[slot.expert as usize];
+                match group.weights.last_mut() {
+                    Some(weight) if group.rows.last() == Some(&row) => *weight += slot.weight,
+                    _ => {
+                        group.rows.push(row);
+                        group.weights.push(slot.weight);
+                    }
+                }
+            }
+        }
+        groups.retain(|group| !group.rows.is_empty());
+        groups
+    }
+}
+
+#[cfg(test)]
+mod tests;

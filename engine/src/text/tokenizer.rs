@@ -1,0 +1,80 @@
+//! A checkpoint's `tokenizer.json`.
+
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+
+use super::TOKENIZER_FILE;
+use crate::checkpoint::read_text;
+
+pub struct Tokenizer(tokenizers::Tokenizer);
+
+impl Tokenizer {
+    /// `None` if the checkpoint has no tokenizer.
+    pub fn open(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(TOKENIZER_FILE);
+        let Some(text) = read_text(&path)? else { return Ok(None) };
+        let damaged = |error| anyhow!("{} is damaged: {error}", path.display());
+        let mut tokenizer: tokenizers::Tokenizer = text.parse().map_err(damaged)?;
+        // Training leaves these in some files, and they would alter a prompt without a word.
+        tokenizer.with_padding(None).with_truncation(None).map_err(damaged)?;
+        Ok(Some(Self(tokenizer)))
+    }
+
+    /// With whatever special tokens the tokenizer adds by default.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids(text, true)
+    }
+
+    /// For the output of a chat template, which writes its own special tokens.
+    pub fn encode_templated(&self, text: &str) -> Result<Vec<u32>> {
+        self.ids(text, false)
+    }
+
+    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let encoding = self
+            .0
+            .encode_fast(text, add_special_tokens)
+            .map_err(|error| anyhow!("cannot tokenise the text: {error}"))?;
+        Ok(encoding.get_ids().to_vec())
+    }
+
+    /// Also counts the tokens that end at or before the byte `join`. `templated` as above.
+    pub fn encode_split(&self, text: &str, join: usize, templated: bool) -> Result<(Vec<u32>, usize)> {
+        let encoding = self.0.encode(text, !templated).map_err(|error| anyhow!("cannot tokenise the text: {error}"))?;
+        let before = encoding.get_offsets().iter().take_while(|&&(_, end)| end <= join).count();
+        Ok((encoding.get_ids().to_vec(), before))
+    }
+
+    /// Leaves special tokens out.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.0.decode(tokens, true).map_err(|error| anyhow!("cannot decode tokens: {error}"))
+    }
+
+    /// One token's text, special or not. A part of a character reads as U+FFFD.
+    pub fn token_text(&self, token: u32) -> Option<String> {
+        self.0.id_to_token(token).and_then(|_| self.0.decode(&[token], false).ok())
+    }
+}
+
+/// Turns a growing list of tokens into pieces of text, never cutting a character.
+#[derive(Default)]
+pub struct TextStream {
+    /// Tokens from here on are decoded, since a token's text can depend on the one before it.
+    context_start: usize,
+    shown_tokens: usize,
+}
+
+impl TextStream {
+    /// The text that `tokens` adds to that of the last call. With `last`, nothing is held back.
+    pub fn advance(&mut self, tokenizer: &Tokenizer, tokens: &[u32], last: bool) -> Result<String> {
+        let shown = tokenizer.decode(&tokens[self.context_start..self.shown_tokens])?;
+        let text = tokenizer.decode(&tokens[self.context_start..])?;
+        let added = text.get(shown.len()..).unwrap_or_default();
+        if added.is_empty() || (!last && added.ends_with(char::REPLACEMENT_CHARACTER)) {
+            return Ok(String::new());
+        }
+        (self.context_start, self.shown_tokens) = (self.shown_tokens, tokens.len());
+        Ok(added.to_owned())
+    }
+}

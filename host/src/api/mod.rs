@@ -1,0 +1,28 @@
+//! The functions that a probe imports, one file for each resource of the WIT.
+
+mod model;
+mod output;
+mod pass;
+mod routing;
+mod setup;
+mod tensor;
+
+pub(crate) use output::OpenOutputs;
+
+use crate::bindings::{host, types};
+use crate::state::State;
+
+/// The component model ends a borrow with its call, so a probe cannot cause this.
+const NOT_LENT: &str = "it used a handle that is not lent to it";
+
+impl types::Host for State {}
+
+impl host::Host for State {}
+
+impl State {
+    fn lent_rows(&self) -> Vec<types::Row> {
+        (self.rows.iter())
+            .map(|&kengine_engine::Row { pass, item, position, token }| types::Row { pass, item, position, token })
+            .collect()
+    }
+}

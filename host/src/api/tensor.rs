@@ -1,0 +1,153 @@
+use anyhow::{Result, bail, ensure};
+use kengine_engine::Matrix;
+use wasmtime::component::Resource;
+
+use super::NOT_LENT;
+use crate::bindings::host::{HostTensor, Tensor};
+use crate::bindings::output::{ByteStream, TensorFile};
+use crate::bindings::types::{Digest, Ranked, Row, Summary};
+use crate::state::{Lent, State};
+
+impl Lent {
+    fn matrix(&self) -> Result<&Matrix> {
+        match self {
+            Self::Matrix(matrix) => Ok(matrix),
+            Self::Scores(scores) => Ok(&scores.logits),
+            _ => bail!(NOT_LENT),
+        }
+    }
+
+    fn matrix_mut(&mut self) -> Result<&mut Matrix> {
+        match self {
+            Self::Matrix(matrix) => Ok(matrix),
+            Self::Scores(scores) => Ok(&mut scores.logits),
+            _ => bail!(NOT_LENT),
+        }
+    }
+
+    fn values(&self, rows: std::ops::Range<usize>) -> Result<&[f32]> {
+        let matrix = self.matrix()?;
+        Ok(&matrix.values()[rows.start * matrix.width()..rows.end * matrix.width()])
+    }
+}
+
+fn check_finite(values: &[f32], row: kengine_engine::Row) -> Result<()> {
+    match values.iter().position(|value| !value.is_finite()) {
+        Some(column) => bail!("it wrote {} at {row}, column {column}", values[column]),
+        None => Ok(()),
+    }
+}
+
+fn summary(row: &[f32]) -> Summary {
+    let (mut minimum, mut maximum, mut sum, mut squares, mut count) = (f32::NAN, f32::NAN, 0.0, 0.0, 0);
+    for &value in row.iter().filter(|value| value.is_finite()) {
+        (minimum, maximum) = (minimum.min(value), maximum.max(value));
+        sum += f64::from(value);
+        squares += f64::from(value) * f64::from(value);
+        count += 1;
+    }
+    let norm = if count == 0 { f64::NAN } else { f64::sqrt(squares) };
+    Summary { minimum, maximum, mean: sum / f64::from(count), norm, non_finite: row.len() as u32 - count }
+}
+
+fn digest(row: &[f32]) -> Digest {
+    let mut digest = Digest { sum: 0.0, sq: 0.0, max: 0.0, hash: 2_166_136_261 };
+    let mut largest_bits = 0;
+    for &value in row {
+        digest.sum += f64::from(value);
+        digest.sq += f64::from(value) * f64::from(value);
+        // Magnitudes order as their bits do, and this way a NaN wins instead of being skipped.
+        largest_bits = largest_bits.max(value.abs().to_bits());
+        for half in [value.to_bits() & 0xffff, value.to_bits() >> 16] {
+            digest.hash = (digest.hash ^ half).wrapping_mul(16_777_619);
+        }
+    }
+    Digest { max: f32::from_bits(largest_bits), ..digest }
+}
+
+impl HostTensor for State {
+    fn row_count(&mut self, _: Resource<Tensor>) -> Result<u32> {
+        Ok(self.rows.len() as u32)
+    }
+
+    fn width(&mut self, _: Resource<Tensor>) -> Result<u32> {
+        Ok(self.lent.matrix()?.width() as u32)
+    }
+
+    fn rows(&mut self, _: Resource<Tensor>) -> Result<Vec<Row>> {
+        Ok(self.lent_rows())
+    }
+
+    fn read(&mut self, _: Resource<Tensor>, first: u32, count: u32) -> Result<Vec<f32>> {
+        Ok(self.lent.values(self.row_range(first, count as usize)?)?.to_vec())
+    }
+
+    fn read_bytes(&mut self, _: Resource<Tensor>, first: u32, count: u32) -> Result<Vec<u8>> {
+        Ok(self
+            .lent
+            .values(self.row_range(first, count as usize)?)?
+            .iter()
+            .flat_map(|value| value.to_le_bytes())
+            .collect())
+    }
+
+    fn write(&mut self, _: Resource<Tensor>, first: u32, values: Vec<f32>) -> Result<()> {
+        self.check_writable()?;
+        let width = self.lent.matrix()?.width();
+        for (row, values) in self.rows_filled(first, values.len(), width)?.zip(values.chunks_exact(width)) {
+            check_finite(values, self.rows[row])?;
+            self.lent.matrix_mut()?.row_mut(row).copy_from_slice(values);
+        }
+        Ok(())
+    }
+
+    fn scale(&mut self, _: Resource<Tensor>, mut rows: Vec<u32>, factor: f32) -> Result<()> {
+        self.check_writable()?;
+        ensure!(factor.is_finite(), "it scaled by {factor}");
+        rows.sort_unstable();
+        ensure!(rows.windows(2).all(|pair| pair[0] != pair[1]), "it listed a row twice to be scaled");
+        for row in rows {
+            let row = self.row_index(row)?;
+            let values = self.lent.matrix_mut()?.row_mut(row);
+            // Zero leaves the row out, even one that had overflowed.
+            values.iter_mut().for_each(|value| *value = if factor == 0.0 { 0.0 } else { *value * factor });
+            check_finite(values, self.rows[row])?;
+        }
+        Ok(())
+    }
+
+    fn top(&mut self, _: Resource<Tensor>, row: u32, count: u32) -> Result<Vec<Ranked>> {
+        let best = kengine_engine::top(self.lent.matrix()?.row(self.row_index(row)?), count as usize);
+        Ok(best.into_iter().map(|(value, index)| Ranked { index, value }).collect())
+    }
+
+    fn summarize(&mut self, _: Resource<Tensor>) -> Result<Vec<Summary>> {
+        Ok(self.lent.matrix()?.rows().map(summary).collect())
+    }
+
+    fn digest(&mut self, _: Resource<Tensor>) -> Result<Vec<Digest>> {
+        Ok(self.lent.matrix()?.rows().map(digest).collect())
+    }
+
+    fn dump(&mut self, tensor: Resource<Tensor>, first: u32, count: u32, to: Resource<ByteStream>) -> Result<()> {
+        let bytes = self.read_bytes(tensor, first, count)?;
+        self.outputs.append_bytes(&to, &bytes)
+    }
+
+    fn save(
+        &mut self,
+        _: Resource<Tensor>,
+        first: u32,
+        count: u32,
+        to: Resource<TensorFile>,
+        name: String,
+    ) -> Result<()> {
+        let rows = self.row_range(first, count as usize)?;
+        let positions: Vec<i64> = self.rows[rows.clone()].iter().map(|row| row.position.into()).collect();
+        self.outputs.append_tensor(&to, &name, self.lent.matrix()?.width(), self.lent.values(rows)?, Some(&positions))
+    }
+
+    fn drop(&mut self, _: Resource<Tensor>) -> Result<()> {
+        Ok(())
+    }
+}

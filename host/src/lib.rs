@@ -1,0 +1,33 @@
+//! Loads and sandboxes WASM probes, and connects them to the engine's hooks.
+//!
+//! Every edit that a probe makes is checked here or in the engine's routing, so a kernel never
+//! sees a bad expert id or a NaN from a probe. This crate is internal to kengine and its API is
+//! not stable.
+
+mod api;
+mod bindings;
+mod component_cache;
+mod instance;
+mod limits;
+mod log;
+mod manifest;
+mod options;
+mod outputs;
+mod pass;
+mod probe;
+mod probe_set;
+mod runtime;
+mod source;
+mod state;
+mod subscriptions;
+mod wasi;
+
+pub use bindings::types::{Cells, Column, ColumnKind, ColumnSpec, OptionKind, OptionSpec, Value};
+pub use limits::Limits;
+pub use manifest::{Hook, Manifest};
+pub use outputs::{Discard, Outputs, TableWriter, TensorWriter};
+pub use pass::{Pass, PassKind, PassOption};
+pub use probe::Probe;
+pub use probe_set::{ModelView, ProbeSet};
+pub use runtime::Runtime;
+pub use source::{Source, built_in_names};

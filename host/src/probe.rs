@@ -1,0 +1,133 @@
+//! A compiled probe with the user's options for it. It has not met a model yet.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use kengine_engine::hex;
+use serde_json::{Map, Value as Json, json};
+use sha2::{Digest, Sha256};
+use wasmtime::component::InstancePre;
+
+use crate::instance::Instance;
+use crate::manifest::check_probe_name;
+use crate::source::read_limited;
+use crate::state::State;
+use crate::{Limits, Manifest, Pass, PassOption, Runtime, Source, Value};
+
+const MAX_FILE_MIB: u64 = 1024;
+
+/// All that an instance of the probe may ask about its options.
+#[derive(Clone, Default)]
+pub(crate) struct Settings {
+    /// The alias, or else the declared name.
+    pub name: String,
+    pub manifest: Manifest,
+    values: BTreeMap<String, Value>,
+    pub files: BTreeMap<String, Arc<Vec<u8>>>,
+    /// The options that some pass sets.
+    pub varying: BTreeSet<String>,
+}
+
+impl Settings {
+    /// The pass's own value, or the run's, or the fallback.
+    pub fn value<'a>(&'a self, key: &str, pass: Option<&'a Pass>) -> Result<Option<&'a Value>> {
+        let spec = self.manifest.option(key)?;
+        let own =
+            pass.and_then(|pass| pass.options.iter().find(|option| option.probe == self.name && option.key == key));
+        Ok(own.map(|option| &option.value).or(self.values.get(key)).or(spec.fallback.as_ref()))
+    }
+
+    /// Without a pass, the options that passes set are left for them.
+    pub fn check_required(&self, pass: Option<&Pass>) -> Result<()> {
+        let due = |key: &String| pass.is_some() || !self.varying.contains(key);
+        for key in self
+            .manifest
+            .options
+            .iter()
+            .filter(|option| option.required)
+            .map(|option| &option.name)
+            .filter(|key| due(key))
+        {
+            ensure!(
+                self.value(key, pass)?.is_some(),
+                "probe {0} needs its option {key}: --set {0}.{key}=VALUE",
+                self.name
+            );
+        }
+        Ok(())
+    }
+}
+
+pub struct Probe {
+    /// The path as the user gave it, or `None` for a built-in probe.
+    pub file: Option<String>,
+    pub sha256: String,
+    pub(crate) component: InstancePre<State>,
+    pub(crate) limits: Limits,
+    pub(crate) settings: Settings,
+}
+
+impl Probe {
+    pub fn load(runtime: &Runtime, source: Source, alias: Option<&str>) -> Result<Self> {
+        alias.map_or(Ok(()), check_probe_name)?;
+        let sha256 = hex(&Sha256::digest(&source.wasm));
+        let component = runtime.compile(&source.wasm, &sha256)?;
+        let manifest = Instance::describe(&component, runtime.limits)?;
+        let name = alias.unwrap_or(&manifest.name).to_owned();
+        let settings = Settings { name, manifest, ..Settings::default() };
+        Ok(Self { file: source.file, sha256, component, limits: runtime.limits, settings })
+    }
+
+    /// The name that it has in this run.
+    pub fn name(&self) -> &str {
+        &self.settings.name
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.settings.manifest
+    }
+
+    /// Sets an option for the whole run, from its text on the command line.
+    pub fn set(&mut self, key: &str, text: &str) -> Result<()> {
+        let settings = &mut self.settings;
+        ensure!(!settings.values.contains_key(key), "the option is set twice");
+        let mut value = settings.manifest.option(key)?.parse(text)?;
+        if let Value::File(name) = &mut value {
+            let path = Path::new(text);
+            settings.files.insert(key.to_owned(), Arc::new(read_limited(path, MAX_FILE_MIB)?));
+            // The folder could tell a stranger's probe who the user is.
+            *name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        }
+        settings.values.insert(key.to_owned(), value);
+        Ok(())
+    }
+
+    /// Tells the probe, before it starts, that some pass will set this option.
+    pub fn let_vary(&mut self, key: &str) {
+        self.settings.varying.insert(key.to_owned());
+    }
+
+    /// Checks a value that an item gives for an option.
+    pub fn pass_option(&self, key: &str, json: &Json) -> Result<PassOption> {
+        let (probe, spec) = (self.name().to_owned(), self.manifest().option(key)?);
+        ensure!(spec.per_pass, "the option cannot differ between items: use --set {probe}.{key}=VALUE");
+        Ok(PassOption { probe, key: key.to_owned(), value: spec.read_json(json)? })
+    }
+
+    /// Fails if a required option has no value in this pass.
+    pub fn check_required(&self, pass: &Pass) -> Result<()> {
+        self.settings.check_required(Some(pass))
+    }
+
+    /// Every option's value for the run. A file is given by its name and digest.
+    pub fn options_json(&self) -> Result<Map<String, Json>> {
+        let describe = |key: &String| {
+            let value = self.settings.value(key, None)?.map_or(Json::Null, Value::to_json);
+            let with_digest = |bytes: &Arc<Vec<u8>>| json!({"file": value, "sha256": hex(&Sha256::digest(&bytes[..]))});
+            Ok((key.clone(), self.settings.files.get(key).map(with_digest).unwrap_or(value)))
+        };
+        self.manifest().options.iter().map(|option| describe(&option.name)).collect()
+    }
+}

@@ -1,0 +1,80 @@
+//! The running probes of a job, as the engine's hooks.
+
+use std::mem::take;
+use std::sync::Arc;
+
+use anyhow::Result;
+use kengine_engine::{Access, Hooks, Matrix, ModelInfo, Routing, Row, Scores, Site, Tokenizer};
+
+use crate::instance::Instance;
+use crate::state::Lent;
+use crate::subscriptions::Place;
+use crate::{Outputs, Pass, Probe};
+
+/// What a probe may ask about the model.
+#[derive(Clone)]
+pub struct ModelView {
+    pub info: ModelInfo,
+    pub tokenizer: Option<Arc<Tokenizer>>,
+}
+
+/// Probes are called in the order given, and each sees the edits of those before it.
+/// Dropping the set closes their outputs without calling them again.
+pub struct ProbeSet(Vec<Instance>);
+
+impl ProbeSet {
+    /// Starts and configures a fresh instance of each probe.
+    pub fn start(
+        probes: &[Probe],
+        model: &ModelView,
+        mut outputs: impl FnMut(&Probe) -> Box<dyn Outputs>,
+    ) -> Result<Self> {
+        probes.iter().map(|probe| Instance::start(probe, model, outputs(probe))).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn begin_pass(&mut self, pass: &Pass) -> Result<()> {
+        self.0.iter_mut().try_for_each(|instance| instance.pass(pass, true))
+    }
+
+    pub fn end_pass(&mut self, pass: &Pass) -> Result<()> {
+        self.0.iter_mut().try_for_each(|instance| instance.pass(pass, false))
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        self.0.iter_mut().try_for_each(Instance::finish)
+    }
+
+    fn lend(&mut self, place: Place, rows: &[Row], lent: &mut Lent) -> Result<()> {
+        self.0.iter_mut().try_for_each(|instance| instance.lend(place, rows, lent))
+    }
+}
+
+/// Moves `$value` into a [`Lent`] for the probes, and back.
+macro_rules! lend {
+    ($set:ident, $place:expr, $rows:ident, $variant:ident($value:ident)) => {{
+        let mut lent = Lent::$variant(take($value));
+        let outcome = $set.lend($place, $rows, &mut lent);
+        if let Lent::$variant(returned) = lent {
+            *$value = returned;
+        }
+        outcome
+    }};
+}
+
+impl Hooks for ProbeSet {
+    fn access(&self, site: Site) -> Option<Access> {
+        self.0.iter().filter_map(|instance| instance.access(site.into())).max()
+    }
+
+    fn matrix(&mut self, site: Site, rows: &[Row], values: &mut Matrix) -> Result<()> {
+        lend!(self, site.into(), rows, Matrix(values))
+    }
+
+    fn scores(&mut self, layer: usize, rows: &[Row], scores: &mut Scores) -> Result<()> {
+        lend!(self, Place::Scores { layer }, rows, Scores(scores))
+    }
+
+    fn routing(&mut self, layer: usize, rows: &[Row], routing: &mut Routing) -> Result<()> {
+        lend!(self, Place::Routing { layer }, rows, Routing(routing))
+    }
+}

@@ -1,0 +1,177 @@
+//! The flags that several commands share, and the settings that they become.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, ValueEnum};
+use kengine_study::probes::ProbeRequests;
+use kengine_study::{Date, Destination, Format, InputSource, Kernel, Limits, ModelSettings, Placement, Settings};
+
+pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+const MAX_THREADS: u64 = 1024;
+const MAX_BATCH_TOKENS: u64 = 1 << 20;
+
+pub fn count(range: impl std::ops::RangeBounds<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Precision {
+    F32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Device {
+    Cpu,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArguments {
+    /// A folder, or a hub id with an optional @REVISION [default: ibm-granite/granite-3.1-1b-a400m-instruct]
+    #[arg(long)]
+    pub model: Option<String>,
+    /// The precision of activations and sums
+    #[arg(long, value_enum, default_value = "f32")]
+    precision: Precision,
+    /// Where the model runs
+    #[arg(long, value_enum, default_value = "cpu")]
+    device: Device,
+    /// CPU threads [default: all that are available]
+    #[arg(long, value_name = "N", value_parser = count(1..=MAX_THREADS))]
+    threads: Option<usize>,
+    /// Force a CPU kernel: avx512, avx2 or portable. All give the same bits [default: the fastest]
+    #[arg(long, value_name = "NAME", env = "KENGINE_KERNEL", hide_env_values = true)]
+    kernel: Option<String>,
+    /// The most tokens in one step of the forward pass. It changes no result
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1..=MAX_BATCH_TOKENS))]
+    batch_tokens: usize,
+    /// The day that a chat template takes for today
+    #[arg(long, value_name = "YYYY-MM-DD", default_value = "2025-01-01")]
+    date: Date,
+}
+
+impl ModelArguments {
+    pub fn settle(self) -> Result<ModelSettings> {
+        let (Precision::F32, Device::Cpu) = (self.precision, self.device);
+        let kernel =
+            self.kernel.filter(|name| !name.is_empty()).map_or(Ok(Kernel::fastest()), |name| Kernel::named(&name))?;
+        let threads = self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+        Ok(ModelSettings {
+            name: self.model.unwrap_or_else(|| DEFAULT_MODEL.into()),
+            placement: Placement::Cpu { kernel, threads },
+            batch_tokens: self.batch_tokens,
+            date: self.date,
+        })
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Limits for each probe")]
+pub struct LimitArguments {
+    /// The time for one call
+    #[arg(long, value_name = "SECONDS", default_value_t = Limits::DEFAULT.time.as_secs_f64(), value_parser = seconds)]
+    probe_timeout: f64,
+    /// Its memory
+    #[arg(long, value_name = "MIB", default_value_t = Limits::DEFAULT.memory_mib)]
+    probe_memory_mib: u32,
+    /// All that it writes, before compression
+    #[arg(long, value_name = "MIB", default_value_t = Limits::DEFAULT.output_mib)]
+    probe_output_mib: u32,
+    /// All that it logs and prints
+    #[arg(long, value_name = "MIB", default_value_t = Limits::DEFAULT.log_mib)]
+    probe_log_mib: u32,
+}
+
+fn seconds(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|seconds| *seconds > 0.0 && *seconds <= 1e6)
+        .ok_or("expected a number above 0 and up to 1000000")
+}
+
+impl LimitArguments {
+    pub fn settle(self) -> Limits {
+        Limits {
+            time: Duration::from_secs_f64(self.probe_timeout),
+            memory_mib: self.probe_memory_mib,
+            output_mib: self.probe_output_mib,
+            log_mib: self.probe_log_mib,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum TableFormat {
+    Parquet,
+    Jsonl,
+    Csv,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Output")]
+pub struct OutputArguments {
+    /// The run folder [default: a new one under kengine-runs/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Replace earlier results in --out
+    #[arg(long)]
+    force: bool,
+    /// The format of tables
+    #[arg(long, value_enum, default_value = "parquet")]
+    format: TableFormat,
+    /// Print only the summary, as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+impl OutputArguments {
+    pub fn settle(self) -> Destination {
+        let format = match self.format {
+            TableFormat::Parquet => Format::Parquet,
+            TableFormat::Jsonl => Format::Jsonl,
+            TableFormat::Csv => Format::Csv,
+        };
+        Destination { out: self.out, force: self.force, format }
+    }
+}
+
+/// Those of a job that takes the user's probes.
+#[derive(Args)]
+pub struct JobArguments {
+    /// A probe: a .wasm file or a built-in name. Repeat it for more; they run in this order
+    #[arg(long, value_name = "[ALIAS=]PROBE", help_heading = "Probes")]
+    probe: Vec<String>,
+    /// Set a probe's option; `kengine probe inspect` lists them
+    #[arg(long, value_name = "PROBE.KEY=VALUE", help_heading = "Probes")]
+    set: Vec<String>,
+    #[command(flatten)]
+    model: ModelArguments,
+    #[command(flatten)]
+    pub output: OutputArguments,
+    #[command(flatten)]
+    limits: LimitArguments,
+}
+
+impl JobArguments {
+    pub fn settle(self) -> Result<Settings> {
+        Ok(Settings {
+            command: typed_command(),
+            model: self.model.settle()?,
+            probes: ProbeRequests { probes: self.probe, options: self.set, limits: self.limits.settle() },
+            destination: self.output.settle(),
+        })
+    }
+}
+
+/// Without the program's path, which could name the user in a folder that they share.
+pub fn typed_command() -> Vec<String> {
+    let arguments = std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
+    std::iter::once("kengine".into()).chain(arguments).collect()
+}
+
+pub fn input_source(path: PathBuf) -> InputSource {
+    if path.as_os_str() == "-" { InputSource::Stdin } else { InputSource::File(path) }
+}

@@ -1,0 +1,122 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use kengine_study::run::{self, Audience, LayerLoad, Plan, Summary};
+use kengine_study::{Input, InputSource, Reporter, Sampling, printable};
+
+use crate::arguments::{JobArguments, input_source};
+use crate::terminal::{Terminal, columns};
+
+const EXAMPLE_PROMPT: &str = "In two sentences, why is the sky blue?";
+/// An expert with no tokens is a dot.
+const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+/// Past this many experts a bar for each would not fit a line.
+const MAX_BARS: usize = 128;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The text to continue [default: an example question]
+    #[arg(long, value_name = "TEXT", conflicts_with = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A JSON Lines file of items, or - for stdin
+    #[arg(long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// Send the text as a user's message, through the model's chat template
+    #[arg(long)]
+    chat: bool,
+    /// The most tokens to generate for an item; 0 only reads the prompt [default: 256]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// Go on past an end token
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Sample at this temperature; 0 is greedy
+    #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true, help_heading = "Sampling")]
+    temperature: f64,
+    /// Sample among the K likeliest tokens
+    #[arg(long, value_name = "K", help_heading = "Sampling")]
+    top_k: Option<usize>,
+    /// Sample among the likeliest tokens whose probabilities add up to P
+    #[arg(long, value_name = "P", help_heading = "Sampling")]
+    top_p: Option<f64>,
+    /// The same seed gives the same samples
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Sampling")]
+    seed: u64,
+    #[command(flatten)]
+    job: JobArguments,
+}
+
+impl Arguments {
+    fn settle(self) -> Result<Plan> {
+        let Self { prompt, input, chat, max_tokens, ignore_eos, temperature, top_k, top_p, seed, job } = self;
+        let source = match prompt {
+            Some(text) => InputSource::Prompt(text),
+            None => input.map_or(InputSource::Example(EXAMPLE_PROMPT), input_source),
+        };
+        let sampling = Sampling { temperature, top_k, top_p, seed };
+        Ok(Plan { settings: job.settle()?, input: Input { source, chat }, max_tokens, ignore_eos, sampling })
+    }
+}
+
+struct Display<'a> {
+    terminal: &'a Terminal,
+    quiet: bool,
+}
+
+impl Audience for Display<'_> {
+    fn piece(&mut self, text: &str) {
+        if !self.quiet {
+            self.terminal.stream(text);
+        }
+    }
+
+    fn answer(&mut self, id: &str, text: &str) {
+        if !self.quiet {
+            self.terminal.print(&format!("{}: {}", printable(id), printable(text)));
+        }
+    }
+}
+
+pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
+    let json = arguments.job.output.json;
+    let summary = run::run(&arguments.settle()?, &terminal.reporter(), &mut Display { terminal, quiet: json })?;
+    if json {
+        return terminal.print_json(&summary);
+    }
+    if let Some(layers) = &summary.expert_load {
+        terminal.print(&expert_load(layers));
+    }
+    terminal.note("");
+    terminal.note(&speed(&summary));
+    terminal.note(&format!("Results are in {}", summary.out));
+    Ok(())
+}
+
+fn speed(Summary { speed, cut_short, items, .. }: &Summary) -> String {
+    let rate = |rate: Option<f64>| rate.map_or(String::new(), |rate| format!(" at {rate:.1} tokens/s"));
+    let (prefill, decode) = (rate(speed.prefill_tokens_per_second), rate(speed.decode_tokens_per_second));
+    let stopped = match (cut_short, items) {
+        (0, _) => String::new(),
+        (_, 1) => " Stopped at the limit (--max-tokens).".into(),
+        _ => format!(" {cut_short} of {items} items stopped at the limit (--max-tokens)."),
+    };
+    format!("Read {} tokens{prefill}, generated {}{decode}.{stopped}", speed.prompt_tokens, speed.generated_tokens)
+}
+
+fn expert_load(layers: &[LayerLoad]) -> String {
+    let experts = layers.first().map_or(0, |load| load.counts.len());
+    let shown = if experts <= MAX_BARS { format!("experts 0-{}", experts.saturating_sub(1)) } else { String::new() };
+    let mut rows = vec![["layer", &shown, "used", "busiest", "its share"].map(str::to_owned)];
+    for LayerLoad { layer, counts } in layers {
+        let most = counts.iter().copied().max().unwrap_or(0);
+        let bar = |&count: &u64| if count == 0 { '·' } else { BARS[(count * 8).div_ceil(most) as usize - 1] };
+        rows.push([
+            layer.to_string(),
+            counts.iter().filter(|_| experts <= MAX_BARS).map(bar).collect(),
+            counts.iter().filter(|&&count| count > 0).count().to_string(),
+            counts.iter().position(|&count| count == most).unwrap_or(0).to_string(),
+            format!("{:.1}%", 100.0 * most as f64 / counts.iter().sum::<u64>().max(1) as f64),
+        ]);
+    }
+    format!("\nExpert load by layer, against the layer's busiest expert (· is unused)\n{}", columns(&rows, "><>>>"))
+}

@@ -1,0 +1,62 @@
+//! The command line: arguments, then a validated plan, one call into `study`, and printing.
+
+mod arguments;
+mod commands;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+
+use terminal::Terminal;
+
+const ERROR: u8 = 2;
+
+/// Runs Mixture-of-Experts language models with sandboxed WASM probes.
+#[derive(Parser)]
+#[command(name = "kengine", version, max_term_width = 120)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Generate text, with probes watching or rewriting the forward pass
+    Run(commands::run::Arguments),
+    /// Show the built-in probes, or what a probe offers
+    #[command(subcommand)]
+    Probe(commands::probe::Command),
+}
+
+fn main() -> ExitCode {
+    let terminal = Terminal::new();
+    let outcome = match Arguments::try_parse().map(|arguments| arguments.command) {
+        Ok(Command::Run(arguments)) => commands::run::run(arguments, &terminal),
+        Ok(Command::Probe(command)) => commands::probe::run(command, &terminal),
+        Err(error) if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+            error.exit()
+        }
+        Err(error) => Err(anyhow::anyhow!(one_line(&error))),
+    };
+    match outcome.and_then(|()| terminal.check_output()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal.fail(&format!("{error:#}"));
+            ExitCode::from(ERROR)
+        }
+    }
+}
+
+/// clap's message and its tips, without the usage.
+fn one_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let is_cause =
+        |paragraph: &&str| !paragraph.starts_with("Usage:") && !paragraph.starts_with("For more information");
+    let paragraphs = text.trim_start_matches("error: ").split("\n\n").take_while(is_cause);
+    paragraphs
+        .map(|paragraph| paragraph.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect::<Vec<_>>()
+        .join("; ")
+}

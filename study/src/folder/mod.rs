@@ -1,0 +1,176 @@
+//! The run folder: who may write where, and `run.json`, which explains the rest.
+
+mod probe_outputs;
+mod tensors;
+
+use std::fs::{self, File, TryLockError};
+use std::io::{ErrorKind, Write};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use kengine_host::ColumnKind;
+use serde_json::{Value as Json, json};
+
+pub(crate) use probe_outputs::{LOG_FILE, ProbeFolders};
+
+use crate::table::{Table, specs};
+use crate::{Destination, Format};
+
+const RECORD_FILE: &str = "run.json";
+/// Of `run.json` and of everything that it lists.
+const FORMAT_VERSION: u32 = 1;
+const DEFAULT_PARENT: &str = "kengine-runs";
+
+impl Destination {
+    /// Fails if the job could not write `entries` there. It changes nothing.
+    pub(crate) fn check(&self, entries: &[String]) -> Result<()> {
+        let Some(out) = self.out.as_deref().filter(|out| out.symlink_metadata().is_ok()) else { return Ok(()) };
+        ensure!(out.is_dir(), "--out {} is not a folder", out.display());
+        let earlier = earlier_entries(out);
+        for name in entries.iter().map(String::as_str).chain([RECORD_FILE]) {
+            let Ok(found) = out.join(name).symlink_metadata() else { continue };
+            ensure!(self.force, "{} holds earlier results ({name}): add --force to replace them", out.display());
+            if found.is_dir() && !earlier.iter().any(|entry| entry == name) {
+                bail!(
+                    "{} is in the way, and no earlier run wrote it: move it, or choose another --out",
+                    out.join(name).display()
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What the `run.json` in `folder` says that its run wrote there.
+fn earlier_entries(folder: &Path) -> Vec<String> {
+    let record: Json =
+        fs::read(folder.join(RECORD_FILE)).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
+    let is_plain = |name: &&str| matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(only)] if only == *name);
+    let listed = record["outputs"].as_array().filter(|_| record["kengine_version"].is_string());
+    listed.into_iter().flatten().filter_map(Json::as_str).filter(is_plain).map(str::to_owned).collect()
+}
+
+pub(crate) struct RunFolder {
+    path: PathBuf,
+    format: Format,
+    record: Json,
+    /// Keeps a second run out. `None` where the file system cannot lock.
+    _lock: Option<File>,
+}
+
+impl RunFolder {
+    /// Clears the way for `entries`, which are all that the job will write at the top level, and
+    /// marks the run as unfinished. The fields of `facts` go into `run.json`.
+    pub fn create(destination: &Destination, job: &str, entries: &[String], facts: &[Json]) -> Result<Self> {
+        let path = match &destination.out {
+            Some(out) => fs::create_dir_all(out)
+                .map(|()| out.clone())
+                .with_context(|| format!("cannot create {}", out.display()))?,
+            None => new_folder(job).with_context(|| format!("cannot create a folder under {DEFAULT_PARENT}"))?,
+        };
+        let lock = lock(&path)?;
+        destination.check(entries)?;
+
+        let mut record = json!({
+            "format_version": FORMAT_VERSION,
+            "kengine_version": env!("CARGO_PKG_VERSION"),
+            "job": job,
+            "finished": false,
+            "error": null,
+            "started": jiff::Timestamp::now().strftime("%FT%TZ").to_string(),
+        });
+        for (key, value) in facts.iter().filter_map(Json::as_object).flatten() {
+            record[key] = value.clone();
+        }
+        // If we are stopped while clearing, the record is unfinished and still lists what is left.
+        let doomed = [earlier_entries(&path), entries.to_vec()].concat();
+        record["outputs"] = json!(doomed);
+        let mut folder = Self { path, format: destination.format, record, _lock: lock };
+        folder.save()?;
+        doomed.iter().filter(|name| *name != RECORD_FILE).try_for_each(|name| remove(&folder.path.join(name)))?;
+        folder.record["outputs"] = json!(entries);
+        folder.save()?;
+        Ok(folder)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn file(&self, name: &str) -> Result<File> {
+        create_new(&self.path.join(name))
+    }
+
+    pub fn table<N: ToString>(&self, name: &str, columns: &[(N, ColumnKind)]) -> Result<Table> {
+        let (name, specs) = (self.format.file_name(name), specs(columns));
+        let writer = self.format.writer(self.file(&name)?, self.path.join(name).display().to_string(), &specs)?;
+        Ok(Table::new(specs, writer))
+    }
+
+    /// Runs `work`, which must close what it writes, and records how it ended.
+    pub fn conclude<S: serde::Serialize>(mut self, work: impl FnOnce(&Self) -> Result<S>) -> Result<S> {
+        match work(&self) {
+            Ok(summary) => {
+                self.record["finished"] = json!(true);
+                self.record["summary"] = serde_json::to_value(&summary)?;
+                self.save().map(|()| summary)
+            }
+            Err(error) => {
+                self.record["error"] = json!(format!("{error:#}"));
+                // The record on disk already says "unfinished", and the first error matters more.
+                let _ = self.save();
+                Err(error)
+            }
+        }
+    }
+
+    fn save(&self) -> Result<()> {
+        replace(&self.path.join(RECORD_FILE), format!("{:#}\n", self.record).as_bytes())
+    }
+}
+
+/// Readers see the old contents or the new, never a part.
+pub(crate) fn replace(path: &Path, contents: &[u8]) -> Result<()> {
+    let draft = path.with_added_extension("part");
+    let write = || {
+        let mut file = File::create(&draft)?;
+        file.write_all(contents)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn create_new(path: &Path) -> Result<File> {
+    File::create_new(path).with_context(|| format!("cannot create {}", path.display()))
+}
+
+fn new_folder(job: &str) -> std::io::Result<PathBuf> {
+    fs::create_dir_all(DEFAULT_PARENT)?;
+    let stem = format!("{}-{job}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
+    let mut attempt = 1;
+    loop {
+        let path =
+            Path::new(DEFAULT_PARENT).join(if attempt == 1 { stem.clone() } else { format!("{stem}-{attempt}") });
+        match fs::create_dir(&path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => attempt += 1,
+            outcome => return outcome.map(|()| path),
+        }
+    }
+}
+
+fn lock(folder: &Path) -> Result<Option<File>> {
+    let Ok(handle) = File::open(folder) else { return Ok(None) };
+    match handle.try_lock() {
+        Ok(()) => Ok(Some(handle)),
+        Err(TryLockError::WouldBlock) => bail!("another kengine is writing to {}", folder.display()),
+        Err(TryLockError::Error(_)) => Ok(None),
+    }
+}
+
+/// A link is removed, and not what it points to.
+fn remove(path: &Path) -> Result<()> {
+    let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+    if found.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+        .with_context(|| format!("cannot remove {}", path.display()))
+}

@@ -1,0 +1,25 @@
+//! kengine's jobs, with their input readers and the run folder.
+//!
+//! A job takes validated [`Settings`], tells a [`Reporter`] how it goes, and returns a summary.
+//! This crate is internal to kengine and its API is not stable.
+
+mod folder;
+mod input;
+mod job;
+mod passes;
+mod printable;
+pub mod probes;
+mod reporter;
+pub mod run;
+mod settings;
+mod subject;
+mod table;
+
+pub use input::{Input, InputSource};
+pub use jiff::civil::Date;
+pub use kengine_engine::{Kernel, Placement, Sampling};
+pub use kengine_host::Limits;
+pub use printable::printable;
+pub use reporter::{Reporter, Unit};
+pub use settings::{Destination, ModelSettings, Settings};
+pub use table::Format;

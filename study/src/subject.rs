@@ -1,0 +1,103 @@
+//! The model under study, with its tokenizer and what the record says about it.
+
+use std::cell::OnceCell;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use kengine_engine::{ChatTemplate, Checkpoint, Identity, Model, ModelInfo, Tokenizer, hub};
+use kengine_host::ModelView;
+use serde_json::{Value as Json, json};
+
+use crate::reporter::DownloadProgress;
+use crate::{ModelSettings, Placement, Reporter};
+
+/// The key-value caches of the passes in flight may always take this much.
+const MIN_CACHE_BUDGET: usize = 256 << 20;
+
+pub(crate) struct Subject {
+    pub settings: ModelSettings,
+    pub model: Box<dyn Model>,
+    pub view: ModelView,
+    pub folder: PathBuf,
+    pub identity: Identity,
+    pub end_tokens: Vec<u32>,
+    revision: Option<String>,
+    /// Read on first use, so that a template that we cannot parse stops only those who need it.
+    template: OnceCell<Option<ChatTemplate>>,
+}
+
+impl Subject {
+    pub fn open(settings: &ModelSettings, reporter: &dyn Reporter) -> Result<Self> {
+        let hub::Located { folder, revision } = hub::locate(&settings.name, &mut DownloadProgress(reporter))?;
+        let checkpoint = Checkpoint::open(&folder)?;
+        Ok(Self {
+            settings: settings.clone(),
+            view: ModelView { info: checkpoint.info().clone(), tokenizer: Tokenizer::open(&folder)?.map(Arc::new) },
+            identity: checkpoint.identity().clone(),
+            end_tokens: checkpoint.end_tokens().to_vec(),
+            model: settings.placement.load(checkpoint)?,
+            folder,
+            revision,
+            template: OnceCell::new(),
+        })
+    }
+
+    pub fn info(&self) -> &ModelInfo {
+        &self.view.info
+    }
+
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        let name = &self.settings.name;
+        self.view
+            .tokenizer
+            .as_deref()
+            .with_context(|| format!("{name} has no tokenizer.json, so it takes only input_ids"))
+    }
+
+    pub fn template(&self) -> Result<Option<&ChatTemplate>> {
+        if let Some(template) = self.template.get() {
+            return Ok(template.as_ref());
+        }
+        let template = ChatTemplate::open(&self.folder, self.settings.date)?;
+        Ok(self.template.get_or_init(|| template).as_ref())
+    }
+
+    /// With `open_answer`, the text ends where the assistant's next message begins.
+    pub fn render_chat(&self, messages: &[Json], open_answer: bool) -> Result<String> {
+        self.template()?
+            .with_context(|| format!("{} has no chat template", self.settings.name))?
+            .render(messages, open_answer)
+    }
+
+    /// What the caches in flight may take together. A larger model gains more from large batches.
+    pub fn cache_budget(&self) -> usize {
+        MIN_CACHE_BUDGET.max(self.identity.weights_bytes / 10)
+    }
+
+    /// The fields of `run.json` that say what computed the results.
+    pub fn record(&self) -> Json {
+        let (info, identity) = (self.info(), &self.identity);
+        let Placement::Cpu { kernel, threads } = self.settings.placement;
+        json!({
+            "model": {
+                "name": self.settings.name,
+                "revision": self.revision,
+                "family": info.family,
+                "layers": info.layers,
+                "experts": info.experts,
+                "top_k": info.top_k,
+                "vocab_size": info.vocab_size,
+                "config_sha256": identity.config_sha256,
+                "weights_fingerprint": identity.weights_fingerprint,
+                "weights_bytes": identity.weights_bytes,
+            },
+            "precision": "f32",
+            "device": "cpu",
+            "kernel": kernel.name(),
+            "threads": threads,
+            "batch_tokens": self.settings.batch_tokens,
+            "chat_date": self.settings.date.to_string(),
+        })
+    }
+}
