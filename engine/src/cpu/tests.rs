@@ -1,1 +1,205 @@
+//! Every kernel against a naive loop in f64, at and around each block edge, and against the others bit for bit.
 
+use half::{bf16, f16};
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{Rng, SeedableRng};
+
+use super::attention::Attention;
+use super::cache::LayerCache;
+use super::kernels::Strided;
+use super::{Kernel, linear};
+use crate::Matrix;
+use crate::architecture::Heads;
+use crate::backend::Attendance;
+use crate::checkpoint::{Encoding, WeightRows};
+
+const LENGTHS: [usize; 14] = [1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 130];
+
+/// From -1 to 1.
+fn random(seed: usize, count: usize) -> Vec<f32> {
+    let mut random = ChaCha8Rng::seed_from_u64(seed as u64);
+    (0..count).map(|_| random.next_u32() as f32 / (1u32 << 31) as f32 - 1.0).collect()
+}
+
+fn random_matrix(seed: usize, rows: usize, width: usize) -> Matrix {
+    Matrix::from_rows(width, random(seed, rows * width).chunks(width))
+}
+
+fn dot(left: &[f32], right: &[f32]) -> f64 {
+    left.iter().zip(right).map(|(&left, &right)| f64::from(left) * f64::from(right)).sum()
+}
+
+/// `tolerance` is relative for values above 1.
+fn check(case: &str, expected: &[f64], tolerance: f64, compute: impl Fn(Kernel) -> Vec<f32>) {
+    let mut first_bits = None;
+    for kernel in Kernel::available() {
+        let (values, name) = (compute(kernel), kernel.name());
+        assert_eq!(values.len(), expected.len(), "{case}, {name}");
+        for (index, (&value, expected)) in values.iter().zip(expected).enumerate() {
+            let error = (f64::from(value) - expected).abs();
+            assert!(
+                error <= tolerance * expected.abs().max(1.0),
+                "{case}, {name}: [{index}] is {value}, not {expected}"
+            );
+        }
+        let bits: Vec<u32> = values.iter().map(|value| value.to_bits()).collect();
+        assert!(*first_bits.get_or_insert(bits.clone()) == bits, "{case}: {name} gives other bits");
+    }
+}
+
+/// The stored bytes, after one that misaligns them, and the values that they stand for.
+fn store(values: &[f32], encoding: Encoding) -> (Vec<u8>, Vec<f32>) {
+    let one = |&value: &f32| match encoding {
+        Encoding::Bf16 => (bf16::from_f32(value).to_le_bytes().to_vec(), bf16::from_f32(value).to_f32()),
+        Encoding::F16 => (f16::from_f32(value).to_le_bytes().to_vec(), f16::from_f32(value).to_f32()),
+        Encoding::F32 => (value.to_le_bytes().to_vec(), value),
+    };
+    let (bytes, values): (Vec<_>, Vec<_>) = values.iter().map(one).unzip();
+    ([vec![0], bytes.concat()].concat(), values)
+}
+
+fn check_product(encoding: Encoding, count: usize, outputs: usize, width: usize) {
+    let (bytes, values) = store(&random(outputs, outputs * width), encoding);
+    let (weights, inputs) = (WeightRows { bytes: &bytes[1..], encoding, width }, random(999, count * width));
+    let inputs: Vec<&[f32]> = inputs.chunks(width).collect();
+    let expected: Vec<f64> = inputs.iter().flat_map(|input| values.chunks(width).map(|row| dot(input, row))).collect();
+    let case = format!("{encoding:?}, {count} x {width} by {outputs}");
+    check(&case, &expected, 1e-5, |kernel| {
+        let together = linear::multiply(kernel, &inputs, weights);
+        if let Some(last) = count.checked_sub(1) {
+            assert_eq!(
+                linear::multiply(kernel, &inputs[last..], weights).values(),
+                together.row(last),
+                "{case}, alone"
+            );
+        }
+        together.values().to_vec()
+    });
+}
+
+#[test]
+fn products_at_the_edges_of_tiles() {
+    for encoding in [Encoding::Bf16, Encoding::F16, Encoding::F32] {
+        for width in LENGTHS {
+            for count in 0..=14 {
+                (1..=9).for_each(|outputs| check_product(encoding, count, outputs, width));
+            }
+        }
+    }
+}
+
+#[test]
+fn products_at_the_edges_of_tasks() {
+    for count in [linear::BLOCK_ROWS - 1, linear::BLOCK_ROWS, linear::BLOCK_ROWS + 1] {
+        check_product(Encoding::Bf16, count, 17, 33);
+    }
+    for width in [1023, 1024, 1025, 2100] {
+        for outputs in [31, 32, 33, 63, 64, 65, 129] {
+            [1, 7, 25].into_iter().for_each(|count| check_product(Encoding::Bf16, count, outputs, width));
+        }
+    }
+}
+
+#[test]
+fn added_products() {
+    for (count, depth, width) in
+        (1..=13).flat_map(|count| [(count, 1, 16), (count, 5, 48), (count, 64, 64), (count, 7, 112)])
+    {
+        let (stride, out_stride) = (depth + 3, width + 16);
+        let (left, right, start) = (random(1, count * stride), random(2, depth * width), random(3, count * out_stride));
+        let mut expected: Vec<f64> = start.iter().map(|&value| value.into()).collect();
+        for (row, column, term) in
+            (0..count * width * depth).map(|at| (at / depth / width, at / depth % width, at % depth))
+        {
+            expected[row * out_stride + column] +=
+                f64::from(left[row * stride + term]) * f64::from(right[term * width + column]);
+        }
+        check(&format!("{count} x {depth} by {width}"), &expected, 1e-5, |kernel| {
+            let mut out = start.clone();
+            kernel.add_products(count, Strided { values: &left, stride }, &right, width, &mut out, out_stride);
+            out
+        });
+    }
+}
+
+#[test]
+fn elementwise_kernels() {
+    for length in LENGTHS {
+        let (first, second) = (random(1, length), random(2, length));
+        let pairs = || first.iter().zip(&second).map(|(&first, &second)| (f64::from(first), f64::from(second)));
+        check("dot", &[dot(&first, &second)], 1e-5, |kernel| vec![kernel.ordered_dot(&first, &second)]);
+
+        let root = (dot(&first, &first) / length as f64 + 0.25).sqrt();
+        check("norm", &pairs().map(|(value, weight)| value / root * weight).collect::<Vec<_>>(), 5e-7, |kernel| {
+            let mut output = vec![0.0; length];
+            kernel.rms_norm(&first, &second, 0.25, &mut output);
+            output
+        });
+
+        // 128 reaches past where exp overflows.
+        for scale in [1.0, 8.0, 128.0] {
+            let expected: Vec<f64> =
+                pairs().map(|(gate, up)| gate * scale / (1.0 + (-gate * scale).exp()) * up).collect();
+            check("silu", &expected, 5e-7, |kernel| {
+                let mut gate: Vec<f32> = first.iter().map(|value| value * scale as f32).collect();
+                kernel.silu_times(&mut gate, &second);
+                gate
+            });
+
+            let largest = pairs().map(|(score, _)| score).fold(f64::MIN, f64::max);
+            let mut expected: Vec<f64> = pairs().map(|(score, _)| ((score - largest) * scale).exp()).collect();
+            expected.push(expected.iter().sum());
+            check("softmax", &expected, 5e-7, |kernel| {
+                let mut scores = first.clone();
+                let total = kernel.exponentiate(&mut scores, scale as f32);
+                [scores, vec![total]].concat()
+            });
+        }
+
+        let (heads, rotation) = (random(3, 6 * length), [&first[..], &second[..]].concat());
+        let turned = |at: usize| {
+            let (cosine, sine, is_first) = (first[at % length], second[at % length], at % (2 * length) < length);
+            let partner = if is_first { -heads[at + length] } else { heads[at - length] };
+            dot(&[heads[at], partner], &[cosine, sine])
+        };
+        check("rotation", &(0..heads.len()).map(turned).collect::<Vec<_>>(), 5e-7, |kernel| {
+            let mut heads = heads.clone();
+            kernel.rotate(&mut heads, &rotation);
+            heads
+        });
+    }
+}
+
+#[test]
+fn attention_at_the_edges_of_blocks() {
+    for (queries, key_values, size) in [(1, 1, 2), (6, 2, 18), (4, 2, 64), (30, 1, 16)] {
+        let heads = Heads { queries, key_values, size, scale: 0.7 };
+        for length in [1, 2, 13, 63, 64, 65, 129] {
+            let queries = random_matrix(1, length, queries * size);
+            let [keys, values] = [2, 3].map(|seed| random_matrix(seed, length, key_values * size));
+            let mut expected = Vec::new();
+            for (position, head) in
+                (0..length).flat_map(|position| (0..heads.queries).map(move |head| (position, head)))
+            {
+                let (query, start) =
+                    (&queries.row(position)[head * size..][..size], head / (heads.queries / key_values) * size);
+                let shares: Vec<f64> =
+                    (0..=position).map(|at| (dot(query, &keys.row(at)[start..]) * 0.7).exp()).collect();
+                let mixed =
+                    |element| (0..=position).map(|at| shares[at] * f64::from(values.row(at)[element])).sum::<f64>();
+                expected.extend((start..start + size).map(|element| mixed(element) / shares.iter().sum::<f64>()));
+            }
+
+            let mut cache = LayerCache::default();
+            (0..length).for_each(|position| cache.store(heads, position, keys.row(position), values.row(position)));
+            let rows: Vec<_> = (0..length).map(|position| Attendance { cache: 0, position, stored: true }).collect();
+            let caches = &[&mut cache];
+            check(&format!("{heads:?}, {length} positions"), &expected, 5e-6, |kernel| {
+                Attention { kernel, queries: &queries, keys: &keys, values: &values, heads, rows: &rows, caches }
+                    .run()
+                    .values()
+                    .to_vec()
+            });
+        }
+    }
+}

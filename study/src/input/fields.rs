@@ -178,7 +178,7 @@ mod tests {
         ];
         let mut random = ChaCha8Rng::seed_from_u64(4);
         let mut accepted = 0;
-        for _ in 0..20_000 {
+        for _ in 0..30_000 {
             let mut below = |limit: usize| random.next_u32() as usize % limit;
             let object: Map<String, Json> =
                 (0..1 + below(4)).map(|_| (names[below(10)].into(), values[below(10)].clone())).collect();

@@ -1,0 +1,75 @@
+//! Branch rows and paused passes give the bits of a plain pass.
+
+use std::path::Path;
+
+use kengine_engine::{Batch, CacheId, Checkpoint, Context, Kernel, Model, NoHooks, Placement, Row, SavedState, Seat};
+
+fn model() -> Box<dyn Model> {
+    let checkpoint =
+        Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models/tiny")).unwrap();
+    Placement::Cpu { kernel: Kernel::fastest(), threads: 2 }.load(checkpoint).unwrap()
+}
+
+fn seats(positions: impl IntoIterator<Item = u32>, context: Context) -> Vec<Seat> {
+    let row = |position: u32| Row { pass: 0, item: 0, position, token: (position * 37 + 5) % 301 };
+    positions.into_iter().map(|position| Seat { row: row(position), context, wants_logits: true }).collect()
+}
+
+fn forward(model: &mut dyn Model, batch: Batch) -> (Vec<Vec<f32>>, Option<SavedState>) {
+    let mut rows = Vec::new();
+    let state = model.forward(batch, &mut NoHooks, &mut |_, logits| {
+        rows.extend(logits.rows().map(<[f32]>::to_vec));
+        Ok(())
+    });
+    (rows, state.unwrap())
+}
+
+fn plain(model: &mut dyn Model, seats_of: impl Fn(Context) -> Vec<Seat>) -> (CacheId, Vec<Vec<f32>>) {
+    let cache = model.open_cache();
+    (cache, forward(model, Batch::new(seats_of(Context::Extend(cache)))).0)
+}
+
+#[test]
+fn a_branch_sees_the_prefix_and_itself_and_leaves_no_trace() {
+    let model = &mut *model();
+    let (cache, untouched) = plain(model, |context| seats(0..140, context));
+    let positions = [139, 0, 64, 63, 65, 64, 128];
+    let mut branches = seats(positions, Context::Branch(cache));
+    branches.iter_mut().for_each(|seat| seat.row.token = 9);
+    for (position, logits) in positions.into_iter().zip(forward(model, Batch::new(branches)).0) {
+        let (_, expected) = plain(model, |context| {
+            let mut seats = seats(0..=position, context);
+            seats[position as usize].row.token = 9;
+            seats
+        });
+        assert_eq!(logits, expected[position as usize], "position {position}");
+    }
+    assert_eq!(forward(model, Batch::new(seats(0..140, Context::Branch(cache)))).0, untouched);
+}
+
+#[test]
+fn a_pass_resumes_at_any_layer() {
+    let model = &mut *model();
+    let (_, untouched) = plain(model, |context| seats(0..70, context));
+    for layer in 0..=3 {
+        let context = Context::Extend(model.open_cache());
+        let (none, resume) = forward(model, Batch { pause_before: Some(layer), ..Batch::new(seats(0..70, context)) });
+        assert!(none.is_empty());
+        assert_eq!(forward(model, Batch { resume, ..Batch::new(seats(0..70, context)) }).0, untouched, "layer {layer}");
+    }
+}
+
+#[test]
+fn a_row_out_of_turn_is_refused() {
+    let model = &mut *model();
+    let (cache, _) = plain(model, |context| seats(0..4, context));
+    for (position, context, message) in [
+        (5, Context::Extend(cache), "not cached"),
+        (5, Context::Branch(cache), "not cached"),
+        (3, Context::Extend(cache), "already cached"),
+    ] {
+        let error =
+            model.forward(Batch::new(seats([position], context)), &mut NoHooks, &mut |_, _| Ok(())).unwrap_err();
+        assert!(error.to_string().contains(message), "{error}");
+    }
+}

@@ -1,0 +1,161 @@
+//! A fresh working folder in which to launch kengine.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde_json::Value as Json;
+use tempfile::TempDir;
+
+use crate::fixtures::{self, Rows};
+
+/// Goes last on a command line, so that it sees the edits of other probes.
+pub const SAVE_LOGITS: &str = "--probe logits=stage-dump --set logits.stages=logits --set logits.whole=true";
+
+/// It starts with the tiny checkpoint as `tiny`, and the tests' probes as `test.wasm` and `bare.wasm`.
+pub struct Scratch(TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        let scratch = Self(TempDir::new().unwrap());
+        scratch.add_model("tiny");
+        for probe in ["test", "bare"] {
+            fs::copy(fixtures::path(&format!("probes/{probe}-probe.wasm")), scratch.path(&format!("{probe}.wasm")))
+                .unwrap();
+        }
+        scratch
+    }
+
+    pub fn add_model(&self, name: &str) {
+        fs::create_dir_all(self.path(name)).unwrap();
+        for entry in fs::read_dir(fixtures::path("models").join(name)).unwrap().map(Result::unwrap) {
+            fs::copy(entry.path(), self.path(name).join(entry.file_name())).unwrap();
+        }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn write_lines(&self, name: &str, lines: &[Json]) {
+        self.write(name, lines.iter().map(|line| format!("{line}\n")).collect::<String>());
+    }
+
+    pub fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Json)) {
+        let mut json = self.json(name);
+        edit(&mut json);
+        self.write(name, json.to_string());
+    }
+
+    pub fn bytes(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
+    }
+
+    pub fn text(&self, name: &str) -> String {
+        String::from_utf8(self.bytes(name)).unwrap()
+    }
+
+    pub fn json(&self, name: &str) -> Json {
+        serde_json::from_str(&self.text(name)).unwrap()
+    }
+
+    pub fn lines(&self, name: &str) -> Vec<Json> {
+        self.text(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// A table of the last [`Scratch::job`].
+    pub fn table(&self, name: &str) -> Vec<Json> {
+        self.lines(&format!("out/{name}.jsonl"))
+    }
+
+    /// What [`SAVE_LOGITS`] saved in the last [`Scratch::job`].
+    pub fn logits(&self, pass: usize) -> Rows {
+        fixtures::read_tensors(&self.path(&format!("out/logits/pass-{pass}.safetensors"))).remove("logits").unwrap()
+    }
+
+    /// With the user's own hub settings. `line` is split at spaces.
+    pub fn online(&self, line: &str) -> Launch {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_kengine"));
+        command.args(line.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::null());
+        command.env("KENGINE_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
+        Launch(command)
+    }
+
+    /// It cannot reach a hub, and has none of the user's settings.
+    pub fn kengine(&self, line: &str) -> Launch {
+        let mut launch = self.online(line);
+        for (name, _) in std::env::vars_os() {
+            let text = name.to_string_lossy().to_uppercase();
+            if ["HF_", "HUGGING", "TRANSFORMERS_", "ABLATE_", "_PROXY", "KENGINE_KERNEL"]
+                .iter()
+                .any(|part| text.contains(part))
+            {
+                launch.0.env_remove(name);
+            }
+        }
+        launch.env("HF_HOME", self.path("hf")).env("HF_HUB_OFFLINE", "1")
+    }
+
+    /// On `tiny` unless the line names a model, with JSON Lines tables in `out`.
+    pub fn job(&self, line: &str) -> Launch {
+        let model = if line.contains("--model") { "" } else { "--model tiny" };
+        self.kengine(&format!("{line} {model} --out out --force --format jsonl"))
+    }
+}
+
+pub struct Launch(pub Command);
+
+pub struct Printed {
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Launch {
+    pub fn arg(mut self, argument: &str) -> Self {
+        self.0.arg(argument);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<std::ffi::OsStr>) -> Self {
+        self.0.env(name, value);
+        self
+    }
+
+    #[track_caller]
+    fn exits_with(mut self, code: i32) -> Printed {
+        let output = self.0.output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert_eq!(output.status.code(), Some(code), "{:?}\nstdout: {stdout}\nstderr: {stderr}", self.0);
+        let is_raw = |letter: char| letter.is_control() && !matches!(letter, '\n' | '\t');
+        assert!(!stderr.contains(is_raw), "a control code reached the terminal: {stderr:?}");
+        Printed { stdout, stderr }
+    }
+
+    #[track_caller]
+    pub fn succeeds(self) -> Printed {
+        self.exits_with(0)
+    }
+
+    #[track_caller]
+    pub fn summary(self) -> Json {
+        serde_json::from_str(&self.arg("--json").succeeds().stdout).unwrap()
+    }
+
+    /// Exit 2, with a last line that is the whole error and holds each of `parts`.
+    #[track_caller]
+    pub fn fails(self, parts: &[&str]) -> Printed {
+        let command = format!("{:?}", self.0);
+        let printed = self.exits_with(2);
+        let line = printed.stderr.lines().last().unwrap_or_default();
+        assert!(
+            line.starts_with("error: ") && parts.iter().all(|part| line.contains(part)),
+            "{command}\n{parts:?}\n{line}"
+        );
+        printed
+    }
+}

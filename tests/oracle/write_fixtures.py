@@ -1,0 +1,22 @@
+"""Has transformers write the tests' checkpoints and expected values. It never runs kengine.
+
+    pip install -r tests/oracle/requirements.txt
+    python tests/oracle/write_fixtures.py [PART ...]
+"""
+
+import sys
+
+import generation
+import torch
+
+PARTS = {
+    "checkpoints": generation.write_checkpoints,
+    "hooks": generation.write_hooks,
+    "text": generation.write_text,
+    "granite": generation.write_granite,
+}
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        for part in sys.argv[1:] or PARTS:
+            PARTS[part]()
