@@ -1,7 +1,7 @@
 """Has transformers write the tests' checkpoints and expected values. It never runs kengine.
 
-    pip install -r tests/oracle/requirements.txt
-    python tests/oracle/write_fixtures.py [PART ...]
+pip install -r tests/oracle/requirements.txt
+python tests/oracle/write_fixtures.py [PART ...]
 """
 
 import sys

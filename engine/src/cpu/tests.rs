@@ -13,7 +13,9 @@ use crate::architecture::Heads;
 use crate::backend::Attendance;
 use crate::checkpoint::{Encoding, WeightRows};
 
-const LENGTHS: [usize; 14] = [1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 130];
+/// Miri runs these tests for instruction sets that the CPU lacks, and has time for only a few sizes.
+const LENGTHS: &[usize] = if cfg!(miri) { &[35] } else { &[1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 130] };
+const OUTPUTS: &[usize] = if cfg!(miri) { &[5] } else { &[1, 2, 3, 4, 5, 6, 7, 8, 9] };
 
 /// From -1 to 1.
 fn random(seed: usize, count: usize) -> Vec<f32> {
@@ -80,9 +82,9 @@ fn check_product(encoding: Encoding, count: usize, outputs: usize, width: usize)
 #[test]
 fn products_at_the_edges_of_tiles() {
     for encoding in [Encoding::Bf16, Encoding::F16, Encoding::F32] {
-        for width in LENGTHS {
+        for &width in LENGTHS {
             for count in 0..=14 {
-                (1..=9).for_each(|outputs| check_product(encoding, count, outputs, width));
+                OUTPUTS.iter().for_each(|&outputs| check_product(encoding, count, outputs, width));
             }
         }
     }
@@ -102,9 +104,8 @@ fn products_at_the_edges_of_tasks() {
 
 #[test]
 fn added_products() {
-    for (count, depth, width) in
-        (1..=13).flat_map(|count| [(count, 1, 16), (count, 5, 48), (count, 64, 64), (count, 7, 112)])
-    {
+    let shapes: &[_] = if cfg!(miri) { &[(2, 112)] } else { &[(1, 16), (5, 48), (64, 64), (7, 112)] };
+    for (count, &(depth, width)) in (1..=13).flat_map(|count| shapes.iter().map(move |shape| (count, shape))) {
         let (stride, out_stride) = (depth + 3, width + 16);
         let (left, right, start) = (random(1, count * stride), random(2, depth * width), random(3, count * out_stride));
         let mut expected: Vec<f64> = start.iter().map(|&value| value.into()).collect();
@@ -123,8 +124,14 @@ fn added_products() {
 }
 
 #[test]
+#[cfg(miri)]
+fn miri_emulates_every_kernel() {
+    assert_eq!(Kernel::available().len(), 3);
+}
+
+#[test]
 fn elementwise_kernels() {
-    for length in LENGTHS {
+    for &length in LENGTHS {
         let (first, second) = (random(1, length), random(2, length));
         let pairs = || first.iter().zip(&second).map(|(&first, &second)| (f64::from(first), f64::from(second)));
         check("dot", &[dot(&first, &second)], 1e-5, |kernel| vec![kernel.ordered_dot(&first, &second)]);

@@ -66,12 +66,7 @@ impl Simd for Avx512 {
         unsafe {
             match encoding {
                 Encoding::Bf16 => {
-                    // One permute puts value `i` in the upper half of lane `i` and zeros below it.
-                    let sources = _mm512_slli_epi32::<16>(_mm512_setr_epi32(
-                        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15,
-                    ));
-                    let stored = _mm512_castsi256_si512(_mm256_loadu_si256(from.cast()));
-                    _mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(0xaaaa_aaaa, sources, stored))
+                    _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))
                 }
                 Encoding::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
                 Encoding::F32 => _mm512_loadu_ps(from.cast()),
