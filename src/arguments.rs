@@ -3,13 +3,16 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use kengine_study::probes::ProbeRequests;
-use kengine_study::{Date, Destination, Format, InputSource, Kernel, Limits, ModelSettings, Placement, Settings};
+use kengine_study::{
+    Date, Destination, Format, Input, InputSource, Kernel, Limits, ModelSettings, Placement, Settings,
+};
 
-pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+const DEFAULT_BATCH_TOKENS: usize = 512;
 const MAX_THREADS: u64 = 1024;
 const MAX_BATCH_TOKENS: u64 = 1 << 20;
 
@@ -45,9 +48,9 @@ pub struct ModelArguments {
     /// Force a CPU kernel: avx512, avx2 or portable. All give the same bits [default: the fastest]
     #[arg(long, value_name = "NAME", env = "KENGINE_KERNEL", hide_env_values = true)]
     kernel: Option<String>,
-    /// The most tokens in one step of the forward pass. It changes no result
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1..=MAX_BATCH_TOKENS))]
-    batch_tokens: usize,
+    /// The most tokens in one step of the forward pass. It changes no result [default: 512, and 2048 in a sweep]
+    #[arg(long, value_name = "N", value_parser = count(1..=MAX_BATCH_TOKENS))]
+    pub batch_tokens: Option<usize>,
     /// The day that a chat template takes for today
     #[arg(long, value_name = "YYYY-MM-DD", default_value = "2025-01-01")]
     date: Date,
@@ -62,7 +65,7 @@ impl ModelArguments {
         Ok(ModelSettings {
             name: self.model.unwrap_or_else(|| DEFAULT_MODEL.into()),
             placement: Placement::Cpu { kernel, threads },
-            batch_tokens: self.batch_tokens,
+            batch_tokens: self.batch_tokens.unwrap_or(DEFAULT_BATCH_TOKENS),
             date: self.date,
         })
     }
@@ -135,6 +138,35 @@ impl OutputArguments {
             TableFormat::Csv => Format::Csv,
         };
         Destination { out: self.out, force: self.force, format }
+    }
+}
+
+/// Those of a job that scores text.
+#[derive(Args)]
+pub struct CorpusArguments {
+    /// A JSON Lines file of items, or - for stdin
+    #[arg(long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// One text to score instead
+    #[arg(long, value_name = "TEXT", conflicts_with = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// Send each item's prompt as a user's message, and score its continuation or choices as the answer
+    #[arg(long)]
+    chat: bool,
+    /// Also give the figures for each value of this label. Repeat it for more
+    #[arg(long, value_name = "LABEL")]
+    pub by: Vec<String>,
+    /// Of the intervals and all other draws
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+}
+
+impl CorpusArguments {
+    pub fn input(&self) -> Result<Input> {
+        let source = self.prompt.clone().map(InputSource::Prompt).or(self.input.clone().map(input_source));
+        let source =
+            source.context("there is no text to score: give --input, such as examples/corpus.jsonl, or --prompt")?;
+        Ok(Input { source, chat: self.chat })
     }
 }
 

@@ -25,6 +25,14 @@ struct Arguments {
 enum Command {
     /// Generate text, with probes watching or rewriting the forward pass
     Run(commands::run::Arguments),
+    /// Measure how well the model predicts text, and what probes do to that
+    Score(commands::score::Arguments),
+    /// Run a colibri ablation manifest
+    Ablate(commands::ablate::Arguments),
+    /// Map what each expert causes over a corpus
+    Sweep(commands::sweep::Arguments),
+    /// Write a smaller checkpoint, without the experts that a sweep ranks lowest
+    Prune(commands::prune::Arguments),
     /// Show the built-in probes, or what a probe offers
     #[command(subcommand)]
     Probe(commands::probe::Command),
@@ -32,8 +40,17 @@ enum Command {
 
 fn main() -> ExitCode {
     let terminal = Terminal::new();
-    let outcome = match Arguments::try_parse().map(|arguments| arguments.command) {
+    let mut typed: Vec<_> = std::env::args_os().collect();
+    // Scripts for colibri set its variables and pass no command.
+    if typed.len() == 1 && commands::ablate::is_asked_for() {
+        typed.push("ablate".into());
+    }
+    let outcome = match Arguments::try_parse_from(typed).map(|arguments| arguments.command) {
         Ok(Command::Run(arguments)) => commands::run::run(arguments, &terminal),
+        Ok(Command::Score(arguments)) => commands::score::run(arguments, &terminal),
+        Ok(Command::Ablate(arguments)) => commands::ablate::run(arguments, &terminal),
+        Ok(Command::Sweep(arguments)) => commands::sweep::run(arguments, &terminal),
+        Ok(Command::Prune(arguments)) => commands::prune::run(arguments, &terminal),
         Ok(Command::Probe(command)) => commands::probe::run(command, &terminal),
         Err(error) if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             error.exit()

@@ -14,6 +14,8 @@ pub(crate) struct TensorSpec {
     /// The published name first, then other spellings.
     pub names: Vec<String>,
     pub shape: Vec<usize>,
+    /// Set if its first dimension runs over a layer's experts.
+    pub experts_of_layer: Option<usize>,
 }
 
 /// Some rows of a tensor, whose leading dimensions count as one.
@@ -41,8 +43,15 @@ impl Inventory {
     }
 
     pub fn tensor_spelt(&mut self, names: Vec<String>, shape: &[usize]) -> Weight {
-        self.0.push(TensorSpec { names, shape: shape.to_vec() });
+        self.0.push(TensorSpec { names, shape: shape.to_vec(), experts_of_layer: None });
         Weight { tensor: self.0.len() - 1, rows: 0..shape[..shape.len() - 1].iter().product() }
+    }
+
+    /// A tensor whose first dimension runs over the experts of `layer`.
+    pub fn by_expert(&mut self, layer: usize, names: Vec<String>, shape: &[usize]) -> Weight {
+        let weight = self.tensor_spelt(names, shape);
+        self.0[weight.tensor].experts_of_layer = Some(layer);
+        weight
     }
 
     pub fn linear(&mut self, name: &str, [outputs, inputs]: [usize; 2], bias: bool) -> Linear {
@@ -130,6 +139,22 @@ pub(crate) struct Architecture {
     pub final_norm: Norm,
     pub head: Linear,
     pub logits_divisor: f32,
+}
+
+impl Architecture {
+    /// The weights that a token is multiplied by, from the start of `first_layer` to its logits.
+    pub fn weights_per_token(&self, first_layer: usize) -> usize {
+        let size = |linear: &Linear| {
+            let shape = &self.tensors.0[linear.weight.tensor].shape;
+            linear.weight.rows.len() * shape[shape.len() - 1]
+        };
+        let in_layer = |Layer { attention, moe, .. }: &Layer| {
+            let Expert { gate, up, down } = &moe.experts[0];
+            let always = [&attention.q_proj, &attention.k_proj, &attention.v_proj, &attention.o_proj, &moe.router];
+            always.into_iter().map(size).sum::<usize>() + self.info.top_k * (size(gate) + size(up) + size(down))
+        };
+        self.layers[first_layer..].iter().map(in_layer).sum::<usize>() + size(&self.head)
+    }
 }
 
 /// The facts about a model that jobs and probes may rely on.

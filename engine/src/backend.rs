@@ -30,6 +30,9 @@ pub(crate) trait Backend: Send + Sync {
     /// The memory that a cache of `positions` takes.
     fn cache_bytes(&self, heads: Heads, positions: usize) -> usize;
 
+    /// A cache that begins with the first `positions` of `cache`, and then goes its own way.
+    fn fork(&self, cache: &Self::Cache, positions: usize) -> Self::Cache;
+
     fn upload(&self, matrix: Matrix) -> Result<Self::Tensor>;
 
     fn download(&self, tensor: Self::Tensor) -> Result<Matrix>;

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use anyhow::{Context as _, Result, ensure};
+
 use crate::Matrix;
 
 /// One token at one position of one pass. Hooks see these; the maths uses only the last two.
@@ -55,9 +57,19 @@ pub struct SavedState {
 }
 
 impl SavedState {
-    /// The state of some of the rows, in the order given. An index may repeat.
-    pub fn select_rows(&self, indices: &[usize]) -> Self {
-        Self { next_layer: self.next_layer, hidden: self.hidden.select_rows(indices) }
+    pub fn row_count(&self) -> usize {
+        self.hidden.row_count()
+    }
+
+    /// A state made of single rows of others, which all stand before one layer.
+    pub fn gather(rows: &[(&Self, usize)]) -> Result<Self> {
+        let (first, _) = rows.first().context("there are no rows to gather")?;
+        let (next_layer, width) = (first.next_layer, first.hidden.width());
+        ensure!(rows.iter().all(|(state, _)| state.next_layer == next_layer), "the states are of different layers");
+        Ok(Self {
+            next_layer,
+            hidden: Matrix::from_rows(width, rows.iter().map(|&(state, row)| state.hidden.row(row))),
+        })
     }
 }
 
@@ -68,6 +80,8 @@ pub struct Batch {
     pub resume: Option<SavedState>,
     /// Stop before this layer and return the state instead of computing logits.
     pub pause_before: Option<usize>,
+    /// Caches of this batch that no later one needs. Each layer is freed as soon as it has been read.
+    pub close: Vec<CacheId>,
 }
 
 impl Batch {

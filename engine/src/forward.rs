@@ -20,6 +20,8 @@ pub(crate) struct Step<'a, B: Backend> {
     pub attendance: &'a [Attendance],
     /// For each cache that the batch uses, its layers.
     pub caches: Vec<&'a mut [B::Cache]>,
+    /// Those of `caches` that end with this batch.
+    pub closing: &'a [usize],
 }
 
 impl<B: Backend> Step<'_, B> {
@@ -77,6 +79,7 @@ impl<B: Backend> Step<'_, B> {
         backend.rotate(&mut keys, rotations)?;
         let mut caches: Vec<&mut B::Cache> = self.caches.iter_mut().map(|layers| &mut layers[layer]).collect();
         let mixed = backend.attend([&queries, &keys, &values], attention.heads, self.attendance, &mut caches)?;
+        self.closing.iter().for_each(|&cache| *caches[cache] = B::Cache::default());
         backend.linear(&mixed, &attention.o_proj)
     }
 
@@ -85,12 +88,7 @@ impl<B: Backend> Step<'_, B> {
         let logits = self.stage(Stage::Router, Some(layer), backend.linear(input, &moe.router)?)?;
         let logits = backend.download(logits)?;
         ensure_finite(&logits, self.rows, || format!("the router logits of layer {layer}"))?;
-        let mut scores = Scores::new(moe.rule, logits);
-        self.hooks.scores(layer, self.rows, &mut scores)?;
-        let mut routing = scores.route();
-        self.hooks.routing(layer, self.rows, &mut routing)?;
-
-        let groups = routing.groups();
+        let groups = Scores::new(moe.rule, logits).route_with(self.hooks, layer, self.rows)?.groups();
         let mut contributions = backend.experts(input, &moe.experts, &groups)?;
         for (group, contribution) in groups.iter().zip(&mut contributions) {
             let site = Site::Contribution { layer, expert: group.expert };

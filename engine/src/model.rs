@@ -35,7 +35,13 @@ pub trait Model: Send {
     /// The memory that one sequence's cache takes at this length.
     fn cache_bytes(&self, positions: usize) -> usize;
 
+    /// The weights that a token is multiplied by, from the start of `first_layer` to its logits.
+    fn weights_per_token(&self, first_layer: usize) -> usize;
+
     fn open_cache(&mut self) -> CacheId;
+
+    /// A new cache that shares the first `positions` of `cache`, without copying them.
+    fn fork_cache(&mut self, cache: CacheId, positions: usize) -> Result<CacheId>;
 
     fn close_cache(&mut self, cache: CacheId);
 
@@ -100,11 +106,24 @@ impl<B: Backend> Model for Loaded<B> {
         self.architecture.layers.iter().map(|layer| self.backend.cache_bytes(layer.attention.heads, positions)).sum()
     }
 
+    fn weights_per_token(&self, first_layer: usize) -> usize {
+        self.architecture.weights_per_token(first_layer)
+    }
+
     fn open_cache(&mut self) -> CacheId {
         let (id, layers) = (CacheId(self.caches_opened), self.info().layers);
         self.caches_opened += 1;
         self.caches.insert(id, Sequence { layers: vec![B::Cache::default(); layers], lengths: vec![0; layers] });
         id
+    }
+
+    fn fork_cache(&mut self, cache: CacheId, positions: usize) -> Result<CacheId> {
+        let source = self.caches.get(&cache).context("the cache to fork is closed")?;
+        ensure!(source.lengths.iter().all(|&length| length >= positions), "the cache to fork is too short");
+        let layers: Vec<_> = source.layers.iter().map(|layer| self.backend.fork(layer, positions)).collect();
+        let id = self.open_cache();
+        self.caches.insert(id, Sequence { lengths: vec![positions; layers.len()], layers });
+        Ok(id)
     }
 
     fn close_cache(&mut self, cache: CacheId) {
@@ -124,6 +143,7 @@ impl<B: Backend> Model for Loaded<B> {
                 stored: matches!(seat.context, Context::Extend(_)),
             })
             .collect();
+        let closing: Vec<usize> = batch.close.iter().filter_map(|id| ids.binary_search(id).ok()).collect();
 
         let step = Step {
             backend: &self.backend,
@@ -132,13 +152,15 @@ impl<B: Backend> Model for Loaded<B> {
             rows: &rows,
             attendance: &attendance,
             caches: sequences.iter_mut().map(|sequence| sequence.layers.as_mut_slice()).collect(),
+            closing: &closing,
         };
         let state = self.backend.enter(|| step.run(batch, layers.clone(), sink))?;
 
         for row in attendance.iter().filter(|row| row.stored) {
             sequences[row.cache].lengths[layers.clone()].fill(row.position + 1);
         }
-        self.caches.extend(ids.into_iter().zip(sequences));
+        self.caches.extend(ids.iter().copied().zip(sequences));
+        closing.into_iter().for_each(|cache| self.close_cache(ids[cache]));
         Ok(state)
     }
 }

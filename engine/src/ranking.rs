@@ -18,8 +18,13 @@ pub fn top(values: &[f32], count: usize) -> Vec<(f32, u32)> {
     ranked
 }
 
+/// Minus infinity if there are no values.
+pub fn largest(values: &[f32]) -> f32 {
+    values.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
 pub fn argmax(values: &[f32]) -> usize {
-    let largest = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let largest = largest(values);
     values.iter().position(|&value| value == largest).unwrap_or(0)
 }
 

@@ -1,4 +1,4 @@
-//! Branch rows and paused passes give the bits of a plain pass.
+//! Branch rows, forks and paused passes give the bits of a plain pass.
 
 use std::path::Path;
 
@@ -57,6 +57,25 @@ fn a_pass_resumes_at_any_layer() {
         assert!(none.is_empty());
         assert_eq!(forward(model, Batch { resume, ..Batch::new(seats(0..70, context)) }).0, untouched, "layer {layer}");
     }
+}
+
+#[test]
+fn a_fork_goes_its_own_way_and_leaves_its_source_alone() {
+    let model = &mut *model();
+    let (cache, untouched) = plain(model, |context| seats(0..140, context));
+    for first in [0, 1, 63, 64, 65, 139] {
+        let altered = |context| {
+            let mut seats = seats(0..150, context);
+            seats[first..].iter_mut().for_each(|seat| seat.row.token = (seat.row.token + 1) % 301);
+            seats
+        };
+        let (_, expected) = plain(model, altered);
+        let fork = model.fork_cache(cache, first).unwrap();
+        let batch = Batch { close: vec![fork], ..Batch::new(altered(Context::Extend(fork)).split_off(first)) };
+        assert_eq!(forward(model, batch).0, expected[first..], "from {first}");
+        assert!(model.fork_cache(fork, 0).unwrap_err().to_string().contains("closed"));
+    }
+    assert_eq!(forward(model, Batch::new(seats(0..140, Context::Branch(cache)))).0, untouched);
 }
 
 #[test]

@@ -25,6 +25,7 @@ mod wasi;
 pub use bindings::types::{Cells, Column, ColumnKind, ColumnSpec, OptionKind, OptionSpec, Value};
 pub use limits::Limits;
 pub use manifest::{Hook, Manifest};
+pub use options::parse_integers;
 pub use outputs::{Discard, Outputs, TableWriter, TensorWriter};
 pub use pass::{Pass, PassKind, PassOption};
 pub use probe::Probe;

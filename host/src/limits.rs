@@ -18,6 +18,9 @@ pub struct Limits {
 
 impl Limits {
     pub const DEFAULT: Self = Self { time: Duration::from_secs(20), memory_mib: 2048, output_mib: 65_536, log_mib: 16 };
+    /// For the built-in probes that a job starts by itself, whose work grows with its batches.
+    pub const LIFTED: Self =
+        Self { time: Duration::from_secs(86_400), memory_mib: u32::MAX, output_mib: u32::MAX, log_mib: u32::MAX };
 }
 
 /// Bytes counted against one limit.

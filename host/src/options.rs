@@ -65,15 +65,14 @@ impl OptionSpec {
     }
 
     pub(crate) fn parse(&self, text: &str) -> Result<Value> {
-        let elements = || text.split(',').map(str::trim).filter(|_| !text.trim().is_empty());
         let value = match self.kind {
             OptionKind::Boolean => Value::Boolean(boolean(text.trim())?),
             OptionKind::Integer => Value::Integer(integer(text.trim())?),
             OptionKind::Number => Value::Number(number(text.trim())?),
             OptionKind::Text => Value::Text(text.to_owned()),
-            OptionKind::Integers => Value::Integers(integers(elements())?),
-            OptionKind::Numbers => Value::Numbers(elements().map(number).collect::<Result<_>>()?),
-            OptionKind::Texts => Value::Texts(elements().map(str::to_owned).collect()),
+            OptionKind::Integers => Value::Integers(parse_integers(text)?),
+            OptionKind::Numbers => Value::Numbers(elements(text).map(number).collect::<Result<_>>()?),
+            OptionKind::Texts => Value::Texts(elements(text).map(str::to_owned).collect()),
             OptionKind::File => Value::File(text.to_owned()),
         };
         self.check(&value).map(|()| value)
@@ -117,10 +116,14 @@ fn number(text: &str) -> Result<f64> {
         .with_context(|| format!("\"{text}\" is not a finite number"))
 }
 
-/// Each element is an integer or an inclusive range, such as `0-3`.
-fn integers<'a>(elements: impl Iterator<Item = &'a str>) -> Result<Vec<i64>> {
+fn elements(text: &str) -> impl Iterator<Item = &str> {
+    text.split(',').map(str::trim).filter(|_| !text.trim().is_empty())
+}
+
+/// Integers and inclusive ranges between commas, such as `0-3,7`.
+pub fn parse_integers(text: &str) -> Result<Vec<i64>> {
     let mut values = Vec::new();
-    for element in elements {
+    for element in elements(text) {
         // A dash in first place is a sign.
         let (first, last) = match element.char_indices().skip(1).find(|&(_, letter)| letter == '-') {
             Some((dash, _)) => (integer(element[..dash].trim())?, integer(element[dash + 1..].trim())?),

@@ -10,8 +10,9 @@ use anyhow::{Context, Result, ensure};
 /// A Python probe takes about 18 MiB.
 const MAX_COMPONENT_MIB: u64 = 512;
 
-const BUILT_IN: [(&str, &[u8]); 3] = [
+const BUILT_IN: [(&str, &[u8]); 4] = [
     ("ablate", include_bytes!("../../probes/dist/ablate.wasm")),
+    ("expert-stats", include_bytes!("../../probes/dist/expert-stats.wasm")),
     ("route-dump", include_bytes!("../../probes/dist/route-dump.wasm")),
     ("stage-dump", include_bytes!("../../probes/dist/stage-dump.wasm")),
 ];

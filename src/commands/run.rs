@@ -5,13 +5,10 @@ use kengine_study::run::{self, Audience, LayerLoad, Plan, Summary};
 use kengine_study::{Input, InputSource, Reporter, Sampling, printable};
 
 use crate::arguments::{JobArguments, input_source};
+use crate::terminal::numbers::{BARS, MAX_BARS};
 use crate::terminal::{Terminal, columns};
 
 const EXAMPLE_PROMPT: &str = "In two sentences, why is the sky blue?";
-/// An expert with no tokens is a dot.
-const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-/// Past this many experts a bar for each would not fit a line.
-const MAX_BARS: usize = 128;
 
 #[derive(clap::Args)]
 pub struct Arguments {

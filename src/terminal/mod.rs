@@ -1,5 +1,6 @@
 //! All printing: results to stdout, and notes and progress to stderr.
 
+pub mod numbers;
 mod progress;
 
 use std::io::{self, ErrorKind, Write};

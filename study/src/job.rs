@@ -27,40 +27,35 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    /// The quick checks come first, and earlier results are touched only after the last.
-    pub fn prepare(
-        settings: &Settings,
-        input: &Input,
-        outline: Outline,
-        reporter: &dyn Reporter,
-    ) -> Result<(Self, RunFolder)> {
-        let destination = &settings.destination;
+    /// The quick checks come first. Earlier results are not touched.
+    pub fn check(settings: &Settings, input: &Input, outline: &Outline, reporter: &dyn Reporter) -> Result<Self> {
         let mut probes = settings.probes.load()?;
-        let mut entries = outline.files.to_vec();
-        entries.extend([ITEMS, PASSES].map(|table| destination.format.file_name(table)));
-        entries.extend(probes.first().map(|_| LOG_FILE.to_owned()));
-        entries.extend(probes.iter().map(|probe| probe.name().to_owned()));
-        destination.check(&entries)?;
+        settings.destination.check(&entries(settings, outline, &probes))?;
 
         let input = input.open()?;
         let subject = Subject::open(&settings.model, reporter)?;
         let corpus = input.read(&subject, outline.purpose, &mut probes, reporter)?;
         let mut job = Self { subject, probes, corpus };
         job.rehearse(outline.purpose)?;
+        Ok(job)
+    }
 
+    pub fn create_folder(&self, settings: &Settings, outline: Outline) -> Result<RunFolder> {
+        let entries = entries(settings, &outline, &self.probes);
         let facts = [
             json!({"command": settings.command}),
-            job.subject.record(),
-            json!({"probes": probes::record(&job.probes)?}),
+            self.subject.record(),
+            json!({"probes": probes::record(&self.probes)?}),
             outline.record,
         ];
-        Ok((job, RunFolder::create(destination, outline.name, &entries, &facts)?))
+        RunFolder::create(&settings.destination, outline.name, &entries, &facts)
     }
 
     /// Lets throwaway instances of the probes refuse the run's options, or those of an item.
     fn rehearse(&mut self, purpose: Purpose) -> Result<()> {
         let kind = match purpose {
             Purpose::Generate { .. } => PassKind::Free,
+            Purpose::Score => PassKind::Forced,
         };
         let mut rehearsal = ProbeSet::start(&self.probes, &self.subject.view, |_| Box::new(Discard))?;
         self.corpus.check_each(|item| {
@@ -73,4 +68,12 @@ impl Job {
             rehearsal.end_pass(&pass)
         })
     }
+}
+
+fn entries(settings: &Settings, outline: &Outline, probes: &[Probe]) -> Vec<String> {
+    let mut entries = outline.files.to_vec();
+    entries.extend([ITEMS, PASSES].map(|table| settings.destination.format.file_name(table)));
+    entries.extend(probes.first().map(|_| LOG_FILE.to_owned()));
+    entries.extend(probes.iter().map(|probe| probe.name().to_owned()));
+    entries
 }

@@ -3,18 +3,28 @@
 //! A job takes validated [`Settings`], tells a [`Reporter`] how it goes, and returns a summary.
 //! This crate is internal to kengine and its API is not stable.
 
+pub mod ablate;
+mod ablation;
 mod folder;
 mod input;
 mod job;
+mod measure;
 mod passes;
 mod printable;
 pub mod probes;
+pub mod prune;
 mod reporter;
 pub mod run;
+pub mod score;
 mod settings;
+mod spool;
+mod statistics;
 mod subject;
+pub mod sweep;
 mod table;
+mod tap;
 
+pub use ablation::{Cell, Mode};
 pub use input::{Input, InputSource};
 pub use jiff::civil::Date;
 pub use kengine_engine::{Kernel, Placement, Sampling};

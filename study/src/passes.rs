@@ -11,6 +11,8 @@ use crate::table::Table;
 
 pub(crate) const ITEMS: &str = "items";
 pub(crate) const PASSES: &str = "passes";
+/// The most passes that are open at once. A probe may hold a file open for each.
+pub(crate) const MAX_IN_FLIGHT: usize = 128;
 
 pub(crate) fn write_items(folder: &RunFolder, corpus: &mut Corpus) -> Result<()> {
     let mut columns = vec![("item".to_owned(), Uint32), ("id".to_owned(), Text), ("prompt_length".to_owned(), Uint32)];
@@ -26,7 +28,7 @@ pub(crate) fn write_items(folder: &RunFolder, corpus: &mut Corpus) -> Result<()>
     let mut table = folder.table(ITEMS, &columns)?;
     for item in corpus.items()? {
         let item = item?;
-        let prompt_length = item.sequences[item.answer.unwrap_or(0)].prompt_length;
+        let prompt_length = item.true_sequence().prompt_length;
         let mut row = json!({"item": item.index, "id": item.id, "prompt_length": prompt_length});
         for ((column, _), (label, _)) in columns[own..].iter().zip(&labels) {
             row[column] = item.labels.get(label).cloned().unwrap_or_default();

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use kengine_engine::{ChatTemplate, Checkpoint, Identity, Model, ModelInfo, Tokenizer, hub};
 use kengine_host::ModelView;
+use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use crate::reporter::DownloadProgress;
@@ -14,6 +15,27 @@ use crate::{ModelSettings, Placement, Reporter};
 
 /// The key-value caches of the passes in flight may always take this much.
 const MIN_CACHE_BUDGET: usize = 256 << 20;
+
+/// What an earlier run's record says about its model.
+#[derive(Deserialize)]
+pub(crate) struct ModelRecord {
+    name: String,
+    revision: Option<String>,
+    config_sha256: String,
+    weights_fingerprint: String,
+}
+
+impl ModelRecord {
+    /// A `--model` that gives the same revision.
+    pub fn locator(&self) -> String {
+        let id = self.name.split_once('@').map_or(&*self.name, |(id, _)| id);
+        self.revision.as_ref().map_or(self.name.clone(), |revision| format!("{id}@{revision}"))
+    }
+
+    pub fn is_of(&self, Subject { identity, .. }: &Subject) -> bool {
+        self.config_sha256 == identity.config_sha256 && self.weights_fingerprint == identity.weights_fingerprint
+    }
+}
 
 pub(crate) struct Subject {
     pub settings: ModelSettings,

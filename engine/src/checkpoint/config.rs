@@ -14,6 +14,8 @@ const MAX_SIZE: usize = 1 << 24;
 const MAX_LAYERS: usize = 4096;
 /// Layers times experts.
 const MAX_CELLS: usize = 1 << 20;
+/// Published checkpoints and transformers spell the number of experts differently.
+const EXPERT_COUNT_KEYS: [&str; 2] = ["num_local_experts", "num_experts"];
 
 #[derive(Debug, Default)]
 pub(crate) struct Config(Map<String, Value>);
@@ -99,11 +101,20 @@ impl Config {
         self.0.keys().filter(|key| !allowed.contains(&key.as_str())).try_for_each(|key| self.refuse(key))
     }
 
-    /// Published checkpoints and transformers spell the number of experts differently.
+    /// The same config with another number of experts in a layer.
+    pub fn with_experts(mut self, experts: usize) -> Value {
+        for key in EXPERT_COUNT_KEYS {
+            if self.value(key).is_some() {
+                self.0[key] = experts.into();
+            }
+        }
+        Value::Object(self.0)
+    }
+
+    /// `published_key` is the one of [`EXPERT_COUNT_KEYS`] that the family's checkpoints use.
     pub fn layers_and_experts(&self, published_key: &str) -> Result<(usize, usize)> {
         let layers = self.size("num_hidden_layers")?;
-        let spellings = [published_key, "num_local_experts", "num_experts"];
-        let key = spellings.into_iter().find(|key| self.value(key).is_some());
+        let key = [published_key].into_iter().chain(EXPERT_COUNT_KEYS).find(|key| self.value(key).is_some());
         let experts = self.size(key.unwrap_or(published_key))?;
         ensure!(
             layers <= MAX_LAYERS && layers * experts <= MAX_CELLS,

@@ -2,6 +2,7 @@
 
 mod config;
 mod mapping;
+mod prune;
 mod shards;
 
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use sha2::{Digest, Sha256};
 
 pub(crate) use config::{Config, read_text};
 pub(crate) use mapping::{Encoding, MappedTensor, WeightRows};
+pub use prune::Pruned;
 use shards::Shards;
 pub(crate) use shards::{INDEX_FILE, SINGLE_FILE, shard_names};
 

@@ -24,16 +24,22 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 const SAMPLE_BYTES: usize = 1024;
 const SAMPLED_TENSORS: usize = 512;
 
-struct Stored {
-    file: String,
+pub(super) struct Stored {
+    pub file: String,
     mapping: Arc<Mmap>,
     bytes: Range<usize>,
-    dtype: Dtype,
-    shape: Vec<usize>,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
+impl Stored {
+    pub fn values(&self) -> &[u8] {
+        &self.mapping[self.bytes.clone()]
+    }
 }
 
 pub(super) struct Shards {
-    tensors: BTreeMap<String, Stored>,
+    pub tensors: BTreeMap<String, Stored>,
 }
 
 /// The files that an index names.
@@ -126,7 +132,7 @@ impl Shards {
         for (index, (name, stored)) in self.tensors.iter().enumerate() {
             hash.update(format!("{name} {:?} {:?}\n", stored.dtype, stored.shape));
             if index.is_multiple_of(stride) {
-                let values = &stored.mapping[stored.bytes.clone()];
+                let values = stored.values();
                 hash.update(&values[..values.len().min(SAMPLE_BYTES)]);
             }
         }

@@ -33,6 +33,11 @@ pub(super) fn bytes(heads: Heads, positions: usize) -> usize {
 }
 
 impl LayerCache {
+    /// What the last block holds past `positions` is overwritten before any row can use it.
+    pub(super) fn fork(&self, positions: usize) -> Self {
+        Self { blocks: self.blocks[..positions.div_ceil(BLOCK)].to_vec() }
+    }
+
     /// All earlier positions must be stored already.
     pub(super) fn store(&mut self, heads: Heads, position: usize, keys: &[f32], values: &[f32]) {
         let (offset, width) = (position % BLOCK, value_width(heads));

@@ -92,6 +92,10 @@ impl Backend for Cpu {
         cache::bytes(heads, positions)
     }
 
+    fn fork(&self, cache: &Self::Cache, positions: usize) -> Self::Cache {
+        cache.fork(positions)
+    }
+
     fn upload(&self, matrix: Matrix) -> Result<Matrix> {
         Ok(matrix)
     }

@@ -210,3 +210,23 @@ fn attention_at_the_edges_of_blocks() {
         }
     }
 }
+
+#[test]
+fn sums_over_a_vocabulary() {
+    for (&length, spread) in LENGTHS.iter().flat_map(|length| [(length, 0.1), (length, 30.0), (length, 900.0)]) {
+        let [logits, others] = [1, 2].map(|seed| random(seed, length).iter().map(|x| x * spread).collect::<Vec<_>>());
+        let largest = f64::from(crate::largest(&logits));
+        let shares = logits.iter().map(|&logit| (f64::from(logit) - largest).exp());
+        let leads =
+            shares.clone().zip(logits.iter().zip(&others)).map(|(p, (&a, &b))| p * (f64::from(a) - f64::from(b)));
+        let expected = [(shares.sum::<f64>(), 1.0), (leads.sum(), f64::from(spread))];
+        let compute =
+            |kernel: Kernel| [kernel.total_share(&logits, largest), kernel.expected_lead(&logits, largest, &others)];
+        for kernel in Kernel::available() {
+            assert_eq!(compute(kernel), compute(Kernel::fastest()));
+            for (got, (expected, scale)) in compute(kernel).into_iter().zip(expected) {
+                assert!((got - expected).abs() <= 1e-15 * scale * length as f64, "{length}: {got}, {expected}");
+            }
+        }
+    }
+}

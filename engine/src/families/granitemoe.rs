@@ -40,7 +40,7 @@ pub(super) fn describe(config: &Config) -> Result<Architecture> {
 
         // The second name is the one in transformers' own state dict.
         let mut moe_tensor = |names: [&str; 2], shape: &[usize]| {
-            tensors.tensor_spelt(names.map(|name| format!("{layer}.block_sparse_moe.{name}")).into(), shape)
+            tensors.by_expert(index, names.map(|name| format!("{layer}.block_sparse_moe.{name}")).into(), shape)
         };
         let router = moe_tensor(["router.layer.weight", "router.weight"], &[experts, hidden_size]);
         let gate_up = moe_tensor(["input_linear.weight", "experts.gate_up_proj"], &[experts, 2 * inner, hidden_size]);

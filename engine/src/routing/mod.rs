@@ -4,8 +4,8 @@
 
 use anyhow::{Result, bail, ensure};
 
-use crate::Matrix;
 use crate::ranking::best_first;
+use crate::{Hooks, Matrix, Row};
 
 /// How a model chooses and weighs its experts.
 #[derive(Clone, Copy, Debug, Default)]
@@ -116,7 +116,15 @@ impl Scores {
         candidates.into_iter().map(|(_, expert)| expert)
     }
 
-    pub(crate) fn route(self) -> Routing {
+    /// Top-k and weights, between their two hooks. `rows` has an entry for each row of the logits.
+    pub fn route_with(mut self, hooks: &mut dyn Hooks, layer: usize, rows: &[Row]) -> Result<Routing> {
+        hooks.scores(layer, rows, &mut self)?;
+        let mut routing = self.route();
+        hooks.routing(layer, rows, &mut routing)?;
+        Ok(routing)
+    }
+
+    fn route(self) -> Routing {
         let mut slots = Vec::with_capacity(self.logits.row_count() * self.rule.top_k);
         for row in 0..self.logits.row_count() {
             slots.extend(self.chosen(row).map(|expert| Some(Slot { expert, weight: 0.0 })));

@@ -1,25 +1,30 @@
 //! The run folder: who may write where, and `run.json`, which explains the rest.
 
+mod earlier;
 mod probe_outputs;
 mod tensors;
 
 use std::fs::{self, File, TryLockError};
-use std::io::{ErrorKind, Write};
-use std::path::{Component, Path, PathBuf};
+use std::io::{ErrorKind, Read};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use kengine_host::ColumnKind;
 use serde_json::{Value as Json, json};
 
+pub(crate) use earlier::read_finished;
 pub(crate) use probe_outputs::{LOG_FILE, ProbeFolders};
 
 use crate::table::{Table, specs};
 use crate::{Destination, Format};
+use earlier::earlier_entries;
 
 const RECORD_FILE: &str = "run.json";
 /// Of `run.json` and of everything that it lists.
 const FORMAT_VERSION: u32 = 1;
 const DEFAULT_PARENT: &str = "kengine-runs";
+/// The folder in which a job keeps what it needs to resume. It goes when the job has finished.
+pub(crate) const PROGRESS: &str = "progress";
 
 impl Destination {
     /// Fails if the job could not write `entries` there. It changes nothing.
@@ -41,15 +46,6 @@ impl Destination {
     }
 }
 
-/// What the `run.json` in `folder` says that its run wrote there.
-fn earlier_entries(folder: &Path) -> Vec<String> {
-    let record: Json =
-        fs::read(folder.join(RECORD_FILE)).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
-    let is_plain = |name: &&str| matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(only)] if only == *name);
-    let listed = record["outputs"].as_array().filter(|_| record["kengine_version"].is_string());
-    listed.into_iter().flatten().filter_map(Json::as_str).filter(is_plain).map(str::to_owned).collect()
-}
-
 pub(crate) struct RunFolder {
     path: PathBuf,
     format: Format,
@@ -62,6 +58,34 @@ impl RunFolder {
     /// Clears the way for `entries`, which are all that the job will write at the top level, and
     /// marks the run as unfinished. The fields of `facts` go into `run.json`.
     pub fn create(destination: &Destination, job: &str, entries: &[String], facts: &[Json]) -> Result<Self> {
+        Self::open(destination, job, entries, facts, &[RECORD_FILE])
+    }
+
+    /// Takes over an unfinished run with the same `fingerprint` if there is one, and says so. Of what
+    /// that run wrote, only [`PROGRESS`] is kept.
+    pub fn resume_or_create(
+        destination: &Destination,
+        job: &str,
+        entries: &[String],
+        facts: &[Json],
+        fingerprint: &str,
+    ) -> Result<(Self, bool)> {
+        let facts = [facts, &[json!({"fingerprint": fingerprint})]].concat();
+        if let Some(out) = destination.unfinished(fingerprint) {
+            let destination = Destination { out: Some(out), force: true, ..*destination };
+            return Ok((Self::open(&destination, job, entries, &facts, &[RECORD_FILE, PROGRESS])?, true));
+        }
+        if let Some(out) = destination.out.as_deref().filter(|_| destination.may_resume() && !destination.force) {
+            bail!(
+                "{} holds an unfinished {job} of another model, input or settings: \
+                 run its command again to resume it, or add --force to replace it",
+                out.display()
+            );
+        }
+        Ok((Self::create(destination, job, entries, &facts)?, false))
+    }
+
+    fn open(destination: &Destination, job: &str, entries: &[String], facts: &[Json], spared: &[&str]) -> Result<Self> {
         let path = match &destination.out {
             Some(out) => fs::create_dir_all(out)
                 .map(|()| out.clone())
@@ -87,7 +111,10 @@ impl RunFolder {
         record["outputs"] = json!(doomed);
         let mut folder = Self { path, format: destination.format, record, _lock: lock };
         folder.save()?;
-        doomed.iter().filter(|name| *name != RECORD_FILE).try_for_each(|name| remove(&folder.path.join(name)))?;
+        doomed
+            .iter()
+            .filter(|name| !spared.contains(&name.as_str()))
+            .try_for_each(|name| remove(&folder.path.join(name)))?;
         folder.record["outputs"] = json!(entries);
         folder.save()?;
         Ok(folder)
@@ -113,7 +140,11 @@ impl RunFolder {
             Ok(summary) => {
                 self.record["finished"] = json!(true);
                 self.record["summary"] = serde_json::to_value(&summary)?;
-                self.save().map(|()| summary)
+                self.save()?;
+                if self.record["fingerprint"].is_string() {
+                    remove(&self.path.join(PROGRESS))?;
+                }
+                Ok(summary)
             }
             Err(error) => {
                 self.record["error"] = json!(format!("{error:#}"));
@@ -130,11 +161,11 @@ impl RunFolder {
 }
 
 /// Readers see the old contents or the new, never a part.
-pub(crate) fn replace(path: &Path, contents: &[u8]) -> Result<()> {
+pub(crate) fn replace(path: &Path, mut contents: impl Read) -> Result<()> {
     let draft = path.with_added_extension("part");
-    let write = || {
+    let mut write = || {
         let mut file = File::create(&draft)?;
-        file.write_all(contents)?;
+        std::io::copy(&mut contents, &mut file)?;
         file.sync_all()?;
         fs::rename(&draft, path)
     };

@@ -1,29 +1,34 @@
 //! Checked and tokenised items. They wait in a temporary file, so that memory does not grow with them.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, Seek, Write};
-
 use anyhow::{Context, Result};
-use kengine_host::{Pass, PassKind, Probe};
+use kengine_host::{Pass, PassKind, PassOption, Probe};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
 use super::labels::{LabelColumns, label_text};
-
-const SPOOL_FAILED: &str = "cannot keep the items in a temporary file (TMPDIR says where)";
+use crate::spool::Spool;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Sequence {
+    #[serde(rename = "input_ids")]
     pub tokens: Vec<u32>,
     /// The tokens from here on are scored or generated.
     pub prompt_length: usize,
+}
+
+impl Sequence {
+    /// A teacher-forced pass for a job's own probes, which need no id or labels.
+    pub fn into_pass(self, index: u32, options: Vec<PassOption>) -> Pass {
+        let Self { tokens, prompt_length } = self;
+        let (item_id, kind) = (index.to_string(), PassKind::Forced);
+        Pass { index, item: index, item_id, kind, prompt_length, tokens, labels: Vec::new(), options }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Item {
     pub index: u32,
     /// Where it stood in the input.
-    #[serde(default)]
     pub line: u64,
     pub id: Json,
     pub labels: Map<String, Json>,
@@ -38,6 +43,11 @@ pub(crate) struct Item {
 impl Item {
     pub fn id_text(&self) -> String {
         label_text(&self.id)
+    }
+
+    /// Its only one, or that of the right choice.
+    pub fn true_sequence(&self) -> &Sequence {
+        &self.sequences[self.answer.unwrap_or(0)]
     }
 
     /// What probes are told about a pass over one of its sequences.
@@ -63,30 +73,35 @@ impl Item {
 pub(crate) struct Corpus {
     /// What errors call the input, if it has lines.
     name: Option<String>,
-    spool: File,
+    spool: Spool<Item>,
     count: u32,
+    predictions: u64,
     pub labels: LabelColumns,
 }
 
 impl Corpus {
     pub fn new(name: Option<String>) -> Result<Self> {
-        Ok(Self { name, spool: tempfile::tempfile().context(SPOOL_FAILED)?, count: 0, labels: LabelColumns::default() })
+        Ok(Self { name, spool: Spool::new()?, count: 0, predictions: 0, labels: LabelColumns::default() })
     }
 
     pub fn len(&self) -> u32 {
         self.count
     }
 
+    /// The tokens of all sequences that have another after them.
+    pub fn predictions(&self) -> u64 {
+        self.predictions
+    }
+
     pub fn push(&mut self, item: &Item) -> Result<()> {
         self.labels.add(&item.labels)?;
         self.count = self.count.checked_add(1).context("there are too many items")?;
-        self.spool.write_all((serde_json::to_string(item)? + "\n").as_bytes()).context(SPOOL_FAILED)
+        self.predictions += item.sequences.iter().map(|sequence| sequence.tokens.len() as u64 - 1).sum::<u64>();
+        self.spool.push(item)
     }
 
-    /// All items from the first. The borrow keeps two readers from sharing the file's position.
     pub fn items(&mut self) -> Result<impl Iterator<Item = Result<Item>>> {
-        self.spool.rewind().context(SPOOL_FAILED)?;
-        Ok(BufReader::new(&self.spool).lines().map(|line| Ok(serde_json::from_str(&line.context(SPOOL_FAILED)?)?)))
+        self.spool.read()
     }
 
     /// Calls `check` with each item, and names the line of one that fails.

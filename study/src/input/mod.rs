@@ -2,6 +2,7 @@
 
 mod corpus;
 mod fields;
+mod groups;
 mod labels;
 mod lines;
 mod tokenise;
@@ -15,10 +16,11 @@ use anyhow::{Context, Result, ensure};
 use kengine_host::Probe;
 use serde_json::json;
 
-pub(crate) use corpus::{Corpus, Item};
+pub(crate) use corpus::{Corpus, Item, Sequence};
+pub(crate) use groups::Group;
 pub(crate) use labels::label_text;
 pub(crate) use lines::Lines;
-pub(crate) use tokenise::Purpose;
+pub(crate) use tokenise::{Purpose, check_token};
 
 use crate::Reporter;
 use crate::subject::Subject;
@@ -49,20 +51,28 @@ pub(crate) struct OpenInput {
     input: Input,
 }
 
-impl Input {
-    pub(crate) fn open(&self) -> Result<OpenInput> {
+impl InputSource {
+    /// What errors call it, and its lines.
+    pub(crate) fn open(&self) -> Result<(String, Lines)> {
         let as_line = |text: &str| Box::new(std::io::Cursor::new(json!({"text": text}).to_string()));
-        let (name, reader): (String, Box<dyn Read>) = match &self.source {
+        let (name, reader): (String, Box<dyn Read>) = match self {
             InputSource::Prompt(text) => ("--prompt".into(), as_line(text)),
             InputSource::Example(text) => ("the example prompt".into(), as_line(text)),
             InputSource::Stdin => ("stdin".into(), Box::new(std::io::stdin())),
             InputSource::File(path) => {
-                ensure!(!path.is_dir(), "{} is a folder, but the input is a JSON Lines file", path.display());
+                ensure!(!path.is_dir(), "{} is a folder, not a file", path.display());
                 let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
                 (path.display().to_string(), Box::new(file))
             }
         };
-        Ok(OpenInput { name, lines: Lines::new(reader), input: self.clone() })
+        Ok((name, Lines::new(reader)))
+    }
+}
+
+impl Input {
+    pub(crate) fn open(&self) -> Result<OpenInput> {
+        let (name, lines) = self.source.open()?;
+        Ok(OpenInput { name, lines, input: self.clone() })
     }
 }
 

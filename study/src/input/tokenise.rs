@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
+use kengine_engine::ModelInfo;
 use serde_json::{Value as Json, json};
 
 use super::corpus::Sequence;
@@ -15,7 +16,10 @@ const MAX_BYTES_PER_POSITION: usize = 32;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Purpose {
     /// The context must have room for this many more tokens.
-    Generate { room: usize },
+    Generate {
+        room: usize,
+    },
+    Score,
 }
 
 /// An item's sequences, and the index of the right one if it is a multiple-choice question.
@@ -27,7 +31,11 @@ pub(super) fn tokenise(
     notes: &mut BTreeSet<String>,
 ) -> Result<(Vec<Sequence>, Option<usize>)> {
     let reader = Reader { subject, chat };
-    let Purpose::Generate { room } = purpose;
+    let Purpose::Generate { room } = purpose else {
+        let (sequences, answer) = reader.scored(content)?;
+        sequences.iter().try_for_each(|sequence| reader.check(&sequence.tokens, 0))?;
+        return Ok((sequences, answer));
+    };
     let tokens = reader.prompt(content, notes)?;
     ensure!(!tokens.is_empty(), "the prompt is empty");
     reader.check(&tokens, room)?;
@@ -61,6 +69,52 @@ impl Reader<'_> {
         self.subject.tokenizer()?.encode(self.not_huge(&text)?)
     }
 
+    fn scored(&self, content: Content) -> Result<(Vec<Sequence>, Option<usize>)> {
+        let tokens = match content {
+            Content::Tokens(ids) => self.given_tokens(&ids)?,
+            Content::Text { is_prompt: true, .. } => {
+                bail!("a prompt alone has nothing to score: add a continuation or choices, or call the field text")
+            }
+            Content::Text { text, .. } => {
+                ensure!(!self.chat, "--chat needs an answer to score: give a prompt and a continuation, or messages");
+                self.subject.tokenizer()?.encode(self.not_huge(&text)?)?
+            }
+            Content::Endings { prompt, endings, answer } => {
+                let prompt = if self.chat { self.question(&[user_message(&prompt)])? } else { prompt };
+                let ended = |(index, ending): (usize, String)| {
+                    let name = || answer.map_or("the continuation".into(), |_| format!("choice {index}"));
+                    self.split(&format!("{prompt}{ending}"), prompt.len(), self.chat).with_context(name)
+                };
+                return Ok((endings.into_iter().enumerate().map(ended).collect::<Result<_>>()?, answer));
+            }
+            Content::Messages(messages) => return Ok((vec![self.answered(&messages)?], None)),
+        };
+        ensure!(tokens.len() >= 2, "scoring needs 2 tokens or more, but the item has {}", tokens.len());
+        Ok((vec![Sequence { tokens, prompt_length: 1 }], None))
+    }
+
+    /// The final message is scored with whatever the template writes to end it.
+    fn answered(&self, messages: &[Json]) -> Result<Sequence> {
+        let (answer, earlier) = (messages.split_last())
+            .filter(|(last, _)| last["role"] == "assistant")
+            .context("messages must end with the assistant's message, which is the one scored")?;
+        let (question, whole) = (self.question(earlier)?, self.subject.render_chat(messages, false)?);
+        // Some templates open an answer to be written otherwise than one that is given.
+        let content = answer["content"].as_str().map(str::trim).filter(|content| !content.is_empty());
+        let join =
+            if whole.starts_with(&question) { Some(question.len()) } else { content.and_then(|c| whole.rfind(c)) };
+        let join = join.context("the final assistant message cannot be found in the chat template's output")?;
+        self.split(&whole, join, true).context("the final assistant message")
+    }
+
+    /// Tokens that end after the byte `join` are scored.
+    fn split(&self, text: &str, join: usize, templated: bool) -> Result<Sequence> {
+        let (tokens, prompt_length) = self.subject.tokenizer()?.encode_split(self.not_huge(text)?, join, templated)?;
+        ensure!(prompt_length < tokens.len(), "it has no tokens to score");
+        ensure!(prompt_length > 0, "no whole token comes before it, so its first cannot be predicted");
+        Ok(Sequence { tokens, prompt_length })
+    }
+
     fn conversation(&self, messages: &[Json]) -> Result<Vec<u32>> {
         self.subject.tokenizer()?.encode_templated(self.not_huge(&self.question(messages)?)?)
     }
@@ -73,13 +127,7 @@ impl Reader<'_> {
 
     fn given_tokens(&self, ids: &[u64]) -> Result<Vec<u32>> {
         ensure!(!self.chat, "--chat applies to text, but the item has input_ids");
-        ids.iter().map(|&id| self.check_token(id)).collect()
-    }
-
-    fn check_token(&self, id: u64) -> Result<u32> {
-        let size = self.subject.info().vocab_size;
-        let known = u32::try_from(id).ok().filter(|&id| (id as usize) < size);
-        known.with_context(|| format!("token {id} is out of range: the vocabulary has ids 0 to {}", size - 1))
+        ids.iter().map(|&id| check_token(id.into(), self.subject.info())).collect()
     }
 
     fn not_huge<'t>(&self, text: &'t str) -> Result<&'t str> {
@@ -103,8 +151,13 @@ impl Reader<'_> {
                 context - count
             );
         }
-        tokens.iter().try_for_each(|&token| self.check_token(token.into()).map(drop))
+        tokens.iter().try_for_each(|&token| check_token(token.into(), self.subject.info()).map(drop))
     }
+}
+
+pub(crate) fn check_token(id: i128, info: &ModelInfo) -> Result<u32> {
+    let known = u32::try_from(id).ok().filter(|&id| (id as usize) < info.vocab_size);
+    known.with_context(|| format!("token {id} is out of range: the vocabulary has ids 0 to {}", info.vocab_size - 1))
 }
 
 fn user_message(text: &str) -> Json {

@@ -10,10 +10,8 @@ use serde::Serialize;
 
 use super::{DEFAULT_MAX_TOKENS, Plan};
 use crate::input::Item;
+use crate::passes::MAX_IN_FLIGHT;
 use crate::subject::Subject;
-
-/// A probe may hold a file open for each.
-const MAX_IN_FLIGHT: usize = 128;
 
 pub(super) struct Draft {
     pub item: Item,

@@ -71,8 +71,8 @@ pub fn run(plan: &Plan, reporter: &Arc<dyn Reporter>, audience: &mut dyn Audienc
             "seed": seed,
         }}),
     };
-    let (job, folder) = Job::prepare(&plan.settings, &plan.input, outline, reporter.as_ref())?;
-    folder.conclude(|folder| generate(job, plan, folder, reporter, audience))
+    let job = Job::check(&plan.settings, &plan.input, &outline, reporter.as_ref())?;
+    job.create_folder(&plan.settings, outline)?.conclude(|folder| generate(job, plan, folder, reporter, audience))
 }
 
 fn generate(

@@ -14,6 +14,7 @@ mod matmul;
 mod portable;
 mod products;
 mod simd;
+mod softmax;
 
 use anyhow::{Context, Result};
 
@@ -83,9 +84,9 @@ impl Kernel {
 
 /// Makes each generic function a method of [`Kernel`], inlined into a copy per instruction set.
 macro_rules! dispatch {
-    ($(fn $module:ident::$name:ident($($argument:ident: $kind:ty),*) $(-> $output:ty)?;)*) => {
+    ($($visibility:vis fn $module:ident::$name:ident($($argument:ident: $kind:ty),*) $(-> $output:ty)?;)*) => {
         impl Kernel {$(
-            pub(super) fn $name(self, $($argument: $kind),*) $(-> $output)? {
+            $visibility fn $name(self, $($argument: $kind),*) $(-> $output)? {
                 #[cfg(target_arch = "x86_64")]
                 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
                 fn with_avx512(simd: avx512::Avx512, $($argument: $kind),*) $(-> $output)? {
@@ -111,11 +112,13 @@ macro_rules! dispatch {
 }
 
 dispatch! {
-    fn matmul::matmul(weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
-    fn products::add_products(count: usize, left: Strided, right: &[f32], width: usize, out: &mut [f32], out_stride: usize);
-    fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
-    fn elementwise::exponentiate(scores: &mut [f32], scale: f32) -> f32;
-    fn elementwise::silu_times(gate: &mut [f32], up: &[f32]);
-    fn elementwise::rms_norm(input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]);
-    fn elementwise::rotate(heads: &mut [f32], rotation: &[f32]);
+    pub(super) fn matmul::matmul(weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
+    pub(super) fn products::add_products(count: usize, left: Strided, right: &[f32], width: usize, out: &mut [f32], out_stride: usize);
+    pub(super) fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
+    pub(super) fn elementwise::exponentiate(scores: &mut [f32], scale: f32) -> f32;
+    pub(super) fn elementwise::silu_times(gate: &mut [f32], up: &[f32]);
+    pub(super) fn elementwise::rms_norm(input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]);
+    pub(super) fn elementwise::rotate(heads: &mut [f32], rotation: &[f32]);
+    pub(crate) fn softmax::total_share(logits: &[f32], largest: f64) -> f64;
+    pub(crate) fn softmax::expected_lead(logits: &[f32], log_total: f64, others: &[f32]) -> f64;
 }

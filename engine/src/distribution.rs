@@ -1,0 +1,30 @@
+//! A row of finite logits as probabilities. Every figure has the same bits on every CPU.
+
+use crate::Kernel;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Distribution<'a> {
+    pub logits: &'a [f32],
+    /// The logarithm of the softmax's denominator.
+    pub log_total: f64,
+}
+
+impl<'a> Distribution<'a> {
+    /// `best` is the index of the largest logit.
+    pub fn new(logits: &'a [f32], best: usize) -> Self {
+        let largest = logits[best].into();
+        Self { logits, log_total: largest + libm::log(Kernel::fastest().total_share(logits, largest)) }
+    }
+
+    /// In nats.
+    pub fn nll(&self, token: u32) -> f64 {
+        self.log_total - f64::from(self.logits[token as usize])
+    }
+
+    /// KL(self ‖ other) over the whole vocabulary, in nats. Equal logits give exactly 0.
+    pub fn divergence(&self, other: &Self) -> f64 {
+        let lead = Kernel::fastest().expected_lead(self.logits, self.log_total, other.logits);
+        // Rounding can leave -1e-16 of a divergence that is all but 0.
+        (lead + (other.log_total - self.log_total)).max(0.0)
+    }
+}

@@ -1,0 +1,80 @@
+use anyhow::Result;
+use kengine_study::Reporter;
+use kengine_study::score::{self, Figures, Plan, Summary};
+
+use crate::arguments::{CorpusArguments, JobArguments};
+use crate::terminal::numbers::{figure, interval, percent};
+use crate::terminal::{Terminal, columns};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    corpus: CorpusArguments,
+    #[command(flatten)]
+    job: JobArguments,
+}
+
+pub fn run(Arguments { corpus, job }: Arguments, terminal: &Terminal) -> Result<()> {
+    let json = job.output.json;
+    let plan = Plan { settings: job.settle()?, input: corpus.input()?, by: corpus.by, seed: corpus.seed };
+    let summary = score::score(&plan, &terminal.reporter())?;
+    if json {
+        return terminal.print_json(&summary);
+    }
+    terminal.print(&table(&summary));
+    if summary.figures.kl.is_some() {
+        terminal.print(&format!("\n{}", comparison(&summary.figures, "with the probes")));
+    }
+    terminal.note(&format!("Results are in {}", summary.out));
+    Ok(())
+}
+
+fn table(Summary { figures: all, labels, .. }: &Summary) -> String {
+    type Column = (&'static str, bool, fn(&Figures) -> String);
+    let (has_choices, has_change) = (all.questions > 0, all.kl.is_some());
+    let every: [Column; 9] = [
+        ("items", true, |of| of.items.to_string()),
+        ("tokens", true, |of| of.tokens.to_string()),
+        ("NLL", true, |of| figure(of.nll)),
+        ("perplexity", true, |of| figure(of.perplexity)),
+        ("tokens right", true, |of| percent(of.token_accuracy)),
+        ("choices right", has_choices, |of| percent(of.choice_accuracy)),
+        ("ΔNLL", has_change, |of| figure(of.delta_nll)),
+        ("95% interval", has_change, |of| interval(of.delta_nll_low, of.delta_nll_high)),
+        ("KL", has_change, |of| figure(of.kl)),
+    ];
+    let shown: Vec<Column> = every.into_iter().filter(|column| column.1).collect();
+    let row = |name: String, of: &Figures| [name].into_iter().chain(shown.iter().map(|column| column.2(of))).collect();
+    let titles = [""].into_iter().chain(shown.iter().map(|column| column.0)).map(str::to_owned).collect();
+    let mut rows: Vec<Vec<String>> = vec![titles, row("all".into(), all)];
+    rows.extend(labels.iter().map(|part| match &part.value {
+        Some(value) => row(format!("{}={value}", part.label), &part.figures),
+        None => row(format!("no {}", part.label), &part.figures),
+    }));
+    columns(&rows, &format!("<{}", ">".repeat(shown.len())))
+}
+
+/// The untouched model beside the `altered` one.
+pub fn comparison(of: &Figures, altered: &str) -> String {
+    let mut rows = vec![
+        [String::new(), "untouched".into(), altered.into()],
+        ["NLL".into(), figure(of.untouched_nll), figure(of.nll)],
+        ["perplexity".into(), figure(of.untouched_perplexity), figure(of.perplexity)],
+        ["tokens right".into(), percent(of.untouched_token_accuracy), percent(of.token_accuracy)],
+    ];
+    if of.questions > 0 {
+        rows.push(["choices right".into(), percent(of.untouched_choice_accuracy), percent(of.choice_accuracy)]);
+    }
+    let range = match of.delta_nll_low {
+        Some(_) => format!("95% interval {}", interval(of.delta_nll_low, of.delta_nll_high)),
+        None => "an interval needs 5 items".into(),
+    };
+    format!(
+        "{}\nThe NLL changes by {} nats a token ({range}), with a KL of {}.\nThe likeliest token flips at {} of {} positions.",
+        columns(&rows, "<>>"),
+        figure(of.delta_nll),
+        figure(of.kl),
+        of.flips.unwrap_or(0),
+        of.tokens
+    )
+}

@@ -1,0 +1,122 @@
+mod findings;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use kengine_study::sweep::{self, Design, Plan, Scope};
+use kengine_study::{Mode, Reporter};
+
+use crate::arguments::{CorpusArguments, ModelArguments, OutputArguments, count, typed_command};
+use crate::terminal::Terminal;
+
+/// Larger than other jobs', so that the tokens of many cells share each read of the weights.
+const BATCH_TOKENS: usize = 2048;
+const MAX_RANDOM_SETS: u64 = 10_000;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ModeName {
+    /// Leave the expert's term out
+    Zero,
+    /// Drop its slot, and renormalise if the model does
+    RouteAround,
+    /// Run another expert at its weight
+    Swap,
+    /// Exclude it before top-k, as pruning does
+    Mask,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ScopeName {
+    /// At every position at once
+    Sequence,
+    /// At one token at a time. Far cheaper, but blind to effects through later tokens
+    Token,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    corpus: CorpusArguments,
+    /// How an expert is taken out
+    #[arg(long, value_enum, default_value = "zero")]
+    mode: ModeName,
+    /// Where it is taken out
+    #[arg(long, value_enum, default_value = "sequence")]
+    scope: ScopeName,
+    /// The layers to sweep, such as 3,22 [default: all]
+    #[arg(long, value_name = "LIST")]
+    layers: Option<String>,
+    /// The experts to sweep in each, such as 0-3 [default: all]
+    #[arg(long, value_name = "LIST")]
+    experts: Option<String>,
+    /// The expert that a swap runs instead [default: one drawn for each cell from --seed]
+    #[arg(long, value_name = "EXPERT", value_parser = count(..=u32::MAX as u64))]
+    replacement: Option<usize>,
+    /// At token scope: estimate each cell from at most N of the tokens that it changes
+    #[arg(long, value_name = "N", value_parser = count(1..))]
+    samples: Option<usize>,
+    /// At token scope: measure the N strongest cells again at sequence scope
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    confirm: usize,
+    /// Ablate nothing, and give only frequency, mean gate, mean norm and REAP, in one pass
+    #[arg(long, conflicts_with_all = ["mode", "scope", "replacement", "samples", "confirm", "together"])]
+    proxies_only: bool,
+    /// Instead of a map, ablate these cells at once, such as 3:7,5:1, and compare with random sets
+    #[arg(long, value_name = "CELLS", conflicts_with_all = ["layers", "experts", "confirm"])]
+    together: Option<String>,
+    /// The random sets, each with as many experts from the same layers
+    #[arg(long, value_name = "N", default_value_t = 20, requires = "together", value_parser = count(..=MAX_RANDOM_SETS))]
+    random_sets: usize,
+    #[command(flatten)]
+    model: ModelArguments,
+    #[command(flatten)]
+    output: OutputArguments,
+}
+
+impl Arguments {
+    fn settle(mut self) -> Result<Plan> {
+        self.model.batch_tokens.get_or_insert(BATCH_TOKENS);
+        let Self { layers, experts, replacement, samples, confirm, proxies_only, together, random_sets, .. } = self;
+        let mode = match self.mode {
+            ModeName::Zero => Mode::Zero,
+            ModeName::RouteAround => Mode::RouteAround,
+            ModeName::Swap => Mode::Swap,
+            ModeName::Mask => Mode::Mask,
+        };
+        let scope = match self.scope {
+            ScopeName::Sequence => Scope::Sequence,
+            ScopeName::Token => Scope::Token,
+        };
+        let seed = self.corpus.seed;
+        Ok(Plan {
+            command: typed_command(),
+            model: self.model.settle()?,
+            destination: self.output.settle(),
+            input: self.corpus.input()?,
+            by: self.corpus.by,
+            design: Design {
+                mode,
+                scope,
+                layers,
+                experts,
+                replacement,
+                samples,
+                confirm,
+                together,
+                random_sets,
+                proxies_only,
+                seed,
+            },
+        })
+    }
+}
+
+pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
+    let json = arguments.output.json;
+    let summary = sweep::sweep(&arguments.settle()?, terminal)?;
+    if json {
+        return terminal.print_json(&summary);
+    }
+    terminal.print(&findings::describe(&summary));
+    terminal.note(&format!("Results are in {}", summary.out));
+    Ok(())
+}

@@ -1,0 +1,134 @@
+//! Which experts go: those that a sweep ranks lowest, or those that the user lists.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use kengine_engine::ModelInfo;
+use serde::{Deserialize, Serialize};
+
+use crate::ablation::check_together;
+use crate::statistics::{Draws, Use};
+use crate::sweep::CellFigures;
+use crate::{Cell, InputSource, Mode};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ranking {
+    Kl,
+    DeltaNll,
+    Reap,
+    Frequency,
+    Random,
+}
+
+#[derive(Clone, Debug)]
+pub enum Choice {
+    /// This many experts in each layer.
+    Keep { count: usize, by: Ranking },
+    /// A file, or cells such as `3:7,5:1`.
+    Remove(String),
+}
+
+/// By layer and expert. Of a cell that was confirmed, the row at sequence scope.
+pub(super) type Evidence = BTreeMap<(usize, usize), CellFigures>;
+
+impl Choice {
+    /// Ascending, and as many in every layer.
+    pub(super) fn removed(&self, evidence: &Evidence, info: &ModelInfo, seed: u64) -> Result<Vec<Cell>> {
+        let mut removed = match self {
+            &Self::Keep { count, by } => {
+                let ModelInfo { top_k, experts, .. } = *info;
+                ensure!(
+                    (top_k..=experts).contains(&count),
+                    "--keep is {count}, but must be from {top_k}, which the model chooses, to the {experts} experts that a layer has"
+                );
+                let in_layer =
+                    |&layer: &usize| anyhow::Ok(by.best_first(layer, evidence, experts, seed)?.split_off(count));
+                info.expert_layers.iter().map(in_layer).collect::<Result<Vec<_>>>()?.concat()
+            }
+            Self::Remove(list) => listed(list, info).context("--remove")?,
+        };
+        removed.sort();
+        Ok(removed)
+    }
+}
+
+impl Ranking {
+    /// An unobserved expert comes last, and of two equals the one with the lower id comes first.
+    fn best_first(self, layer: usize, evidence: &Evidence, experts: usize, seed: u64) -> Result<Vec<Cell>> {
+        let worth = |expert: usize| {
+            if self == Self::Random {
+                return Ok(Some(Draws::new(seed, Use::Pruning, [layer, expert]).below(u32::MAX as usize) as f64));
+            }
+            let row = evidence.get(&(layer, expert)).with_context(|| {
+                format!(
+                    "the sweep has no figures for the cell {layer}:{expert}: ranking needs every expert of every layer"
+                )
+            })?;
+            let is_causal = matches!(self, Self::Kl | Self::DeltaNll);
+            ensure!(!is_causal || row.scope.is_some(), "the sweep has only proxies: use --by reap or --by frequency");
+            Ok(match self {
+                Self::Kl => row.impact.kl,
+                Self::DeltaNll => row.impact.delta_nll,
+                Self::Reap => row.proxies.reap,
+                _ => Some(row.proxies.frequency),
+            })
+        };
+        let worths: Vec<f64> =
+            (0..experts).map(|expert| Ok(worth(expert)?.unwrap_or(f64::NEG_INFINITY))).collect::<Result<_>>()?;
+        let mut cells: Vec<Cell> = (0..experts).map(|expert| Cell { layer, expert, replacement: None }).collect();
+        cells.sort_by(|a, b| worths[b.expert].total_cmp(&worths[a.expert]));
+        Ok(cells)
+    }
+}
+
+fn listed(list: &str, info: &ModelInfo) -> Result<Vec<Cell>> {
+    let is_file = Path::new(list).exists() || !list.contains([':', '[']);
+    let cells = if is_file { read_file(list, info)? } else { parse(list, info)? };
+    ensure!(!cells.is_empty(), "it lists no experts");
+    check_together(Mode::Mask, &cells, info)?;
+    let count = |layer: usize| cells.iter().filter(|cell| cell.layer == layer).count();
+    for &[layer, next] in info.expert_layers.array_windows() {
+        ensure!(
+            count(layer) == count(next),
+            "it lists {} experts of layer {layer} and {} of layer {next}, but a checkpoint has as many in every layer",
+            count(layer),
+            count(next)
+        );
+    }
+    Ok(cells)
+}
+
+fn read_file(path: &str, info: &ModelInfo) -> Result<Vec<Cell>> {
+    let (name, mut lines) = InputSource::File(path.into()).open()?;
+    let (mut cells, mut json) = (Vec::new(), String::new());
+    let mut read_all = || {
+        while let Some(line) = lines.next_filled()? {
+            if !json.is_empty() || (cells.is_empty() && line.starts_with(['[', '{'])) {
+                json += &line;
+            } else {
+                cells.extend(parse(&line, info)?);
+            }
+        }
+        anyhow::Ok(())
+    };
+    read_all().with_context(|| format!("{name}, line {}", lines.number()))?;
+    if json.is_empty() { Ok(cells) } else { parse(&json, info).context(name) }
+}
+
+/// Cells between commas or spaces, or JSON pairs, by themselves or as in `pruning.json`.
+fn parse(text: &str, info: &ModelInfo) -> Result<Vec<Cell>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected [layer, expert] pairs, by themselves or under \"removed\"")]
+    enum Pairs {
+        Bare(Vec<[i64; 2]>),
+        Named { removed: Vec<[i64; 2]> },
+    }
+    if text.starts_with(['[', '{']) {
+        let (Pairs::Bare(pairs) | Pairs::Named { removed: pairs }) = serde_json::from_str(text)?;
+        return pairs.into_iter().map(|[layer, expert]| Cell::checked(layer, expert, info)).collect();
+    }
+    let cells = text.split(|letter: char| letter == ',' || letter.is_whitespace()).filter(|cell| !cell.is_empty());
+    cells.map(|cell| Cell::parse(cell, info)).collect()
+}

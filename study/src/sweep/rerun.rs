@@ -1,0 +1,207 @@
+//! Computes again only what an ablation can reach, with the rows of many targets in each batch.
+//!
+//! A row joins the forward pass at the lowest layer in which it can differ from the baseline. Until an
+//! earlier token can differ too, it is a branch of the baseline's cache; from then on it extends a fork.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use anyhow::Result;
+use kengine_engine::{Batch, CacheId, Context, Matrix, Row, SavedState, Seat};
+use kengine_host::{Pass, ProbeSet};
+use rayon::prelude::*;
+
+use super::Scope;
+use super::baseline::Baseline;
+use super::sums::Effect;
+use crate::measure::{Change, Untouched};
+use crate::subject::Subject;
+
+/// In one batch. Each fork copies a block of its cache, however few rows it has.
+const MAX_FORKS: usize = 256;
+
+/// One token to compute again under one target.
+#[derive(Clone, Copy)]
+struct Task {
+    pass: u32,
+    token: usize,
+    /// The layer before which it takes the baseline's state.
+    entry: usize,
+    fork: Option<Fork>,
+}
+
+/// The tokens of one item, from the first that a target changes to the last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Fork {
+    pass: u32,
+    first_token: usize,
+    end_token: usize,
+    /// Below this layer their keys and values are the baseline's.
+    layer: usize,
+}
+
+/// A target with tasks that have not run yet.
+struct Open {
+    pass: Pass,
+    /// For each member of the baseline.
+    effects: Vec<Effect>,
+    tasks_left: usize,
+}
+
+pub(super) struct Rerun<'a> {
+    subject: &'a mut Subject,
+    baseline: &'a Baseline,
+    untouched: &'a Untouched,
+    pub ablator: &'a mut ProbeSet,
+    tasks: VecDeque<Task>,
+    open: VecDeque<Open>,
+    /// The caches of the forks that span batches.
+    lasting: BTreeMap<Fork, CacheId>,
+}
+
+impl<'a> Rerun<'a> {
+    pub fn new(
+        subject: &'a mut Subject,
+        baseline: &'a Baseline,
+        untouched: &'a Untouched,
+        ablator: &'a mut ProbeSet,
+    ) -> Self {
+        let (tasks, open, lasting) = Default::default();
+        Self { subject, baseline, untouched, ablator, tasks, open, lasting }
+    }
+
+    /// Queues a target whose pass is open. `changes` are those of [`Baseline::changes`]. At token scope
+    /// `is_sampled` is asked about each changed and scored token in turn.
+    pub fn add(&mut self, pass: Pass, scope: Scope, changes: &[Option<usize>], mut is_sampled: impl FnMut() -> bool) {
+        let (queued, layers) = (self.tasks.len(), self.subject.info().layers);
+        let mut effects = Vec::new();
+        for member in &self.baseline.members {
+            let (before, tokens) = (self.tasks.len(), member.tokens.clone());
+            let changed: Vec<(usize, usize)> =
+                tokens.clone().filter_map(|token| Some((token, changes[token]?))).collect();
+            let scored = changed.iter().filter(|&&(token, _)| self.baseline.tokens[token].scored.is_some());
+            // No later token reads what the last layer's experts write.
+            let spreads_from = changed.iter().map(|&(_, layer)| layer + 1).min().filter(|&layer| layer < layers);
+            if let Some(layer) = spreads_from.filter(|_| scope == Scope::Sequence) {
+                let fork = Fork { pass: pass.index, first_token: changed[0].0, end_token: tokens.end, layer };
+                let entry = |token: usize| changes[token].map_or(layer, |changed_in| changed_in.min(layer));
+                let task = |token| Task { pass: pass.index, token, entry: entry(token), fork: Some(fork) };
+                self.tasks.extend((fork.first_token..fork.end_token).map(task));
+            } else {
+                let branch = |&(token, entry): &(usize, usize)| Task { pass: pass.index, token, entry, fork: None };
+                self.tasks.extend(scored.clone().filter(|_| scope == Scope::Sequence || is_sampled()).map(branch));
+            }
+            let changed = if scope == Scope::Token { scored.count() } else { changed.len() };
+            effects.push(Effect {
+                changed: changed as f64,
+                rerun: (self.tasks.len() - before) as f64,
+                ..Effect::default()
+            });
+        }
+        self.open.push_back(Open { pass, effects, tasks_left: self.tasks.len() - queued });
+    }
+
+    /// Runs the full batches, or with `all` every task. `on_done` gets each finished target in order.
+    pub fn advance(&mut self, all: bool, mut on_done: impl FnMut(usize, &[Effect]) -> Result<()>) -> Result<()> {
+        let size = self.subject.settings.batch_tokens;
+        loop {
+            while let Some(Open { pass, effects, .. }) = self.open.pop_front_if(|open| open.tasks_left == 0) {
+                self.ablator.end_pass(&pass)?;
+                on_done(pass.index as usize, &effects)?;
+            }
+            if self.tasks.len() < if all { 1 } else { size } {
+                return Ok(());
+            }
+            let mut forks = 0;
+            let fits = |task: &&Task| {
+                forks += usize::from(task.fork.is_some_and(|fork| fork.first_token == task.token));
+                forks <= MAX_FORKS
+            };
+            let count = self.tasks.iter().take(size).take_while(fits).count();
+            let tasks: Vec<Task> = self.tasks.drain(..count).collect();
+            let changes = self.run(&tasks)?;
+            self.book(&tasks, changes);
+        }
+    }
+
+    /// Returns the change at each task that is scored.
+    fn run(&mut self, tasks: &[Task]) -> Result<Vec<Change>> {
+        let (baseline, untouched) = (self.baseline, self.untouched);
+        let stops: BTreeSet<usize> =
+            tasks.iter().flat_map(|task| [task.entry].into_iter().chain(task.fork.map(|fork| fork.layer))).collect();
+        let mut changes = Vec::new();
+        // Only the last stretch has logits, and it has every task.
+        let mut compare = |seats: &[usize], logits: &Matrix| {
+            let change = |(index, &seat): (usize, &usize)| {
+                let scored = baseline.tokens[tasks[seat].token].scored;
+                scored.map(|row| untouched.compare(row, logits.row(index)).map(|(_, change)| change))
+            };
+            changes.extend(seats.par_iter().enumerate().filter_map(change).collect::<Result<Vec<_>>>()?);
+            Ok(())
+        };
+
+        let mut state: Option<SavedState> = None;
+        for (&layer, pause_before) in stops.iter().zip(stops.iter().skip(1).copied().map(Some).chain([None])) {
+            let active: Vec<Task> = tasks.iter().copied().filter(|task| task.entry <= layer).collect();
+            let mut carried = state.iter().flat_map(|state| (0..state.row_count()).map(move |row| (state, row)));
+            let source = |task: &Task| {
+                let under_way = (task.entry < layer).then(|| carried.next()).flatten();
+                under_way.map_or_else(|| baseline.state(layer, task.token), Ok)
+            };
+            let resume = SavedState::gather(&active.iter().map(source).collect::<Result<Vec<_>>>()?)?;
+            let batch = Batch { resume: Some(resume), pause_before, ..self.seat(&active, layer)? };
+            state = self.subject.model.forward(batch, self.ablator, &mut compare)?;
+        }
+
+        let ended = tasks.iter().filter_map(|task| task.fork.filter(|fork| fork.end_token == task.token + 1));
+        ended.filter_map(|fork| self.lasting.remove(&fork)).for_each(|cache| self.subject.model.close_cache(cache));
+        Ok(changes)
+    }
+
+    /// The batch for a stretch of layers that begins at `layer`.
+    fn seat(&mut self, tasks: &[Task], layer: usize) -> Result<Batch> {
+        let mut batch = Batch::default();
+        for tasks in tasks.chunk_by(|a, b| a.fork.is_some() && a.fork == b.fork) {
+            let first = &self.baseline.tokens[tasks[0].token];
+            let source = self.baseline.members[first.member].cache;
+            let context = match tasks[0].fork.filter(|fork| fork.layer <= layer) {
+                None => Context::Branch(source),
+                Some(fork) if self.lasting.contains_key(&fork) => Context::Extend(self.lasting[&fork]),
+                Some(fork) => {
+                    let cache = self.subject.model.fork_cache(source, first.row.position as usize)?;
+                    // A fork that lies whole in the batch is needed for one layer at a time.
+                    if tasks.len() == fork.end_token - fork.first_token {
+                        batch.close.push(cache);
+                    } else {
+                        self.lasting.insert(fork, cache);
+                    }
+                    Context::Extend(cache)
+                }
+            };
+            batch.seats.extend(tasks.iter().map(|task| {
+                let token = &self.baseline.tokens[task.token];
+                Seat { row: Row { pass: task.pass, ..token.row }, context, wants_logits: token.scored.is_some() }
+            }));
+        }
+        Ok(batch)
+    }
+
+    /// Each item's sums grow in the order of positions, as in a plain run.
+    fn book(&mut self, tasks: &[Task], changes: Vec<Change>) {
+        let mut changes = changes.into_iter();
+        let open = self.open.iter_mut().filter(|open| open.tasks_left > 0);
+        for (tasks, open) in tasks.chunk_by(|a, b| a.pass == b.pass).zip(open) {
+            open.tasks_left -= tasks.len();
+            let scored =
+                tasks.iter().map(|task| &self.baseline.tokens[task.token]).filter(|token| token.scored.is_some());
+            for (token, Change { delta_nll, kl, flips }) in scored.zip(&mut changes) {
+                let effect = &mut open.effects[token.member];
+                effect.delta_nll += delta_nll;
+                effect.kl += kl;
+                effect.flips += flips as f64;
+                if kl > effect.peak_kl {
+                    (effect.peak_position, effect.peak_kl) = (token.row.position.into(), kl);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! One walk over the corpus with a list of targets: what it must keep, and what it will cost.
+
+use std::ops::Range;
+
+use super::Scope;
+use super::baseline::Needs;
+use super::plan::Target;
+use super::sums::Effects;
+use crate::input::Sequence;
+use crate::subject::Subject;
+
+/// The items of a group have about this share of a batch's rows, so that a batch mixes several targets.
+const GROUPS_IN_BATCH: usize = 4;
+
+/// Of an item, or of several.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Size {
+    pub fed: usize,
+    pub scored: usize,
+}
+
+impl Size {
+    pub fn of(Sequence { tokens, prompt_length }: &Sequence) -> Self {
+        Self { fed: tokens.len() - 1, scored: tokens.len() - prompt_length }
+    }
+
+    pub fn total(sizes: &[Self]) -> Self {
+        sizes
+            .iter()
+            .fold(Self::default(), |sum, size| Self { fed: sum.fed + size.fed, scored: sum.scored + size.scored })
+    }
+}
+
+pub(super) struct Round<'a> {
+    pub title: &'static str,
+    pub targets: &'a [Target],
+    pub scope: Scope,
+    pub samples: Option<usize>,
+    pub effects: &'a Effects,
+}
+
+impl Round<'_> {
+    pub fn needs(&self, targets: impl Iterator<Item = usize>, layers: usize) -> Needs {
+        let mut needs = Needs::default();
+        for cell in targets.flat_map(|target| &self.targets[target].0) {
+            needs.routings.insert(cell.layer);
+            needs.states.insert(cell.layer);
+            needs.states.extend(Some(cell.layer + 1).filter(|&next| self.scope == Scope::Sequence && next < layers));
+        }
+        needs
+    }
+
+    /// Runs of whole items whose baselines fit in memory together. They decide no result.
+    pub fn groups(&self, sizes: &[Size], subject: &Subject) -> Vec<Range<usize>> {
+        let info = subject.info();
+        let Needs { states, routings } = self.needs(0..self.targets.len(), info.layers);
+        let row_bytes = (states.len() * info.hidden_size + 2 * routings.len() * info.experts) * size_of::<f32>();
+        let (mut groups, mut rows, mut bytes) = (Vec::<Range<usize>>::new(), 0, 0);
+        for (item, &Size { fed, .. }) in sizes.iter().enumerate() {
+            let own_bytes = subject.model.cache_bytes(fed) + fed * row_bytes;
+            (rows, bytes) = (rows + fed, bytes + own_bytes);
+            let fits = rows <= subject.settings.batch_tokens / GROUPS_IN_BATCH && bytes <= subject.cache_budget();
+            match groups.last_mut() {
+                Some(group) if fits => group.end += 1,
+                _ => {
+                    groups.push(item..item + 1);
+                    (rows, bytes) = (fed, own_bytes);
+                }
+            }
+        }
+        groups
+    }
+
+    /// The work that each target is expected to take, in plain runs over a corpus of `size`.
+    pub fn costs(&self, size: Size, subject: &Subject) -> Vec<f64> {
+        let info = subject.info();
+        let weights: Vec<f64> = (0..info.layers).map(|layer| subject.model.weights_per_token(layer) as f64).collect();
+        let cost = |target: &Target| {
+            let layer = target.first_layer();
+            // As if every expert were as popular.
+            let spared = (1.0 - info.top_k as f64 / info.experts as f64).powf(target.0.len() as f64);
+            let changed = (1.0 - spared) * size.scored as f64;
+            let work = match weights.get(layer + 1).filter(|_| self.scope == Scope::Sequence) {
+                Some(above) => size.fed as f64 * above + changed * (weights[layer] - above),
+                None => self.samples.map_or(changed, |most| changed.min(most as f64)) * weights[layer],
+            };
+            work / (size.fed as f64 * weights[0])
+        };
+        self.targets.iter().map(cost).collect()
+    }
+}

@@ -1,0 +1,86 @@
+//! What a sweep keeps of each item, and the ledgers that it keeps it in.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::ledger::Ledger;
+use crate::folder::{PROGRESS, RunFolder};
+
+/// A struct of doubles that a [`Ledger`] can hold.
+macro_rules! record {
+    ($(#[$about:meta])* $name:ident[$count:literal] { $($(#[$meaning:meta])* $field:ident,)* }) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Default)]
+        pub(super) struct $name { $($(#[$meaning])* pub $field: f64,)* }
+
+        impl From<[f64; $count]> for $name {
+            fn from([$($field),*]: [f64; $count]) -> Self {
+                Self { $($field),* }
+            }
+        }
+
+        impl From<$name> for [f64; $count] {
+            fn from(record: $name) -> Self {
+                [$(record.$field),*]
+            }
+        }
+    };
+}
+
+record! {
+    /// One expert in the untouched model: sums over the tokens that chose it.
+    Usage[4] {
+        routed,
+        gate,
+        /// NaN if a gate of 0 hid the expert's output.
+        norm,
+        gate_norm,
+    }
+}
+
+record! {
+    /// One ablation: sums over the tokens that were computed again.
+    Effect[7] {
+        /// The tokens whose experts or weights it alters. At token scope, only the scored ones.
+        changed,
+        rerun,
+        delta_nll,
+        kl,
+        flips,
+        /// The row with the largest KL.
+        peak_position,
+        peak_kl,
+    }
+}
+
+pub(super) type Effects = Ledger<Effect, 7>;
+/// A single number for each target and item.
+pub(super) type Numbers = Ledger<[f64; 1], 1>;
+
+pub(super) struct Ledgers {
+    /// One row: the untouched model's total NLL.
+    pub nll: Numbers,
+    /// A row for each cell of the map.
+    pub usage: Ledger<Usage, 4>,
+    /// The scored tokens that each target changes, which must be known before they are sampled.
+    pub survey: Numbers,
+    pub effects: Effects,
+    pub confirmations: Effects,
+}
+
+impl Ledgers {
+    /// The names hold the fingerprint, so that another sweep's sums can never be taken for ours.
+    pub fn open(folder: &RunFolder, fingerprint: &str, items: usize) -> Result<Self> {
+        let parent = folder.path().join(PROGRESS);
+        std::fs::create_dir_all(&parent).with_context(|| format!("cannot create {}", parent.display()))?;
+        let path = |name: &str| -> PathBuf { parent.join(format!("{name}-{fingerprint}")) };
+        Ok(Self {
+            nll: Ledger::open(path("nll"), items)?,
+            usage: Ledger::open(path("usage"), items)?,
+            survey: Ledger::open(path("survey"), items)?,
+            effects: Ledger::open(path("effects"), items)?,
+            confirmations: Ledger::open(path("confirmations"), items)?,
+        })
+    }
+}
