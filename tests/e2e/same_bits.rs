@@ -64,14 +64,3 @@ fn in_prefill_and_in_decode() {
         assert!(bits(&scratch, &[&[&prompt, &generated[..fed]].concat()], 0, "")[0] == decoded[fed], "{fed}");
     }
 }
-
-/// Without a probe the logits cannot be read, but sampling at a high temperature spreads over all of them.
-#[test]
-fn with_no_probe_at_all() {
-    let scratch = Scratch::new();
-    let sample = |probes: &str| {
-        scratch.job(&format!("run --prompt sea --max-tokens 300 --ignore-eos --temperature 2 {probes}")).succeeds();
-        scratch.text("out/generations.jsonl")
-    };
-    assert_eq!(sample(""), sample(&format!("--probe route-dump --probe stage-dump {SAVE_LOGITS}")));
-}

@@ -91,7 +91,7 @@ impl Scratch {
         let mut launch = self.online(line);
         for (name, _) in std::env::vars_os() {
             let text = name.to_string_lossy().to_uppercase();
-            if ["HF_", "HUGGING", "TRANSFORMERS_", "ABLATE_", "_PROXY", "KENGINE_KERNEL"]
+            if ["HF_", "HUGGING", "TRANSFORMERS_", "ABLATE_", "SNAP", "ROUTE_TRACE", "_PROXY", "KENGINE_KERNEL"]
                 .iter()
                 .any(|part| text.contains(part))
             {

@@ -139,3 +139,14 @@ def read_everything(model, tokens):
             stack.enter_context(at_stage(model, stage, 0, lambda values, stage=stage: keep(stage, values)))
         keep("logits", model(torch.tensor([tokens])).logits)
     return seen
+
+
+def read_routes(model, tokens):
+    """Each layer's experts and weights as its experts receive them, so after any edit."""
+    routes = []
+    with ExitStack() as stack:
+        for layer in range(model.config.num_hidden_layers):
+            experts = moe(model, layer).experts
+            stack.enter_context(experts.register_forward_pre_hook(lambda _, arguments: routes.append(arguments[1:])))
+        model(torch.tensor([tokens]))
+    return routes

@@ -7,6 +7,7 @@ python tests/oracle/write_fixtures.py [PART ...]
 import sys
 
 import generation
+import measurement
 import torch
 
 PARTS = {
@@ -14,6 +15,8 @@ PARTS = {
     "hooks": generation.write_hooks,
     "text": generation.write_text,
     "granite": generation.write_granite,
+    "scores": measurement.write_scores,
+    "manifest": measurement.write_manifest,
 }
 
 if __name__ == "__main__":

@@ -1,0 +1,27 @@
+"""Fails unless transformers loads a checkpoint that `prune` wrote, and it acts as the masked original does.
+
+python tests/oracle/check_pruned.py FOLDER
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import checkpoints
+import interventions as hooks
+import torch
+from fixtures import logits_of
+from generation import random_tokens
+from transformers import AutoModelForCausalLM
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    pruning, tokens = json.loads((folder / "pruning.json").read_text()), random_tokens(40)
+    _, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    with torch.no_grad():
+        pruned, original = logits_of(checkpoints.load(folder), tokens), checkpoints.load(pruning["model"]["name"])
+        assert not torch.allclose(pruned, logits_of(original, tokens), atol=1e-2), "pruning changed nothing"
+        with hooks.ablate(original, "mask", pruning["removed"]):
+            torch.testing.assert_close(pruned, logits_of(original, tokens), atol=1e-3, rtol=0)
+    print(f"{folder} is sound")
