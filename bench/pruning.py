@@ -15,7 +15,7 @@ from harness import ROOT
 SWEEP = ["--mode", "mask", "--scope", "token", "--confirm", "48", "--input", str(ROOT / "examples/corpus.jsonl")]
 HELD_OUT = ["--input", str(ROOT / "examples/held-out.jsonl")]
 RANKINGS = ["kl", "delta-nll", "reap", "frequency", "random --seed 0", "random --seed 1", "random --seed 2"]
-KEPT = [28, 24, 16]
+KEPT = [24, 16]
 
 
 def summary(*arguments: str) -> Any:
