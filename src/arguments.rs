@@ -1,6 +1,6 @@
 //! The flags that several commands share, and the settings that they become.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -131,13 +131,17 @@ pub struct OutputArguments {
 }
 
 impl OutputArguments {
-    pub fn settle(self) -> Destination {
+    pub fn settle(self, input: &Input, model: &ModelSettings) -> Destination {
         let format = match self.format {
             TableFormat::Parquet => Format::Parquet,
             TableFormat::Jsonl => Format::Jsonl,
             TableFormat::Csv => Format::Csv,
         };
-        Destination { out: self.out, force: self.force, format }
+        let mut inputs = vec![Path::new(&model.name).join("config.json")];
+        if let InputSource::File(path) = &input.source {
+            inputs.push(path.clone());
+        }
+        Destination { out: self.out, force: self.force, format, inputs }
     }
 }
 
@@ -188,13 +192,16 @@ pub struct JobArguments {
 }
 
 impl JobArguments {
-    pub fn settle(self) -> Result<Settings> {
-        Ok(Settings {
-            command: typed_command(),
-            model: self.model.settle()?,
-            probes: ProbeRequests { probes: self.probe, options: self.set, limits: self.limits.settle() },
-            destination: self.output.settle(),
-        })
+    pub fn settle(self, input: &Input) -> Result<Settings> {
+        let model = self.model.settle()?;
+        let mut destination = self.output.settle(input, &model);
+        // Each may be a file: whole, or after its equals sign.
+        let values = self.probe.iter().chain(&self.set).filter_map(|text| Some(text.split_once('=')?.1));
+        destination.inputs.extend(
+            self.probe.iter().map(String::as_str).chain(values).map(PathBuf::from).filter(|path| path.is_file()),
+        );
+        let probes = ProbeRequests { probes: self.probe, options: self.set, limits: self.limits.settle() };
+        Ok(Settings { command: typed_command(), model, probes, destination })
     }
 }
 

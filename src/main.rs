@@ -42,8 +42,9 @@ fn main() -> ExitCode {
     let terminal = Terminal::new();
     let mut typed: Vec<_> = std::env::args_os().collect();
     // Scripts for colibri set its variables and pass no command.
-    if typed.len() == 1 && commands::ablate::is_asked_for() {
-        typed.push("ablate".into());
+    let is_own_flag = |word: &str| word.starts_with("--") && !["--help", "--version"].contains(&word);
+    if typed.get(1).is_none_or(|word| is_own_flag(&word.to_string_lossy())) && commands::ablate::is_asked_for() {
+        typed.insert(typed.len().min(1), "ablate".into());
     }
     let outcome = match Arguments::try_parse_from(typed).map(|arguments| arguments.command) {
         Ok(Command::Run(arguments)) => commands::run::run(arguments, &terminal),

@@ -2,8 +2,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use kengine_study::Reporter;
 use kengine_study::ablate::{self, Plan, Schema};
+use kengine_study::{Reporter, counted};
 
 use crate::arguments::{ModelArguments, input_source};
 use crate::terminal::Terminal;
@@ -74,7 +74,7 @@ pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
     if json {
         return terminal.print_json(&summary);
     }
-    terminal.note(&format!("Scored {} tokens of {} items.", summary.targets, summary.items));
+    terminal.note(&format!("Scored {} of {}.", counted(summary.targets, "token"), counted(summary.items, "item")));
     for (what, path) in [(summary.schema, summary.out), ("The route trace", summary.route_trace)] {
         path.inspect(|path| terminal.note(&format!("{what} is in {path}")));
     }

@@ -51,7 +51,8 @@ impl Arguments {
             None => input.map_or(InputSource::Example(EXAMPLE_PROMPT), input_source),
         };
         let sampling = Sampling { temperature, top_k, top_p, seed };
-        Ok(Plan { settings: job.settle()?, input: Input { source, chat }, max_tokens, ignore_eos, sampling })
+        let input = Input { source, chat };
+        Ok(Plan { settings: job.settle(&input)?, input, max_tokens, ignore_eos, sampling })
     }
 }
 

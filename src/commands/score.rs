@@ -15,8 +15,8 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { corpus, job }: Arguments, terminal: &Terminal) -> Result<()> {
-    let json = job.output.json;
-    let plan = Plan { settings: job.settle()?, input: corpus.input()?, by: corpus.by, seed: corpus.seed };
+    let (json, input) = (job.output.json, corpus.input()?);
+    let plan = Plan { settings: job.settle(&input)?, input, by: corpus.by, seed: corpus.seed };
     let summary = score::score(&plan, &terminal.reporter())?;
     if json {
         return terminal.print_json(&summary);
@@ -31,7 +31,7 @@ pub fn run(Arguments { corpus, job }: Arguments, terminal: &Terminal) -> Result<
 
 fn table(Summary { figures: all, labels, .. }: &Summary) -> String {
     type Column = (&'static str, bool, fn(&Figures) -> String);
-    let (has_choices, has_change) = (all.questions > 0, all.kl.is_some());
+    let (has_choices, has_change) = (all.questions.is_some(), all.kl.is_some());
     let every: [Column; 9] = [
         ("items", true, |of| of.items.to_string()),
         ("tokens", true, |of| of.tokens.to_string()),
@@ -62,7 +62,7 @@ pub fn comparison(of: &Figures, altered: &str) -> String {
         ["perplexity".into(), figure(of.untouched_perplexity), figure(of.perplexity)],
         ["tokens right".into(), percent(of.untouched_token_accuracy), percent(of.token_accuracy)],
     ];
-    if of.questions > 0 {
+    if of.questions.is_some() {
         rows.push(["choices right".into(), percent(of.untouched_choice_accuracy), percent(of.choice_accuracy)]);
     }
     let range = match of.delta_nll_low {

@@ -29,7 +29,7 @@ pub use input::{Input, InputSource};
 pub use jiff::civil::Date;
 pub use kengine_engine::{Kernel, Placement, Sampling};
 pub use kengine_host::Limits;
-pub use printable::printable;
+pub use printable::{counted, printable};
 pub use reporter::{Reporter, Unit};
 pub use settings::{Destination, ModelSettings, Settings};
 pub use table::Format;

@@ -1,6 +1,6 @@
-//! Text from users, models and probes, made safe for a terminal.
+//! Text for a terminal.
 
-/// Spells out control codes, line breaks included, and the marks that reorder text.
+/// For text from users, models and probes. Spells out control codes, line breaks included, and the marks that reorder text.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for letter in text.chars() {
@@ -11,4 +11,9 @@ pub fn printable(text: &str) -> String {
         }
     }
     safe
+}
+
+/// Such as "1 item" or "2 items".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -23,6 +23,8 @@ pub struct Destination {
     /// Whether earlier results there may be replaced.
     pub force: bool,
     pub format: Format,
+    /// Files that the job reads, which it must not replace.
+    pub inputs: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug)]

@@ -1,7 +1,7 @@
 //! The model under study, with its tokenizer and what the record says about it.
 
 use std::cell::OnceCell;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -28,8 +28,12 @@ pub(crate) struct ModelRecord {
 impl ModelRecord {
     /// A `--model` that gives the same revision.
     pub fn locator(&self) -> String {
-        let id = self.name.split_once('@').map_or(&*self.name, |(id, _)| id);
-        self.revision.as_ref().map_or(self.name.clone(), |revision| format!("{id}@{revision}"))
+        match &self.revision {
+            Some(revision) => format!("{}@{revision}", self.name.split_once('@').map_or(&*self.name, |(id, _)| id)),
+            // A folder that is gone must not be taken for a hub id.
+            None if Path::new(&self.name).is_dir() => self.name.clone(),
+            None => Path::new(".").join(&self.name).display().to_string(),
+        }
     }
 
     pub fn is_of(&self, Subject { identity, .. }: &Subject) -> bool {

@@ -106,6 +106,9 @@ fn colibris_variables_work_without_a_command() {
     let launch = |line: &str| scratch.kengine(line).env("SNAP", "tiny").env("ABLATE_SCORE", "manifest");
     launch("").env("ABLATE_OUT", "new/records").env("ROUTE_TRACE", "trace").succeeds();
     assert_eq!((scratch.text("new/records"), scratch.text("trace")), (scratch.text("records"), text("trace")));
+    scratch.write("records.part", "mine");
+    launch("--force --schema 2").env("ABLATE_OUT", "records").succeeds();
+    assert!(scratch.text("records").contains("coli-ablate/2") && scratch.text("records.part") == "mine");
     assert!(launch("ablate").env("ROUTE_TRACE", "").succeeds().stderr.contains("no records are written"));
     launch("ablate --model tiny --out flagged").env("SNAP", "absent").env("ABLATE_OUT", "records").succeeds();
     assert_eq!(launch("ablate --out /dev/stdout").succeeds().stdout, scratch.text("flagged"));

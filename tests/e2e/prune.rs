@@ -103,6 +103,77 @@ fn unobserved_experts_are_named() {
 }
 
 #[test]
+fn an_expert_that_only_prompts_chose_is_not_taken_for_idle() {
+    let (scratch, oracle) = corpus();
+    let ids = &oracle.0["items"][1]["input_ids"];
+    scratch.write_lines("in.jsonl", &[json!({"input_ids": ids, "kengine.prompt_length": 69})]);
+    sweep(&scratch, "--scope token");
+    let warnings = prune(&scratch, "--keep 4").succeeds().stderr;
+    assert!(
+        warnings.contains("12 of the kept") && warnings.contains("only prompts") && warnings.contains("mode is zero")
+    );
+    assert_eq!(scratch.json("small/pruning.json")["unobserved"], json!([]));
+    assert!(!prune(&scratch, "--keep 4 --by frequency").succeeds().stderr.contains("warning"));
+
+    let scored = scratch.job("score --input map/corpus.jsonl").summary();
+    assert_eq!(
+        json!([scored["tokens"], scored["nll"]]),
+        json!([1, scratch.json("map/run.json")["summary"]["untouched_nll"]])
+    );
+    scratch.write_lines("in.jsonl", &[json!({"input_ids": ids, "kengine.prompt_length": 70})]);
+    scratch.job("score --input in.jsonl").fails(&["a token on each side"]);
+}
+
+#[test]
+fn a_confirmation_can_only_protect_an_expert() {
+    let (scratch, oracle) = corpus();
+    sweep(&scratch, "--mode mask --scope token --confirm 21");
+    let worth = |layer: usize, expert: usize| {
+        let total =
+            |scope: &str| list(&oracle.0[scope][format!("{layer}:{expert}")]).iter().map(|sums| number(&sums[0])).sum();
+        f64::max(total("mask token"), total("mask sequence"))
+    };
+    let is_outranked =
+        |&[layer, expert]: &[usize; 2]| (0..7).filter(|&other| worth(layer, other) > worth(layer, expert)).count() >= 4;
+    let expected: Vec<_> = (0..21).map(|at| [at / 7, at % 7]).filter(is_outranked).collect();
+    assert_eq!(prune(&scratch, "--keep 4 --by delta-nll").summary()["removed"], json!(expected));
+}
+
+#[test]
+fn a_model_that_was_edited_since_the_sweep_is_refused() {
+    let (scratch, _) = corpus();
+    sweep(&scratch, "--proxies-only");
+    scratch.edit_json("map/run.json", |record| record["summary"]["untouched_nll"] = json!(1.5));
+    prune(&scratch, "--keep 4 --by reap").fails(&["not the model that was swept", "was 1.5"]);
+    assert!(!scratch.path("small/config.json").exists());
+    let mut weights = scratch.bytes("tiny/model.safetensors");
+    let middle = weights.len() / 2;
+    weights[middle] ^= 1;
+    scratch.write("tiny/model.safetensors", weights);
+    prune(&scratch, "--keep 4 --by reap").fails(&["its weights differ"]);
+}
+
+#[test]
+fn force_never_destroys_what_the_job_reads() {
+    let (scratch, _) = corpus();
+    sweep(&scratch, "--proxies-only");
+    prune(&scratch, "--keep 4 --by reap").succeeds();
+    let corpus = scratch.text("in.jsonl");
+    for (line, file) in [
+        ("score --model small --input in.jsonl --out small", "small/config.json"),
+        ("sweep --model tiny --input corpus.jsonl --out .", "corpus.jsonl"),
+        ("run --model tiny --input ./items.jsonl --format jsonl --out .", "items.jsonl"),
+    ] {
+        if file.ends_with("jsonl") {
+            scratch.write(file, &corpus);
+        }
+        let before = scratch.bytes(file);
+        scratch.kengine(&format!("{line} --force")).fails(&["would destroy", file]);
+        assert_eq!(scratch.bytes(file), before);
+    }
+}
+
+#[test]
 fn what_cannot_be_pruned_is_refused() {
     let (scratch, _) = corpus();
     scratch.add_model("tiny-f32");
@@ -129,7 +200,7 @@ fn what_cannot_be_pruned_is_refused() {
             .kengine(&format!("prune map --keep 4 --by reap --force --out {folder}"))
             .fails(&["is the folder of the"]);
     }
-    scratch.kengine("prune map --keep 4 --by reap --out tiny-f32").fails(&["holds earlier results"]);
+    scratch.kengine("prune map --keep 4 --by reap --out tiny-f32").fails(&["no earlier run wrote it", "--force"]);
     scratch.job("score --input in.jsonl").succeeds();
     scratch.kengine("prune out --keep 4 --out small").fails(&["holds no sweep"]);
 

@@ -67,7 +67,11 @@ fn another_sweep_never_takes_over_its_sums() {
     for flags in ["--mode mask", "--seed 1", "--layers 1"] {
         other(flags).fails(&["an unfinished sweep of another", "--force"]);
     }
-    scratch.write("in.jsonl", scratch.text("in.jsonl").replacen("[0,", "[1,", 1));
+    scratch.write("other.jsonl", scratch.text("in.jsonl").replacen("[0,", "[1,", 1));
+    let line = format!("{SWEEP} --out runs/cut").replace("in.jsonl", "other.jsonl");
+    scratch.kengine(&line).fails(&["an unfinished sweep of another"]);
+    // An edit that the fingerprint's sample missed would show only in the file's time.
+    scratch.write("tiny/model.safetensors", scratch.bytes("tiny/model.safetensors"));
     other("").fails(&["an unfinished sweep of another"]);
     assert_eq!(other("--force").summary()["resumed"], false);
     scratch.kengine(&format!("{SWEEP} --out whole")).succeeds();

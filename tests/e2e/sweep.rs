@@ -162,6 +162,19 @@ fn sampling_is_unbiased_and_widens_the_interval() {
 }
 
 #[test]
+fn each_label_scales_up_its_own_part_of_a_sample() {
+    let (scratch, _) = corpus();
+    scratch.job(&format!("{SWEEP} --scope token --samples 3 --by domain")).succeeds();
+    let by_item = scratch.table("cell_items");
+    for (row, (_, items)) in scratch.table("cells_by_label").iter().zip(DOMAINS.iter().cycle()) {
+        let own = by_item.iter().filter(|item| cell(item) == cell(row) && items.contains(&index(&item["item"])));
+        let flips =
+            own.map(|item| number(&item["flips"])).sum::<f64>() * (number(&row["changed"]) / number(&row["rerun"]));
+        assert_eq!(row["flips"].as_f64(), (row["rerun"] != 0).then_some(flips));
+    }
+}
+
+#[test]
 fn the_strongest_cells_are_confirmed_at_sequence_scope() {
     let (scratch, oracle) = corpus();
     let summary = scratch.job(&format!("{SWEEP} --scope token --confirm 4")).summary();
@@ -187,10 +200,11 @@ fn random_sets_match_the_given_one_in_size_and_layers() {
     let together = &scratch.job(&format!("{SWEEP} --together 2:1,0:3,0:4")).summary()["together"];
     let sets = scratch.table("sets");
     let names: std::collections::BTreeSet<&str> = sets.iter().map(|set| set["cells"].as_str().unwrap()).collect();
-    assert!(sets.len() == 21 && names.len() > 15 && sets[0]["cells"] == "0:3,0:4,2:1");
+    assert!(sets.len() == 21 && names.len() == 21 && sets[0]["cells"] == "0:3,0:4,2:1");
     assert!(names.iter().all(|cells| cells.split(',').map(|cell| &cell[..1]).eq(["0", "0", "2"])));
     let as_strong = sets.iter().filter(|set| number(&set["kl"]) >= number(&sets[0]["kl"])).count();
     assert_eq!(together["p_value"], as_strong as f64 / 21.0);
+    assert_eq!(scratch.job(&format!("{SWEEP} --together 0:6")).summary()["together"]["random_sets"], 6);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod prune;
 mod shards;
 
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -30,6 +31,8 @@ pub struct Identity {
     /// Over the tensors' names, types and shapes, and a sample of their values.
     pub weights_fingerprint: String,
     pub weights_bytes: usize,
+    /// When each weight file was last written, which shows an edit that the sample misses.
+    pub modified: Vec<Option<SystemTime>>,
 }
 
 /// A folder whose config we implement and whose tensors match it. Only headers have been read.
@@ -50,6 +53,7 @@ impl Checkpoint {
             config_sha256: hex(&Sha256::digest(std::fs::read(folder.join(CONFIG_FILE))?)),
             weights_fingerprint: hex(&shards.fingerprint().finalize()),
             weights_bytes: shards.bytes(),
+            modified: shards.modified,
         };
         let end_tokens = end_tokens(folder, &config)?;
         Ok(Self { folder: folder.to_owned(), identity, end_tokens, architecture, tensors })

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Component, Path};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use memmap2::Mmap;
@@ -20,9 +21,10 @@ pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-/// The fingerprint reads this many bytes from each of at most this many tensors.
+/// The fingerprint reads pieces of this size: the first of some tensors, and others spread evenly over all.
 const SAMPLE_BYTES: usize = 1024;
 const SAMPLED_TENSORS: usize = 512;
+const SPREAD_SAMPLES: usize = 2048;
 
 pub(super) struct Stored {
     pub file: String,
@@ -40,6 +42,8 @@ impl Stored {
 
 pub(super) struct Shards {
     pub tensors: BTreeMap<String, Stored>,
+    /// When each file was last written.
+    pub modified: Vec<Option<SystemTime>>,
 }
 
 /// The files that an index names.
@@ -64,6 +68,8 @@ impl Shards {
             bail!("{} holds neither {SINGLE_FILE} nor {INDEX_FILE}", folder.display());
         };
         let mut tensors = BTreeMap::<String, Stored>::new();
+        let modified =
+            files.iter().map(|file| folder.join(file).metadata().and_then(|found| found.modified()).ok()).collect();
         for file in files {
             let path = folder.join(&file);
             let mapping = map_file(&path)?;
@@ -82,7 +88,7 @@ impl Shards {
                 tensors.insert(name, stored);
             }
         }
-        Ok(Self { tensors })
+        Ok(Self { tensors, modified })
     }
 
     /// One tensor for each spec. A tensor that no spec asks for is an error too, since it means
@@ -129,12 +135,15 @@ impl Shards {
     pub fn fingerprint(&self) -> Sha256 {
         let mut hash = Sha256::new();
         let stride = self.tensors.len().div_ceil(SAMPLED_TENSORS);
+        let (spacing, mut passed) = ((self.bytes() / SPREAD_SAMPLES).max(SAMPLE_BYTES), 0usize);
         for (index, (name, stored)) in self.tensors.iter().enumerate() {
             hash.update(format!("{name} {:?} {:?}\n", stored.dtype, stored.shape));
-            if index.is_multiple_of(stride) {
-                let values = stored.values();
-                hash.update(&values[..values.len().min(SAMPLE_BYTES)]);
+            let values = stored.values();
+            let spread = (passed.next_multiple_of(spacing) - passed..values.len()).step_by(spacing);
+            for start in index.is_multiple_of(stride).then_some(0).into_iter().chain(spread) {
+                hash.update(&values[start..values.len().min(start + SAMPLE_BYTES)]);
             }
+            passed += values.len();
         }
         hash
     }

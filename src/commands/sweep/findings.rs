@@ -1,5 +1,6 @@
 //! A sweep's summary, for the terminal.
 
+use kengine_study::counted;
 use kengine_study::sweep::{Agreement, CellFigures, Impact, Scope, Summary, Together};
 
 use crate::terminal::columns;
@@ -9,9 +10,10 @@ pub fn describe(summary: &Summary) -> String {
     let Summary { items, tokens, untouched_nll, unobserved, cells, scope, .. } = *summary;
     let how =
         summary.mode.zip(scope).map_or("Proxies only".into(), |(mode, scope)| format!("Mode {mode} at {scope} scope"));
+    let (items, tokens) = (counted(items, "item"), counted(tokens, "scored token"));
     let measure = if scope.is_some() { "KL" } else { "REAP" };
     let sections = [
-        Some(format!("{how}: {items} items, {tokens} scored tokens, an untouched NLL of {}.", figure(untouched_nll))),
+        Some(format!("{how}: {items}, {tokens}, an untouched NLL of {}.", figure(untouched_nll))),
         summary.together.as_ref().map(together),
         map(&summary.map, measure),
         table(&format!("The strongest cells, by {measure}"), &summary.strongest),

@@ -86,12 +86,12 @@ impl Arguments {
             ScopeName::Sequence => Scope::Sequence,
             ScopeName::Token => Scope::Token,
         };
-        let seed = self.corpus.seed;
+        let (seed, input, model) = (self.corpus.seed, self.corpus.input()?, self.model.settle()?);
         Ok(Plan {
             command: typed_command(),
-            model: self.model.settle()?,
-            destination: self.output.settle(),
-            input: self.corpus.input()?,
+            destination: self.output.settle(&input, &model),
+            model,
+            input,
             by: self.corpus.by,
             design: Design {
                 mode,

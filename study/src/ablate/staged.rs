@@ -53,7 +53,9 @@ impl Staged {
         if !is_special(&self.path) {
             return replace(&self.path, draft);
         }
-        File::create(&self.path)
+        // The shell has already opened what /dev/stdout leads to, perhaps for appending.
+        let appends = self.path.starts_with("/dev");
+        (File::options().create(true).write(true).append(appends).truncate(!appends).open(&self.path))
             .and_then(|mut file| io::copy(&mut draft, &mut file))
             .map(drop)
             .with_context(|| failed(&self.path))

@@ -32,12 +32,26 @@ impl Destination {
         let Some(out) = self.out.as_deref().filter(|out| out.symlink_metadata().is_ok()) else { return Ok(()) };
         ensure!(out.is_dir(), "--out {} is not a folder", out.display());
         let earlier = earlier_entries(out);
+        for name in entries.iter().chain(&earlier) {
+            let doomed = out.canonicalize()?.join(name);
+            if let Some(input) =
+                self.inputs.iter().find(|input| input.canonicalize().is_ok_and(|path| path.starts_with(&doomed)))
+            {
+                bail!(
+                    "writing to {} would destroy {}, which this job reads: choose another --out",
+                    out.display(),
+                    input.display()
+                );
+            }
+        }
         for name in entries.iter().map(String::as_str).chain([RECORD_FILE]) {
             let Ok(found) = out.join(name).symlink_metadata() else { continue };
-            ensure!(self.force, "{} holds earlier results ({name}): add --force to replace them", out.display());
-            if found.is_dir() && !earlier.iter().any(|entry| entry == name) {
+            if earlier.iter().any(|entry| entry == name) || (name == RECORD_FILE && !earlier.is_empty()) {
+                ensure!(self.force, "{} holds earlier results ({name}): add --force to replace them", out.display());
+            } else if found.is_dir() || !self.force {
+                let advice = if found.is_dir() { "move it" } else { "add --force to replace it" };
                 bail!(
-                    "{} is in the way, and no earlier run wrote it: move it, or choose another --out",
+                    "{} is in the way, and no earlier run wrote it: {advice}, or choose another --out",
                     out.join(name).display()
                 );
             }
@@ -72,7 +86,7 @@ impl RunFolder {
     ) -> Result<(Self, bool)> {
         let facts = [facts, &[json!({"fingerprint": fingerprint})]].concat();
         if let Some(out) = destination.unfinished(fingerprint) {
-            let destination = Destination { out: Some(out), force: true, ..*destination };
+            let destination = Destination { out: Some(out), force: true, ..destination.clone() };
             return Ok((Self::open(&destination, job, entries, &facts, &[RECORD_FILE, PROGRESS])?, true));
         }
         if let Some(out) = destination.out.as_deref().filter(|_| destination.may_resume() && !destination.force) {
@@ -162,12 +176,13 @@ impl RunFolder {
 
 /// Readers see the old contents or the new, never a part.
 pub(crate) fn replace(path: &Path, mut contents: impl Read) -> Result<()> {
-    let draft = path.with_added_extension("part");
     let mut write = || {
-        let mut file = File::create(&draft)?;
-        std::io::copy(&mut contents, &mut file)?;
-        file.sync_all()?;
-        fs::rename(&draft, path)
+        // With a file's usual permissions, which a temporary one would lack.
+        let folder = path.with_file_name("");
+        let mut draft = tempfile::Builder::new().prefix(".kengine-").make_in(folder, |path| File::create_new(path))?;
+        std::io::copy(&mut contents, draft.as_file_mut())?;
+        draft.as_file().sync_all()?;
+        draft.persist(path).map(drop).map_err(|failure| failure.error)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

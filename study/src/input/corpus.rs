@@ -13,6 +13,7 @@ pub(crate) struct Sequence {
     #[serde(rename = "input_ids")]
     pub tokens: Vec<u32>,
     /// The tokens from here on are scored or generated.
+    #[serde(rename = "kengine.prompt_length")]
     pub prompt_length: usize,
 }
 

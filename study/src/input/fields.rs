@@ -8,6 +8,8 @@ use serde_json::{Map, Value as Json};
 
 /// Past this, a JSON number that is no 64-bit integer has lost digits.
 const EXACT_FLOATS: f64 = (1u64 << 53) as f64;
+/// Splits `input_ids` into a prompt and its continuation.
+const PROMPT_LENGTH: &str = "kengine.prompt_length";
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Content {
@@ -16,7 +18,10 @@ pub(super) enum Content {
         text: String,
         is_prompt: bool,
     },
-    Tokens(Vec<u64>),
+    Tokens {
+        ids: Vec<u64>,
+        prompt_length: Option<usize>,
+    },
     /// A `continuation` is one ending with no answer.
     Endings {
         prompt: String,
@@ -93,7 +98,13 @@ fn take_content(fields: &mut Map<String, Json>) -> Result<Content> {
         "input_ids" => {
             let id =
                 |id: &Json| whole_number(id).with_context(|| format!("input_ids holds {id}, which is no token id"));
-            Content::Tokens(list(value, name)?.iter().map(id).collect::<Result<_>>()?)
+            let ids: Vec<u64> = list(value, name)?.iter().map(id).collect::<Result<_>>()?;
+            let within = |length: Json| {
+                let fitting = whole_number(&length).filter(|length| (1..ids.len() as u64).contains(length));
+                fitting.with_context(|| format!("{PROMPT_LENGTH} is {length}, but must leave a token on each side"))
+            };
+            let prompt_length = fields.shift_remove(PROMPT_LENGTH).map(within).transpose()?;
+            Content::Tokens { ids, prompt_length: prompt_length.map(|length| length as usize) }
         }
         _ => Content::Messages(list(value, name)?.into_iter().map(check_message).collect::<Result<_>>()?),
     })

@@ -50,7 +50,9 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn prompt(&self, content: Content, notes: &mut BTreeSet<String>) -> Result<Vec<u32>> {
         let text = match content {
-            Content::Tokens(ids) => return self.given_tokens(&ids),
+            Content::Tokens { ids, prompt_length } => {
+                return self.given_tokens(&ids[..prompt_length.unwrap_or(ids.len())]);
+            }
             Content::Messages(mut messages) => {
                 if messages.pop_if(|last| last["role"] == "assistant").is_some() {
                     notes.insert("a final assistant message is left out, because the model writes that turn".into());
@@ -71,7 +73,10 @@ impl Reader<'_> {
 
     fn scored(&self, content: Content) -> Result<(Vec<Sequence>, Option<usize>)> {
         let tokens = match content {
-            Content::Tokens(ids) => self.given_tokens(&ids)?,
+            Content::Tokens { ids, prompt_length: None } => self.given_tokens(&ids)?,
+            Content::Tokens { ids, prompt_length: Some(prompt_length) } => {
+                return Ok((vec![Sequence { tokens: self.given_tokens(&ids)?, prompt_length }], None));
+            }
             Content::Text { is_prompt: true, .. } => {
                 bail!("a prompt alone has nothing to score: add a continuation or choices, or call the field text")
             }

@@ -30,8 +30,19 @@ pub enum Choice {
     Remove(String),
 }
 
-/// By layer and expert. Of a cell that was confirmed, the row at sequence scope.
+/// By layer and expert.
 pub(super) type Evidence = BTreeMap<(usize, usize), CellFigures>;
+
+/// The two scopes have different scales, so a confirmation may raise a cell's figures but never lower them.
+pub(super) fn evidence(rows: &[CellFigures]) -> Evidence {
+    let mut evidence = Evidence::new();
+    for row in rows {
+        let known = &mut evidence.entry((row.cell.layer, row.cell.expert)).or_insert(*row).impact;
+        let larger = |a: Option<f64>, b: Option<f64>| a.into_iter().chain(b).reduce(f64::max);
+        (known.kl, known.delta_nll) = (larger(known.kl, row.impact.kl), larger(known.delta_nll, row.impact.delta_nll));
+    }
+    evidence
+}
 
 impl Choice {
     /// Ascending, and as many in every layer.
@@ -55,7 +66,12 @@ impl Choice {
 }
 
 impl Ranking {
-    /// An unobserved expert comes last, and of two equals the one with the lower id comes first.
+    pub(super) fn is_causal(self) -> bool {
+        matches!(self, Self::Kl | Self::DeltaNll)
+    }
+
+    /// An expert that is used but was not measured comes first, and one that no token chose comes last.
+    /// Of two equals the lower id comes first.
     fn best_first(self, layer: usize, evidence: &Evidence, experts: usize, seed: u64) -> Result<Vec<Cell>> {
         let worth = |expert: usize| {
             if self == Self::Random {
@@ -66,14 +82,17 @@ impl Ranking {
                     "the sweep has no figures for the cell {layer}:{expert}: ranking needs every expert of every layer"
                 )
             })?;
-            let is_causal = matches!(self, Self::Kl | Self::DeltaNll);
-            ensure!(!is_causal || row.scope.is_some(), "the sweep has only proxies: use --by reap or --by frequency");
-            Ok(match self {
+            ensure!(
+                !self.is_causal() || row.scope.is_some(),
+                "the sweep has only proxies: use --by reap or --by frequency"
+            );
+            let figure = match self {
                 Self::Kl => row.impact.kl,
                 Self::DeltaNll => row.impact.delta_nll,
                 Self::Reap => row.proxies.reap,
                 _ => Some(row.proxies.frequency),
-            })
+            };
+            Ok(figure.or((row.proxies.routed > 0).then_some(f64::INFINITY)))
         };
         let worths: Vec<f64> =
             (0..experts).map(|expert| Ok(worth(expert)?.unwrap_or(f64::NEG_INFINITY))).collect::<Result<_>>()?;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use kengine_engine::{Checkpoint, Pruned};
 use kengine_host::{Discard, Limits, Probe, ProbeSet, Runtime};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
 pub use choice::{Choice, Ranking};
 
@@ -27,6 +27,8 @@ const PRUNING_FILE: &str = "pruning.json";
 const FORMAT_VERSION: u32 = 1;
 /// A warning names this many cells.
 const NAMED: usize = 20;
+/// Room for another version's rounding.
+const NLL_TOLERANCE: f64 = 1e-5;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -66,7 +68,7 @@ pub fn prune(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
     let mut subject = open_model(plan, &sweep, reporter)?;
     let info = subject.info().clone();
     let fed = sweep.check_corpus(&info)?;
-    let evidence: Evidence = sweep.cells.iter().map(|row| ((row.cell.layer, row.cell.expert), *row)).collect();
+    let evidence = choice::evidence(&sweep.cells);
     let removed = plan.choice.removed(&evidence, &info, plan.seed)?;
     let is_kept = |layer, expert| removed.binary_search(&Cell { layer, expert, replacement: None }).is_err();
     let kept_in = |&layer: &usize| (layer, (0..info.experts).filter(|&expert| is_kept(layer, expert)).collect());
@@ -82,17 +84,17 @@ pub fn prune(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
     mask.set("mode", &Mode::Mask.to_string())?;
     mask.set("cells", &spell(&removed, usize::MAX))?;
     let mask = [mask];
-    let destination = Destination { out: Some(plan.out.clone()), force: plan.force, format: Format::Parquet };
+    let destination =
+        Destination { out: Some(plan.out.clone()), force: plan.force, format: Format::Parquet, inputs: Vec::new() };
     let entries = [pruned.file_names(), vec![PRUNING_FILE.into()]].concat();
     let facts = [json!({"command": plan.command}), subject.record(), json!({"probes": probes::record(&mask)?})];
 
     RunFolder::create(&destination, "prune", &entries, &facts)?.conclude(|folder| {
-        let is_unobserved = |cell: &Cell| evidence.get(&(cell.layer, cell.expert)).is_some_and(|row| row.unobserved);
-        let unobserved: Vec<Cell> = removed.iter().copied().filter(is_unobserved).collect();
-        warn(&unobserved, evidence.values().filter(|row| row.unobserved).count(), reporter);
+        let unobserved = warn(&plan.choice, &removed, &evidence, reporter);
         reporter.task_begins("Measuring the removed experts together", Unit::Work, 0, fed);
         let joint = Figures::of(&measure(&mut subject, &mask, &sweep, folder, reporter)?, plan.seed);
         reporter.task_ends();
+        check_same_model(&sweep.record, &facts[1], &joint)?;
 
         let pairs = |cells: &[Cell]| cells.iter().map(|cell| [cell.layer, cell.expert]).collect();
         let summary = Summary {
@@ -110,6 +112,8 @@ pub fn prune(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
             "format_version": FORMAT_VERSION,
             "model": facts[1]["model"],
             "by": summary.by,
+            "seed": plan.seed,
+            "sweep": sweep.record["sweep"],
             "removed": summary.removed,
             "kept": kept,
             "unobserved": summary.unobserved,
@@ -159,17 +163,38 @@ fn measure(
     hooks.finish().map(|()| tallies)
 }
 
-fn warn(removed: &[Cell], in_all: usize, reporter: &dyn Reporter) {
-    if !removed.is_empty() {
-        reporter.note(&format!(
-            "warning: {} of the removed experts are unobserved ({}). No token of the corpus reached them, \
-             so what they do on other text is unknown",
-            removed.len(),
-            spell(removed, NAMED)
-        ));
+/// The fingerprint only samples the weights, but the untouched NLL depends on all that the corpus uses.
+fn check_same_model(sweep: &Json, ours: &Json, joint: &Figures) -> Result<()> {
+    let is_exact = [sweep, ours].iter().all(|record| record["device"] == "cpu" && record["precision"] == "f32");
+    if let Some((then, now)) = sweep["summary"]["untouched_nll"].as_f64().zip(joint.untouched_nll).filter(|_| is_exact)
+    {
+        ensure!(
+            (then - now).abs() <= NLL_TOLERANCE,
+            "this is not the model that was swept: its NLL on the corpus is {now}, and was {then}"
+        );
     }
-    if in_all > removed.len() {
-        reporter
-            .note(&format!("warning: {} of the kept experts are unobserved, and so unranked", in_all - removed.len()));
+    Ok(())
+}
+
+/// Returns the removed cells that no token chose, or whose effect a causal ranking lacked.
+fn warn(choice: &Choice, removed: &[Cell], evidence: &Evidence, reporter: &dyn Reporter) -> Vec<Cell> {
+    let is_causal = matches!(choice, Choice::Keep { by, .. } if by.is_causal());
+    if let Some(mode) = evidence.values().find_map(|row| row.mode).filter(|&mode| is_causal && mode != Mode::Mask) {
+        reporter.note(&format!("warning: the sweep's mode is {mode}, but pruning acts as --mode mask does"));
     }
+    let unobserved = evidence.values().filter(|row| row.proxies.routed == 0 || (is_causal && row.unobserved));
+    let unobserved = unobserved.map(|row| (Cell { replacement: None, ..row.cell }, row.proxies.routed > 0));
+    let (gone, kept): (Vec<_>, Vec<_>) = unobserved.partition(|(cell, _)| removed.binary_search(cell).is_ok());
+    for (fate, cells) in [("removed", &gone), ("kept", &kept)] {
+        for (is_used, reason) in
+            [(false, "no token chose them"), (true, "only prompts chose them, which token scope cannot measure")]
+        {
+            let cells: Vec<Cell> = cells.iter().filter(|cell| cell.1 == is_used).map(|cell| cell.0).collect();
+            if !cells.is_empty() {
+                let (count, named) = (cells.len(), spell(&cells, NAMED));
+                reporter.note(&format!("warning: {count} of the {fate} experts are unobserved, so their effect is unknown: {reason} ({named})"));
+            }
+        }
+    }
+    gone.into_iter().map(|(cell, _)| cell).collect()
 }

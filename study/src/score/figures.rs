@@ -49,8 +49,8 @@ pub struct Figures {
     pub nll: f64,
     pub perplexity: f64,
     pub token_accuracy: f64,
-    /// The multiple-choice items.
-    pub questions: usize,
+    /// The multiple-choice items, if any were judged.
+    pub questions: Option<usize>,
     pub choice_accuracy: Option<f64>,
     pub choice_accuracy_per_token: Option<f64>,
     pub untouched_nll: Option<f64>,
@@ -112,7 +112,7 @@ impl Figures {
             nll,
             perplexity: nll.exp(),
             token_accuracy: mean(&probed, |sums| sums.correct.into()),
-            questions,
+            questions: (questions > 0).then_some(questions),
             choice_accuracy: accuracy(&probed, 0),
             choice_accuracy_per_token: accuracy(&probed, 1),
             untouched_nll,

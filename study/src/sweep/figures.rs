@@ -22,10 +22,10 @@ pub struct Impact {
     pub flips: Option<f64>,
 }
 
-/// What each sum is multiplied by. Every changed token had the same chance of being sampled.
-pub(super) fn sampling_weight(effects: &[Effect], scope: Scope) -> f64 {
-    let (changed, rerun) =
-        effects.iter().fold((0.0, 0.0), |sums, effect| (sums.0 + effect.changed, sums.1 + effect.rerun));
+/// What the sums of these items are multiplied by. Each of their changed tokens had the same chance of being sampled.
+pub(super) fn sampling_weight<'a>(effects: impl IntoIterator<Item = &'a Effect>, scope: Scope) -> f64 {
+    let add = |sums: (f64, f64), effect: &Effect| (sums.0 + effect.changed, sums.1 + effect.rerun);
+    let (changed, rerun) = effects.into_iter().fold((0.0, 0.0), add);
     if scope == Scope::Token && rerun > 0.0 { changed / rerun } else { 1.0 }
 }
 
@@ -40,7 +40,8 @@ impl Impact {
     ) -> Vec<Self> {
         let counts: Vec<f64> = items.iter().map(|&item| sizes[item].scored as f64).collect();
         let tokens: f64 = counts.iter().sum();
-        let weights: Vec<f64> = targets.iter().map(|effects| sampling_weight(effects, scope)).collect();
+        let weights: Vec<f64> =
+            targets.iter().map(|effects| sampling_weight(items.iter().map(|&item| &effects[item]), scope)).collect();
         let deltas = |(effects, weight): (&Vec<Effect>, &f64)| {
             items.iter().map(|&item| effects[item].delta_nll * weight).collect()
         };

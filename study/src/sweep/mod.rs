@@ -15,7 +15,7 @@ mod sums;
 mod tables;
 
 use anyhow::Result;
-use kengine_engine::hex;
+use kengine_engine::{Identity, hex};
 use kengine_host::{Limits, Probe, Runtime};
 use serde_json::{Value as Json, json};
 use sha2::{Digest, Sha256};
@@ -32,7 +32,7 @@ use crate::input::{Corpus, Group, Purpose};
 use crate::measure::Untouched;
 use crate::passes::{ITEMS, write_items};
 use crate::subject::Subject;
-use crate::{Cell, Reporter, ablation, probes};
+use crate::{Cell, Reporter, ablation, counted, probes};
 use plan::Target;
 use round::{Round, Size};
 use runner::Runner;
@@ -41,6 +41,7 @@ use tables::Results;
 
 /// Cells in the summary.
 const STRONGEST: usize = 10;
+const FEW_SAMPLES: usize = 30;
 
 struct Sweep<'a> {
     design: &'a Design,
@@ -81,7 +82,7 @@ pub fn sweep(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
             "corpus_sha256": stored::write_corpus(&mut corpus, &mut std::io::sink())?,
         }),
     ];
-    let fingerprint = fingerprint(&facts);
+    let fingerprint = fingerprint(&facts, &subject.identity);
     let (folder, resumed) = RunFolder::resume_or_create(destination, "sweep", &entries, &facts, &fingerprint)?;
     if resumed {
         reporter.note(&format!("Resuming the unfinished sweep in {}", folder.path().display()));
@@ -115,8 +116,8 @@ fn load_probes(design: &Design, cells: &[Cell]) -> Result<[Probe; 2]> {
 }
 
 /// Of all that the ledgers' sums depend on. Threads, batches and the kernel change no bit, and may differ.
-fn fingerprint([_, subject, own]: &[Json; 3]) -> String {
-    let model = ["config_sha256", "weights_fingerprint"].map(|field| &subject["model"][field]);
+fn fingerprint([_, subject, own]: &[Json; 3], identity: &Identity) -> String {
+    let model = format!("{identity:?}");
     let decisive = json!([env!("CARGO_PKG_VERSION"), model, subject["precision"], subject["device"], own]);
     hex(&Sha256::digest(decisive.to_string())[..16])
 }
@@ -136,17 +137,18 @@ impl Sweep<'_> {
             samples: design.samples,
             effects: &ledgers.effects,
         };
-        let announce = |what: String, round: &Round, subject: &Subject| {
-            let runs = 1.0 + f64::from(round.samples.is_some()) + round.costs(size, subject).iter().sum::<f64>();
-            let corpus = format!("{} items of {} tokens in all", sizes.len(), size.fed);
-            reporter.note(&format!("{what} on {corpus}: an estimated cost of {runs:.1} plain runs over them."));
+        let confirming = Round {
+            title: "Confirming",
+            scope: Scope::Sequence,
+            samples: None,
+            effects: &ledgers.confirmations,
+            ..main
         };
-        let what = match design {
-            Design { proxies_only: true, .. } => format!("The proxies of {} cells", cells.len()),
-            Design { together: Some(_), .. } => format!("{} sets at {} scope", targets.len(), design.scope),
-            _ => format!("{} cells at {} scope", cells.len(), design.scope),
-        };
-        announce(what, &main, &subject);
+        let share = design.confirm.min(targets.len()) as f64 / targets.len().max(1) as f64;
+        // Which cells will be the strongest is not known yet.
+        let later = if share > 0.0 { 1.0 + share * confirming.costs(size, &subject).iter().sum::<f64>() } else { 0.0 };
+        let runs = 1.0 + f64::from(design.samples.is_some()) + main.costs(size, &subject).iter().sum::<f64>() + later;
+        announce(design, cells.len().max(targets.len()), sizes, runs, reporter);
         let untouched = Untouched::new(folder.path())?;
         let mut runner = Runner {
             subject: &mut subject,
@@ -158,19 +160,12 @@ impl Sweep<'_> {
             untouched,
             reporter,
         };
-        runner.run(&main, &mut corpus)?;
+        runner.run(&main, later, &mut corpus)?;
 
         let strongest = strongest_targets(&main, design.confirm)?;
-        let again = Round {
-            title: "Confirming",
-            targets: &strongest,
-            scope: Scope::Sequence,
-            samples: None,
-            effects: &ledgers.confirmations,
-        };
+        let again = Round { targets: &strongest, ..confirming };
         if !strongest.is_empty() {
-            announce(format!("The {} strongest at sequence scope", strongest.len()), &again, runner.subject);
-            runner.run(&again, &mut corpus)?;
+            runner.run(&again, 0.0, &mut corpus)?;
         }
 
         let results = Results { folder, design, ledgers, sizes, groups: &groups };
@@ -201,6 +196,19 @@ impl Sweep<'_> {
             together,
             map,
         })
+    }
+}
+
+fn announce(design: &Design, targets: usize, sizes: &[Size], runs: f64, reporter: &dyn Reporter) {
+    let what = match design {
+        Design { proxies_only: true, .. } => format!("The proxies of {}", counted(targets, "cell")),
+        Design { together: Some(_), scope, .. } => format!("{} at {scope} scope", counted(targets, "set")),
+        Design { scope, .. } => format!("{} at {scope} scope", counted(targets, "cell")),
+    };
+    let corpus = format!("{} in {}", counted(Size::total(sizes).fed, "token"), counted(sizes.len(), "item"));
+    reporter.note(&format!("{what}, on {corpus}: an estimated cost of {runs:.1} plain runs over the corpus."));
+    if design.samples.is_some_and(|samples| samples < FEW_SAMPLES) {
+        reporter.note(&format!("warning: under {FEW_SAMPLES} samples, the intervals are too narrow"));
     }
 }
 

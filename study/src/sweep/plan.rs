@@ -11,6 +11,9 @@ use crate::ablation::{check_expert, check_layer, check_together};
 use crate::statistics::{Draws, Use};
 use crate::{Cell, Destination, Input, Mode, ModelSettings};
 
+/// Then the search gives up, since there may be fewer different sets than were asked for.
+const DRAWS_FOR_A_SET: usize = 50;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Scope {
@@ -111,7 +114,7 @@ impl Design {
         Ok(layers.into_iter().flat_map(in_layer).collect())
     }
 
-    /// A random set has as many experts in each layer as the user's, and may share some with it.
+    /// A random set has as many experts in each layer as the user's, and may share some with it. No two are equal.
     fn sets(&self, cells: &str, info: &ModelInfo) -> Result<Vec<Vec<Cell>>> {
         let given: Vec<Cell> = cells.split(',').map(|cell| Cell::parse(cell, info)).collect::<Result<_>>()?;
         let as_ablated: Vec<Cell> = given.iter().map(|&cell| self.with_replacement(cell, info)).collect();
@@ -126,7 +129,11 @@ impl Design {
             };
             counts.iter().flat_map(in_layer).collect()
         };
-        Ok([given].into_iter().chain((1..=self.random_sets).map(random)).collect())
+        let mut seen = BTreeSet::from([given.iter().copied().collect::<BTreeSet<Cell>>()]);
+        let is_new = |set: &Vec<Cell>| seen.insert(set.iter().copied().collect());
+        let others: Vec<_> =
+            (1..=DRAWS_FOR_A_SET * self.random_sets).map(random).filter(is_new).take(self.random_sets).collect();
+        Ok([vec![given], others].concat())
     }
 
     fn with_replacement(&self, cell: Cell, info: &ModelInfo) -> Cell {

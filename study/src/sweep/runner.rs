@@ -51,7 +51,8 @@ impl Due {
 }
 
 impl Runner<'_> {
-    pub fn run(&mut self, round: &Round, corpus: &mut Corpus) -> Result<()> {
+    /// `later` is the cost of the rounds after this one, in plain runs.
+    pub fn run(&mut self, round: &Round, later: f64, corpus: &mut Corpus) -> Result<()> {
         let (size, groups) = (Size::total(self.sizes), round.groups(self.sizes, self.subject));
         let (costs, sizes) = (round.costs(size, self.subject), self.sizes);
         let plain_run = |items: &Range<usize>| Size::total(&sizes[items.clone()]).fed as f64 * STEPS;
@@ -76,7 +77,8 @@ impl Runner<'_> {
                 done += plain_run(group);
                 reporter.task_reaches(done as u64);
                 if !std::mem::replace(&mut is_timed, true) {
-                    self.forecast(start.elapsed().mul_f64((total - done).max(0.0) / plain_run(group)));
+                    let left = (total - done).max(0.0) + later * plain_run(&(0..sizes.len()));
+                    self.forecast(start.elapsed().mul_f64(left / plain_run(group)));
                 }
                 self.ablate(round, baseline, &due, sampler.as_ref(), |target| {
                     done += costs[target] * plain_run(group);

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use kengine_engine::{ModelInfo, hex};
 use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
 use sha2::{Digest, Sha256};
 
 use super::CellFigures;
@@ -50,6 +51,8 @@ pub(super) fn write(folder: &RunFolder, corpus: &mut Corpus, cells: &[CellFigure
 /// A finished sweep.
 pub(crate) struct Stored {
     pub model: ModelRecord,
+    /// Its `run.json`.
+    pub record: Json,
     /// A confirmed cell has a second row, after all the first ones.
     pub cells: Vec<CellFigures>,
     pub corpus_sha256: String,
@@ -70,7 +73,7 @@ impl Stored {
         };
         let Contents { corpus_sha256, cells, .. } =
             read().with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(Self { model, cells, corpus_sha256, corpus: folder.join(CORPUS_FILE) })
+        Ok(Self { model, record, cells, corpus_sha256, corpus: folder.join(CORPUS_FILE) })
     }
 
     pub fn sequences(&self) -> Result<impl Iterator<Item = Result<Sequence>>> {
