@@ -13,6 +13,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools/bench"
+BINARY = ROOT / "target/release/kengine"
 THREADS = len(os.sched_getaffinity(0))
 
 
@@ -23,6 +24,11 @@ class Outcome:
     seconds: float
     # The most anonymous memory seen, which leaves out mapped files.
     peak_mb: float
+    # The files of the run folder that were asked for.
+    outputs: dict[str, bytes]
+
+    def rows(self, name: str) -> list[Any]:
+        return [json.loads(line) for line in self.outputs[name].splitlines()]
 
 
 def tokens(count: int, start: int = 0) -> list[int]:
@@ -36,14 +42,14 @@ def anonymous_mb(pid: int) -> float:
     return int(found[1]) * 1024 / 1e6 if found else 0.0
 
 
-def kengine(arguments: str, items: list[list[int]]) -> Outcome:
+def kengine(arguments: str, items: list[list[int]], binary: Path = BINARY, outputs: tuple[str, ...] = ()) -> Outcome:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "in.jsonl").write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in items))
         flags = f"{arguments} --input in.jsonl --out out --threads {THREADS}".split()
         start, peak = time.perf_counter(), 0.0
         process = subprocess.Popen(
-            [str(ROOT / "target/release/kengine"), *flags], cwd=folder, stdout=subprocess.DEVNULL
+            [binary.resolve(), *flags], cwd=folder, stdout=subprocess.DEVNULL
         )
         while process.poll() is None:
             peak = max(peak, anonymous_mb(process.pid))
@@ -52,7 +58,8 @@ def kengine(arguments: str, items: list[list[int]]) -> Outcome:
         if process.returncode != 0:
             raise SystemExit(f"kengine {arguments} failed")
         record = json.loads((folder / "out/run.json").read_text())
-        return Outcome(record["summary"], record, seconds, peak)
+        files = {name: path.read_bytes() for name in outputs if (path := folder / "out" / name).exists()}
+        return Outcome(record["summary"], record, seconds, peak, files)
 
 
 def describe_machine(outcome: Outcome) -> str:

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from harness import ROOT
+from harness import BINARY, ROOT
 
 SWEEP = ["--mode", "mask", "--scope", "token", "--confirm", "48", "--input", str(ROOT / "examples/corpus.jsonl")]
 HELD_OUT = ["--input", str(ROOT / "examples/held-out.jsonl")]
@@ -19,7 +19,7 @@ KEPT = [24, 16]
 
 
 def summary(*arguments: str) -> Any:
-    command = [str(ROOT / "target/release/kengine"), *arguments, "--force", "--json"]
+    command = [str(BINARY), *arguments, "--force", "--json"]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 

@@ -8,7 +8,8 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use kengine_study::probes::ProbeRequests;
 use kengine_study::{
-    Date, Destination, Format, Input, InputSource, Kernel, Limits, ModelSettings, Placement, Settings,
+    Date, Destination, Device, Format, Input, InputSource, Kernel, Limits, ModelSettings, Placement, Precisions,
+    Settings,
 };
 
 const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
@@ -20,35 +21,25 @@ pub fn count(range: impl std::ops::RangeBounds<u64>) -> RangedU64ValueParser<usi
     RangedU64ValueParser::new().range(range)
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Precision {
-    F32,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Device {
-    Cpu,
-}
-
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArguments {
     /// A folder, or a hub id with an optional @REVISION [default: ibm-granite/granite-3.1-1b-a400m-instruct]
     #[arg(long)]
     pub model: Option<String>,
-    /// The precision of activations and sums
-    #[arg(long, value_enum, default_value = "f32")]
-    precision: Precision,
-    /// Where the model runs
-    #[arg(long, value_enum, default_value = "cpu")]
+    /// f32 or bf16, then any exceptions for residual, norms, attention, router, experts or head: bf16,router=f32
+    #[arg(long, default_value = "f32")]
+    precision: Precisions,
+    /// cpu, cuda, cuda:N, or candle-cpu, which runs the code for CUDA on the CPU
+    #[arg(long, default_value = "cpu")]
     device: Device,
     /// CPU threads [default: all that are available]
     #[arg(long, value_name = "N", value_parser = count(1..=MAX_THREADS))]
     threads: Option<usize>,
-    /// Force a CPU kernel: avx512, avx2 or portable. All give the same bits [default: the fastest]
+    /// For --device cpu: avx512-bf16, avx512, avx2 or portable. In f32 all give the same bits [default: the fastest]
     #[arg(long, value_name = "NAME", env = "KENGINE_KERNEL", hide_env_values = true)]
     kernel: Option<String>,
-    /// The most tokens in one step of the forward pass. It changes no result [default: 512, and 2048 in a sweep]
+    /// The most tokens in one step of the forward pass. On --device cpu it changes no result [default: 512, and 2048 in a sweep]
     #[arg(long, value_name = "N", value_parser = count(1..=MAX_BATCH_TOKENS))]
     pub batch_tokens: Option<usize>,
     /// The day that a chat template takes for today
@@ -58,13 +49,12 @@ pub struct ModelArguments {
 
 impl ModelArguments {
     pub fn settle(self) -> Result<ModelSettings> {
-        let (Precision::F32, Device::Cpu) = (self.precision, self.device);
         let kernel =
             self.kernel.filter(|name| !name.is_empty()).map_or(Ok(Kernel::fastest()), |name| Kernel::named(&name))?;
         let threads = self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
         Ok(ModelSettings {
             name: self.model.unwrap_or_else(|| DEFAULT_MODEL.into()),
-            placement: Placement::Cpu { kernel, threads },
+            placement: Placement { device: self.device, kernel, threads, precisions: self.precision },
             batch_tokens: self.batch_tokens.unwrap_or(DEFAULT_BATCH_TOKENS),
             date: self.date,
         })

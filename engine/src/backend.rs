@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::architecture::{Expert, Heads, Linear, Norm, Weight};
 use crate::routing::ExpertGroup;
-use crate::{Access, Matrix};
+use crate::{Access, Matrix, Precision, Transfers};
 
 /// Where one row of a batch attends.
 #[derive(Clone, Copy, Debug)]
@@ -18,20 +18,32 @@ pub(crate) struct Attendance {
 }
 
 /// A device with a checkpoint's tensors on it, which [`Weight`]s point into.
+///
+/// Its methods run in a thread pool. Each operation rounds its output to the `precision` that it is given.
 pub(crate) trait Backend: Send + Sync {
     /// Activations: one row for each row of a batch.
     type Tensor: Send;
     /// The keys and values of one layer of one sequence. Cloning should be cheap.
     type Cache: Clone + Default + Send;
+    /// Where the rows of a batch attend, prepared once for all layers.
+    type Seating;
+    /// The weighted outputs of a layer's experts.
+    type Mixture;
 
-    /// Runs `work` where this backend's threads can share it.
-    fn enter<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R;
+    /// Called on the thread that ran a batch, after it, to wait for work that is still queued.
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn transfers(&self) -> Transfers {
+        Transfers::default()
+    }
 
     /// The memory that a cache of `positions` takes.
     fn cache_bytes(&self, heads: Heads, positions: usize) -> usize;
 
     /// A cache that begins with the first `positions` of `cache`, and then goes its own way.
-    fn fork(&self, cache: &Self::Cache, positions: usize) -> Self::Cache;
+    fn fork(&self, cache: &Self::Cache, positions: usize) -> Result<Self::Cache>;
 
     fn upload(&self, matrix: Matrix) -> Result<Self::Tensor>;
 
@@ -47,38 +59,57 @@ pub(crate) trait Backend: Send + Sync {
 
     fn select_rows(&self, tensor: &Self::Tensor, rows: &[usize]) -> Result<Self::Tensor>;
 
-    fn embed(&self, table: &Weight, tokens: &[u32], multiplier: f32) -> Result<Self::Tensor>;
+    fn embed(&self, table: &Weight, tokens: &[u32], multiplier: f32, precision: Precision) -> Result<Self::Tensor>;
 
-    fn norm(&self, input: &Self::Tensor, norm: &Norm) -> Result<Self::Tensor>;
+    fn norm(&self, input: &Self::Tensor, norm: &Norm, precision: Precision) -> Result<Self::Tensor>;
 
-    fn linear(&self, input: &Self::Tensor, linear: &Linear) -> Result<Self::Tensor>;
+    fn linear(&self, input: &Self::Tensor, linear: &Linear, precision: Precision) -> Result<Self::Tensor>;
 
     /// Turns element `i` of each head with element `i + half`. A row of `rotations` holds the
     /// cosines and then the sines.
-    fn rotate(&self, heads: &mut Self::Tensor, rotations: &Self::Tensor) -> Result<()>;
+    fn rotate(&self, heads: &mut Self::Tensor, rotations: &Self::Tensor, precision: Precision) -> Result<()>;
+
+    fn seat(&self, rows: &[Attendance]) -> Result<Self::Seating>;
 
     /// Causal attention. Stored rows enter their caches before any row reads.
     fn attend(
         &self,
         queries_keys_values: [&Self::Tensor; 3],
         heads: Heads,
-        rows: &[Attendance],
+        seating: &Self::Seating,
         caches: &mut [&mut Self::Cache],
+        precision: Precision,
     ) -> Result<Self::Tensor>;
 
     /// For each group, its expert's output on its rows, times their weights.
-    fn experts(&self, input: &Self::Tensor, experts: &[Expert], groups: &[ExpertGroup]) -> Result<Vec<Self::Tensor>>;
+    fn experts(
+        &self,
+        input: &Self::Tensor,
+        experts: &[Expert],
+        groups: &[ExpertGroup],
+        precision: Precision,
+    ) -> Result<Self::Mixture>;
+
+    /// The output of one of the groups, to be read or changed.
+    fn contribution<'m>(&self, mixture: &'m mut Self::Mixture, group: usize) -> Result<&'m mut Self::Tensor>;
 
     /// Sums each row's contributions in the order of `groups`, into a tensor shaped like `input`.
     fn accumulate(
         &self,
         input: &Self::Tensor,
         groups: &[ExpertGroup],
-        contributions: &[Self::Tensor],
+        mixture: Self::Mixture,
+        precision: Precision,
     ) -> Result<Self::Tensor>;
 
-    /// `total += addend * multiplier`, with the product rounded.
-    fn add_scaled(&self, total: &mut Self::Tensor, addend: &Self::Tensor, multiplier: f32) -> Result<()>;
+    /// `total += addend * multiplier`, with the product rounded to f32.
+    fn add_scaled(
+        &self,
+        total: &mut Self::Tensor,
+        addend: &Self::Tensor,
+        multiplier: f32,
+        precision: Precision,
+    ) -> Result<()>;
 
-    fn divide(&self, tensor: &mut Self::Tensor, divisor: f32) -> Result<()>;
+    fn divide(&self, tensor: &mut Self::Tensor, divisor: f32, precision: Precision) -> Result<()>;
 }

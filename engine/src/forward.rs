@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use crate::architecture::{Architecture, Attention, Moe};
 use crate::backend::{Attendance, Backend};
-use crate::{Batch, Hooks, LogitsSink, Matrix, Row, SavedState, Scores, Seat, Site, Stage};
+use crate::{Batch, Hooks, LogitsSink, Matrix, Precisions, Row, SavedState, Scores, Seat, Site, Stage};
 
 /// The head runs on this many rows at a time, because a row of logits is large.
 const HEAD_ROWS: usize = 96;
@@ -15,6 +15,7 @@ const HEAD_ROWS: usize = 96;
 pub(crate) struct Step<'a, B: Backend> {
     pub backend: &'a B,
     pub architecture: &'a Architecture,
+    pub precisions: Precisions,
     pub hooks: &'a mut dyn Hooks,
     pub rows: &'a [Row],
     pub attendance: &'a [Attendance],
@@ -24,43 +25,56 @@ pub(crate) struct Step<'a, B: Backend> {
     pub closing: &'a [usize],
 }
 
+/// What every layer's attention needs to know about the rows.
+struct Positions<B: Backend> {
+    rotations: B::Tensor,
+    seating: B::Seating,
+}
+
 impl<B: Backend> Step<'_, B> {
     pub fn run(mut self, batch: Batch, layers: Range<usize>, sink: &mut LogitsSink) -> Result<Option<SavedState>> {
-        let (backend, architecture) = (self.backend, self.architecture);
+        let Self { backend, architecture, precisions, .. } = self;
         let mut residual = match batch.resume {
             Some(state) => backend.upload(state.hidden)?,
             None => {
                 let tokens: Vec<u32> = self.rows.iter().map(|row| row.token).collect();
-                let embedded = backend.embed(&architecture.embedding, &tokens, architecture.embedding_multiplier)?;
+                let embedded = backend.embed(
+                    &architecture.embedding,
+                    &tokens,
+                    architecture.embedding_multiplier,
+                    precisions.residual,
+                )?;
                 self.stage(Stage::Embed, None, embedded)?
             }
         };
         let rotations = backend.upload(architecture.rope.rotations(self.rows))?;
+        let positions = Positions { rotations, seating: backend.seat(self.attendance)? };
         for layer in layers.clone() {
-            residual = self.layer(layer, residual, &rotations)?;
+            residual = self.layer(layer, residual, &positions)?;
         }
         if batch.pause_before.is_some() {
             return Ok(Some(SavedState { next_layer: layers.end, hidden: backend.download(residual)? }));
         }
-        let normed = self.stage(Stage::FinalNorm, None, backend.norm(&residual, &architecture.final_norm)?)?;
+        let normed = backend.norm(&residual, &architecture.final_norm, precisions.norms)?;
+        let normed = self.stage(Stage::FinalNorm, None, normed)?;
         self.head(&normed, &batch.seats, sink)?;
         Ok(None)
     }
 
-    fn layer(&mut self, index: usize, mut residual: B::Tensor, rotations: &B::Tensor) -> Result<B::Tensor> {
+    fn layer(&mut self, index: usize, mut residual: B::Tensor, positions: &Positions<B>) -> Result<B::Tensor> {
         let (backend, layer) = (self.backend, &self.architecture.layers[index]);
-        let (at, multiplier) = (Some(index), self.architecture.residual_multiplier);
+        let (at, multiplier, precisions) = (Some(index), self.architecture.residual_multiplier, self.precisions);
 
-        let input = self.stage(Stage::AttnIn, at, backend.norm(&residual, &layer.attention_norm)?)?;
-        let output = self.attention(index, &layer.attention, &input, rotations)?;
+        let input = self.stage(Stage::AttnIn, at, backend.norm(&residual, &layer.attention_norm, precisions.norms)?)?;
+        let output = self.attention(index, &layer.attention, &input, positions)?;
         let output = self.stage(Stage::AttnOut, at, output)?;
-        backend.add_scaled(&mut residual, &output, multiplier)?;
+        backend.add_scaled(&mut residual, &output, multiplier, precisions.residual)?;
         let mut residual = self.stage(Stage::ResidMid, at, residual)?;
 
-        let input = self.stage(Stage::MoeIn, at, backend.norm(&residual, &layer.moe_norm)?)?;
+        let input = self.stage(Stage::MoeIn, at, backend.norm(&residual, &layer.moe_norm, precisions.norms)?)?;
         let output = self.moe(index, &layer.moe, &input)?;
         let output = self.stage(Stage::MoeOut, at, output)?;
-        backend.add_scaled(&mut residual, &output, multiplier)?;
+        backend.add_scaled(&mut residual, &output, multiplier, precisions.residual)?;
         self.stage(Stage::ResidOut, at, residual)
     }
 
@@ -69,43 +83,49 @@ impl<B: Backend> Step<'_, B> {
         layer: usize,
         attention: &Attention,
         input: &B::Tensor,
-        rotations: &B::Tensor,
+        Positions { rotations, seating }: &Positions<B>,
     ) -> Result<B::Tensor> {
-        let backend = self.backend;
-        let mut queries = backend.linear(input, &attention.q_proj)?;
-        let mut keys = backend.linear(input, &attention.k_proj)?;
-        let values = backend.linear(input, &attention.v_proj)?;
-        backend.rotate(&mut queries, rotations)?;
-        backend.rotate(&mut keys, rotations)?;
+        let (backend, precision) = (self.backend, self.precisions.attention);
+        let mut queries = backend.linear(input, &attention.q_proj, precision)?;
+        let mut keys = backend.linear(input, &attention.k_proj, precision)?;
+        let values = backend.linear(input, &attention.v_proj, precision)?;
+        backend.rotate(&mut queries, rotations, precision)?;
+        backend.rotate(&mut keys, rotations, precision)?;
         let mut caches: Vec<&mut B::Cache> = self.caches.iter_mut().map(|layers| &mut layers[layer]).collect();
-        let mixed = backend.attend([&queries, &keys, &values], attention.heads, self.attendance, &mut caches)?;
+        let mixed = backend.attend([&queries, &keys, &values], attention.heads, seating, &mut caches, precision)?;
         self.closing.iter().for_each(|&cache| *caches[cache] = B::Cache::default());
-        backend.linear(&mixed, &attention.o_proj)
+        backend.linear(&mixed, &attention.o_proj, precision)
     }
 
     fn moe(&mut self, layer: usize, moe: &Moe, input: &B::Tensor) -> Result<B::Tensor> {
-        let backend = self.backend;
-        let logits = self.stage(Stage::Router, Some(layer), backend.linear(input, &moe.router)?)?;
-        let logits = backend.download(logits)?;
+        let Self { backend, precisions, .. } = *self;
+        // They go to the host anyway, so a subscriber costs no further transfer.
+        let mut logits = backend.download(backend.linear(input, &moe.router, precisions.router)?)?;
+        let site = Site::Stage { stage: Stage::Router, layer: Some(layer) };
+        if self.hooks.access(site).is_some() {
+            self.hooks.matrix(site, self.rows, &mut logits)?;
+        }
         ensure_finite(&logits, self.rows, || format!("the router logits of layer {layer}"))?;
         let groups = Scores::new(moe.rule, logits).route_with(self.hooks, layer, self.rows)?.groups();
-        let mut contributions = backend.experts(input, &moe.experts, &groups)?;
-        for (group, contribution) in groups.iter().zip(&mut contributions) {
+        let mut mixture = backend.experts(input, &moe.experts, &groups, precisions.experts)?;
+        for (index, group) in groups.iter().enumerate() {
             let site = Site::Contribution { layer, expert: group.expert };
             if let Some(access) = self.hooks.access(site) {
                 let rows: Vec<Row> = group.rows.iter().map(|&row| self.rows[row]).collect();
+                let contribution = backend.contribution(&mut mixture, index)?;
                 backend.lend(contribution, access, |values| self.hooks.matrix(site, &rows, values))?;
             }
         }
-        backend.accumulate(input, &groups, &contributions)
+        backend.accumulate(input, &groups, mixture, precisions.experts)
     }
 
     fn head(&mut self, normed: &B::Tensor, seats: &[Seat], sink: &mut LogitsSink) -> Result<()> {
-        let backend = self.backend;
+        let (backend, precision) = (self.backend, self.precisions.head);
         let wanted: Vec<usize> = (0..seats.len()).filter(|&index| seats[index].wants_logits).collect();
         for indices in wanted.chunks(HEAD_ROWS) {
-            let mut logits = backend.linear(&backend.select_rows(normed, indices)?, &self.architecture.head)?;
-            backend.divide(&mut logits, self.architecture.logits_divisor)?;
+            let mut logits =
+                backend.linear(&backend.select_rows(normed, indices)?, &self.architecture.head, precision)?;
+            backend.divide(&mut logits, self.architecture.logits_divisor, precision)?;
             let mut logits = backend.download(logits)?;
             let rows: Vec<Row> = indices.iter().map(|&index| self.rows[index]).collect();
             ensure_finite(&logits, &rows, || "the logits".into())?;

@@ -4,29 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::{Context as _, Result, ensure};
+use rayon::ThreadPool;
 
 use crate::architecture::Architecture;
 use crate::backend::{Attendance, Backend};
-use crate::cpu::Cpu;
 use crate::forward::Step;
-use crate::{Batch, CacheId, Checkpoint, Context, Hooks, Kernel, Matrix, ModelInfo, Row, SavedState};
+use crate::{Batch, CacheId, Context, Hooks, Matrix, ModelInfo, Precisions, Row, SavedState};
 
 /// Receives logits a few rows at a time, with those rows' indices in the batch.
 pub type LogitsSink<'a> = dyn FnMut(&[usize], &Matrix) -> Result<()> + Send + 'a;
 
-/// Where a model runs.
-#[derive(Clone, Copy, Debug)]
-pub enum Placement {
-    Cpu { kernel: Kernel, threads: usize },
-}
-
-impl Placement {
-    pub fn load(self, checkpoint: Checkpoint) -> Result<Box<dyn Model>> {
-        let Checkpoint { architecture, tensors, .. } = checkpoint;
-        let Self::Cpu { kernel, threads } = self;
-        let backend = Cpu::new(tensors, kernel, threads)?;
-        Ok(Box::new(Loaded { backend, architecture, caches: BTreeMap::new(), caches_opened: 0 }))
-    }
+/// The tensors that have crossed between the host and a device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Transfers {
+    pub to_device: usize,
+    pub to_host: usize,
 }
 
 pub trait Model: Send {
@@ -37,6 +29,9 @@ pub trait Model: Send {
 
     /// The weights that a token is multiplied by, from the start of `first_layer` to its logits.
     fn weights_per_token(&self, first_layer: usize) -> usize;
+
+    /// Since it was loaded, the weights included.
+    fn transfers(&self) -> Transfers;
 
     fn open_cache(&mut self) -> CacheId;
 
@@ -56,14 +51,20 @@ struct Sequence<Cache> {
     lengths: Vec<usize>,
 }
 
-struct Loaded<B: Backend> {
+pub(crate) struct Loaded<B: Backend> {
     backend: B,
     architecture: Architecture,
+    precisions: Precisions,
+    pool: ThreadPool,
     caches: BTreeMap<CacheId, Sequence<B::Cache>>,
     caches_opened: u64,
 }
 
 impl<B: Backend> Loaded<B> {
+    pub fn new(backend: B, architecture: Architecture, precisions: Precisions, pool: ThreadPool) -> Self {
+        Self { backend, architecture, precisions, pool, caches: BTreeMap::new(), caches_opened: 0 }
+    }
+
     /// The layers that `batch` runs.
     fn check(&self, batch: &Batch) -> Result<Range<usize>> {
         let info = self.info();
@@ -110,6 +111,10 @@ impl<B: Backend> Model for Loaded<B> {
         self.architecture.weights_per_token(first_layer)
     }
 
+    fn transfers(&self) -> Transfers {
+        self.backend.transfers()
+    }
+
     fn open_cache(&mut self) -> CacheId {
         let (id, layers) = (CacheId(self.caches_opened), self.info().layers);
         self.caches_opened += 1;
@@ -120,7 +125,8 @@ impl<B: Backend> Model for Loaded<B> {
     fn fork_cache(&mut self, cache: CacheId, positions: usize) -> Result<CacheId> {
         let source = self.caches.get(&cache).context("the cache to fork is closed")?;
         ensure!(source.lengths.iter().all(|&length| length >= positions), "the cache to fork is too short");
-        let layers: Vec<_> = source.layers.iter().map(|layer| self.backend.fork(layer, positions)).collect();
+        let layers: Vec<_> =
+            source.layers.iter().map(|layer| self.backend.fork(layer, positions)).collect::<Result<_>>()?;
         let id = self.open_cache();
         self.caches.insert(id, Sequence { lengths: vec![positions; layers.len()], layers });
         Ok(id)
@@ -148,13 +154,19 @@ impl<B: Backend> Model for Loaded<B> {
         let step = Step {
             backend: &self.backend,
             architecture: &self.architecture,
+            precisions: self.precisions,
             hooks,
             rows: &rows,
             attendance: &attendance,
             caches: sequences.iter_mut().map(|sequence| sequence.layers.as_mut_slice()).collect(),
             closing: &closing,
         };
-        let state = self.backend.enter(|| step.run(batch, layers.clone(), sink))?;
+        let state = self.pool.install(|| {
+            let backend = step.backend;
+            let outcome = step.run(batch, layers.clone(), sink);
+            let finished = backend.finish();
+            outcome.and_then(|state| finished.map(|()| state))
+        })?;
 
         for row in attendance.iter().filter(|row| row.stored) {
             sequences[row.cache].lengths[layers.clone()].fill(row.position + 1);

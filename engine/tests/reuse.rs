@@ -1,18 +1,12 @@
 //! Branch rows, forks and paused passes give the bits of a plain pass.
 
-use std::path::Path;
+mod common;
 
-use kengine_engine::{Batch, CacheId, Checkpoint, Context, Kernel, Model, NoHooks, Placement, Row, SavedState, Seat};
+use common::{load, seats};
+use kengine_engine::{Batch, CacheId, Context, Device, Model, NoHooks, Precision, SavedState, Seat};
 
 fn model() -> Box<dyn Model> {
-    let checkpoint =
-        Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models/tiny")).unwrap();
-    Placement::Cpu { kernel: Kernel::fastest(), threads: 2 }.load(checkpoint).unwrap()
-}
-
-fn seats(positions: impl IntoIterator<Item = u32>, context: Context) -> Vec<Seat> {
-    let row = |position: u32| Row { pass: 0, item: 0, position, token: (position * 37 + 5) % 301 };
-    positions.into_iter().map(|position| Seat { row: row(position), context, wants_logits: true }).collect()
+    load(Device::Cpu, Precision::F32)
 }
 
 fn forward(model: &mut dyn Model, batch: Batch) -> (Vec<Vec<f32>>, Option<SavedState>) {

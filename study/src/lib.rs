@@ -27,7 +27,7 @@ mod tap;
 pub use ablation::{Cell, Mode};
 pub use input::{Input, InputSource};
 pub use jiff::civil::Date;
-pub use kengine_engine::{Kernel, Placement, Sampling};
+pub use kengine_engine::{Device, Kernel, Placement, Precisions, Sampling};
 pub use kengine_host::Limits;
 pub use printable::{counted, printable};
 pub use reporter::{Reporter, Unit};

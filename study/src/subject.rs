@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
 use crate::reporter::DownloadProgress;
-use crate::{ModelSettings, Placement, Reporter};
+use crate::{Device, ModelSettings, Placement, Precisions, Reporter};
 
 /// The key-value caches of the passes in flight may always take this much.
 const MIN_CACHE_BUDGET: usize = 256 << 20;
@@ -55,6 +55,7 @@ pub(crate) struct Subject {
 
 impl Subject {
     pub fn open(settings: &ModelSettings, reporter: &dyn Reporter) -> Result<Self> {
+        settings.placement.device.check()?;
         let hub::Located { folder, revision } = hub::locate(&settings.name, &mut DownloadProgress(reporter))?;
         let checkpoint = Checkpoint::open(&folder)?;
         Ok(Self {
@@ -96,6 +97,18 @@ impl Subject {
             .render(messages, open_answer)
     }
 
+    /// Whether two runs of a token can differ with the shape of their batches.
+    pub fn is_noisy(&self) -> bool {
+        !self.settings.placement.device.keeps_same_bits()
+    }
+
+    /// For a job that measures an effect.
+    pub fn warn_of_rounding(&self, reporter: &dyn Reporter) {
+        if self.settings.placement.precisions != Precisions::F32 {
+            reporter.note("warning: bf16 rounding adds to every effect, and can outweigh one expert's. Use f32 to measure small ones");
+        }
+    }
+
     /// What the caches in flight may take together. A larger model gains more from large batches.
     pub fn cache_budget(&self) -> usize {
         MIN_CACHE_BUDGET.max(self.identity.weights_bytes / 10)
@@ -104,7 +117,7 @@ impl Subject {
     /// The fields of `run.json` that say what computed the results.
     pub fn record(&self) -> Json {
         let (info, identity) = (self.info(), &self.identity);
-        let Placement::Cpu { kernel, threads } = self.settings.placement;
+        let Placement { device, kernel, threads, precisions } = self.settings.placement;
         json!({
             "model": {
                 "name": self.settings.name,
@@ -118,9 +131,9 @@ impl Subject {
                 "weights_fingerprint": identity.weights_fingerprint,
                 "weights_bytes": identity.weights_bytes,
             },
-            "precision": "f32",
-            "device": "cpu",
-            "kernel": kernel.name(),
+            "precision": precisions.to_string(),
+            "device": device.to_string(),
+            "kernel": (device == Device::Cpu).then(|| kernel.name()),
             "threads": threads,
             "batch_tokens": self.settings.batch_tokens,
             "chat_date": self.settings.date.to_string(),

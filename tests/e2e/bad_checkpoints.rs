@@ -4,6 +4,8 @@ use serde_json::json;
 
 use crate::scratch::Scratch;
 
+also_on_candle!(a_wrong_tensor_is_named,);
+
 const WEIGHTS: &str = "tiny/model.safetensors";
 const NORM: &str = "model.layers.1.input_layernorm.weight";
 
@@ -34,6 +36,10 @@ fn a_wrong_tensor_is_named() {
     }
     put_tensor(&scratch, NORM, Some((Dtype::BF16, 36, 0x7fc0)));
     scratch.job("run --prompt a").fails(&["layer 1", "NaN"]);
+    // The squares in the norm overflow, and must not leave a plausible row of zeros.
+    scratch.add_model("tiny");
+    scratch.edit_json("tiny/config.json", |config| config["embedding_multiplier"] = json!(1e30));
+    scratch.job("run --prompt a").fails(&["layer 0", "NaN"]);
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use serde_json::Value as Json;
 
 use crate::fixtures::{self, assert_near, list};
-use crate::scratch::{SAVE_LOGITS, Scratch};
+use crate::scratch::{SAVE_LOGITS, Scratch, candle_device};
+
+also_on_candle!(greedy_tokens_and_log_probabilities_match_transformers,);
 
 #[test]
 fn greedy_tokens_and_log_probabilities_match_transformers() {
@@ -19,10 +21,33 @@ fn greedy_tokens_and_log_probabilities_match_transformers() {
         }
         let best = tensors[&format!("{name}.ids")].iter().zip(&tensors[&format!("{name}.log_probabilities")]);
         for (logits, (ids, log_probabilities)) in scratch.logits(pass).iter().zip(best) {
-            let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+            let got = log_softmax(logits);
             for (&id, &expected) in ids.iter().zip(log_probabilities) {
-                assert_near(f64::from(logits[id as usize]) - log_total, expected.into(), 1e-3, name);
+                assert_near(got[id as usize], expected.into(), 1e-3, name);
             }
         }
     }
+}
+
+#[test]
+fn bf16_is_no_further_from_f32_than_in_transformers() {
+    let scratch = Scratch::new();
+    scratch.write_lines("in.jsonl", &[fixtures::facts("granite")["passage"]["item"].clone()]);
+    let log_probabilities = |flags: &str| {
+        scratch.online(&format!("score --input in.jsonl --out out --force {flags} {SAVE_LOGITS}")).succeeds();
+        scratch.logits(0).iter().map(|logits| log_softmax(logits)).collect::<Vec<_>>()
+    };
+    let (exact, limit) = (log_probabilities(""), fixtures::number(&fixtures::facts("precision")["granite_kl"]));
+    for device in ["cpu", candle_device()] {
+        let rounded = log_probabilities(&format!("--precision bf16 --device {device}"));
+        let terms = exact.iter().flatten().zip(rounded.iter().flatten()).map(|(p, q)| p.exp() * (p - q));
+        let kl = terms.sum::<f64>() / exact.len() as f64;
+        println!("{device}: a KL of {kl:.2e}, against {limit:.2e}");
+        assert!(kl > 1e-5 && kl <= limit);
+    }
+}
+
+fn log_softmax(logits: &[f32]) -> Vec<f64> {
+    let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+    logits.iter().map(|&logit| f64::from(logit) - log_total).collect()
 }

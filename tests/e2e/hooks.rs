@@ -5,6 +5,13 @@ use serde_json::{Value as Json, json};
 use crate::fixtures::{self, Rows, TOLERANCE, assert_near, assert_rows_near, floats, index, number};
 use crate::scratch::{SAVE_LOGITS, Scratch};
 
+also_on_candle!(
+    a_reader_sees_what_transformers_computes,
+    a_writer_changes_what_the_same_edit_changes_in_transformers,
+    route_dump_records_routes_and_margins,
+    stage_dump_records_every_stage,
+);
+
 const RUN: &str = "run --input in.jsonl --max-tokens 4 --ignore-eos";
 /// Five of the prompt, and three decode steps.
 const POSITIONS: usize = 8;

@@ -1,15 +1,30 @@
 //! Tests of the real binary. Expected values come from `tests/oracle`, which runs transformers.
 
+/// Runs these tests of a module once more, on candle.
+macro_rules! also_on_candle {
+    ($($test:ident),* $(,)?) => {
+        mod on_candle {$(
+            #[test]
+            fn $test() {
+                crate::scratch::ON_CANDLE.set(true);
+                super::$test();
+            }
+        )*}
+    };
+}
+
 mod ablate;
 mod bad_checkpoints;
 mod bad_input;
 mod corpus;
+mod devices;
 mod fixtures;
 mod generation;
 mod granite;
 mod hooks;
 mod hub;
 mod outputs;
+mod precision;
 mod probe_options;
 mod prune;
 mod resume;

@@ -51,7 +51,8 @@ fn each_ranking_removes_its_lowest() {
     sweep(&scratch, "--mode mask");
     let total =
         |cell: &str, at: usize| list(&oracle.0["mask sequence"][cell]).iter().map(|sums| number(&sums[at])).sum();
-    let rankings: [(&str, &dyn Fn(&str) -> f64); 4] = [
+    type Worth<'a> = &'a dyn Fn(&str) -> f64;
+    let rankings: [(&str, Worth); 4] = [
         ("", &|cell| total(cell, 1)),
         ("--by delta-nll", &|cell| total(cell, 0)),
         ("--by reap", &|cell| number(&oracle.0["proxies"][cell]["reap"])),

@@ -6,6 +6,7 @@ use crate::fixtures::{self, list};
 use crate::scratch::{SAVE_LOGITS, Scratch};
 
 const RUN: &str = "run --input in.jsonl --max-tokens 10 --ignore-eos";
+const PRECISIONS: [&str; 2] = ["--precision f32", "--precision bf16"];
 
 fn long_prompt() -> Vec<Json> {
     list(&fixtures::facts("checkpoints")["tiny"]["input_ids"]).to_vec()
@@ -20,21 +21,25 @@ fn bits(scratch: &Scratch, items: &[&[Json]], pass: usize, flags: &str) -> Vec<V
 #[test]
 fn across_threads_chunks_neighbours_and_reading_probes() {
     let (scratch, prompt) = (Scratch::new(), long_prompt());
-    let plain = bits(&scratch, &[&prompt], 0, "--threads 1");
-    for flags in [
-        "--threads 2",
-        "--threads 7",
-        "--batch-tokens 1",
-        "--batch-tokens 7",
-        "--batch-tokens 64",
-        "--batch-tokens 193",
-        "--probe route-dump --probe stage-dump --probe bare.wasm --probe test.wasm --set test.act=read",
-        "--probe ablate",
-    ] {
-        assert!(bits(&scratch, &[&prompt], 0, flags) == plain, "{flags}");
-    }
-    for flags in ["", "--batch-tokens 50"] {
-        assert!(bits(&scratch, &[&prompt[9..40], &prompt, &prompt[..1], &prompt[100..]], 1, flags) == plain, "{flags}");
+    for precision in PRECISIONS {
+        let bits =
+            |items: &[&[Json]], pass: usize, flags: &str| bits(&scratch, items, pass, &format!("{flags} {precision}"));
+        let plain = bits(&[&prompt], 0, "--threads 1");
+        for flags in [
+            "--threads 2",
+            "--threads 7",
+            "--batch-tokens 1",
+            "--batch-tokens 7",
+            "--batch-tokens 64",
+            "--batch-tokens 193",
+            "--probe route-dump --probe stage-dump --probe bare.wasm --probe test.wasm --set test.act=read",
+            "--probe ablate",
+        ] {
+            assert!(bits(&[&prompt], 0, flags) == plain, "{flags}");
+        }
+        for flags in ["", "--batch-tokens 50"] {
+            assert!(bits(&[&prompt[9..40], &prompt, &prompt[..1], &prompt[100..]], 1, flags) == plain, "{flags}");
+        }
     }
 }
 
@@ -58,9 +63,14 @@ fn across_kernels() {
 #[test]
 fn in_prefill_and_in_decode() {
     let (scratch, prompt) = (Scratch::new(), long_prompt());
-    let decoded = bits(&scratch, &[&prompt], 0, "");
-    let generated = list(&scratch.table("generations")[0]["generated_ids"]).to_vec();
-    for fed in [1, 6, 7, 9] {
-        assert!(bits(&scratch, &[&[&prompt, &generated[..fed]].concat()], 0, "")[0] == decoded[fed], "{fed}");
+    for precision in PRECISIONS {
+        let decoded = bits(&scratch, &[&prompt], 0, precision);
+        let generated = list(&scratch.table("generations")[0]["generated_ids"]).to_vec();
+        for fed in [1, 6, 7, 9] {
+            assert!(
+                bits(&scratch, &[&[&prompt, &generated[..fed]].concat()], 0, precision)[0] == decoded[fed],
+                "{fed}"
+            );
+        }
     }
 }

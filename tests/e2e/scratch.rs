@@ -1,5 +1,6 @@
 //! A fresh working folder in which to launch kengine.
 
+use std::cell::Cell;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -11,6 +12,16 @@ use crate::fixtures::{self, Rows};
 
 /// Goes last on a command line, so that it sees the edits of other probes.
 pub const SAVE_LOGITS: &str = "--probe logits=stage-dump --set logits.stages=logits --set logits.whole=true";
+
+thread_local! {
+    /// Whether this test's commands run on [`candle_device`].
+    pub static ON_CANDLE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// With the feature `cuda` the tests need a GPU.
+pub fn candle_device() -> &'static str {
+    if cfg!(feature = "cuda") { "cuda" } else { "candle-cpu" }
+}
 
 /// It starts with the tiny checkpoint as `tiny`, and the tests' probes as `test.wasm` and `bare.wasm`.
 pub struct Scratch(TempDir);
@@ -83,6 +94,9 @@ impl Scratch {
         let mut command = Command::new(env!("CARGO_BIN_EXE_kengine"));
         command.args(line.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::null());
         command.env("KENGINE_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
+        if ON_CANDLE.get() && !line.contains("--device") {
+            command.args(["--device", candle_device()]);
+        }
         Launch(command)
     }
 

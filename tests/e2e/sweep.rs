@@ -4,6 +4,14 @@ use serde_json::{Value as Json, json};
 
 use crate::corpus::{ALL, DOMAINS, cell, corpus, spell};
 use crate::fixtures::{assert_near, index, list, number};
+use crate::scratch::ON_CANDLE;
+
+also_on_candle!(
+    each_mode_and_scope_matches_transformers,
+    proxies_match_transformers_and_need_no_ablation,
+    an_expert_that_no_token_reached_has_no_effect_figures,
+    the_strongest_cells_are_confirmed_at_sequence_scope,
+);
 
 const SWEEP: &str = "sweep --input in.jsonl";
 const MODES: [&str; 4] = ["zero", "route-around", "swap --replacement 6", "mask"];
@@ -38,7 +46,9 @@ fn each_mode_and_scope_matches_transformers() {
         }
         for flags in ["--batch-tokens 1", "--batch-tokens 13 --threads 3", "--batch-tokens 100"] {
             scratch.job(&format!("{line} {flags}")).succeeds();
-            assert_eq!(scratch.table("cells"), cells, "{case} {flags}");
+            let again = scratch.table("cells");
+            again.iter().for_each(|row| oracle.assert_effect(row, &expected[cell(row)], &ALL, flags));
+            assert!(again.len() == cells.len() && (ON_CANDLE.get() || again == cells), "{case} {flags}");
         }
 
         let set = &oracle.0[format!("{case} set")];
@@ -52,7 +62,7 @@ fn each_mode_and_scope_matches_transformers() {
 #[test]
 fn sequence_scope_has_the_bits_of_a_plain_run() {
     let (scratch, _) = corpus();
-    for mode in ["zero", "route-around", "swap", "mask"] {
+    for mode in ["zero", "route-around", "swap", "mask", "mask --precision bf16"] {
         scratch.job(&format!("{SWEEP} --mode {mode} --experts 2,5 --batch-tokens 50")).succeeds();
         let mut rows = scratch.table("cells");
         scratch.job(&format!("{SWEEP} --mode {mode} --together 2:1,0:3,1:4 --random-sets 2")).succeeds();

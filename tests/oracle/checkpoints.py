@@ -79,7 +79,7 @@ def write(name, folder):
         make_tokenizer().save_pretrained(folder)
 
 
-def load(name_or_folder):
+def load(name_or_folder, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(
-        name_or_folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        name_or_folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     ).eval()

@@ -8,6 +8,7 @@ import sys
 
 import generation
 import measurement
+import precision
 import torch
 
 PARTS = {
@@ -17,6 +18,7 @@ PARTS = {
     "granite": generation.write_granite,
     "scores": measurement.write_scores,
     "manifest": measurement.write_manifest,
+    "precision": precision.write_precision,
 }
 
 if __name__ == "__main__":

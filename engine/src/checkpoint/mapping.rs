@@ -60,9 +60,8 @@ pub(crate) struct MappedTensor {
 }
 
 impl MappedTensor {
-    pub fn rows(&self, rows: Range<usize>) -> WeightRows<'_> {
-        let bytes = &self.mapping[self.bytes.clone()];
-        WeightRows { bytes, encoding: self.encoding, width: self.width }.slice(rows)
+    pub fn all(&self) -> WeightRows<'_> {
+        WeightRows { bytes: &self.mapping[self.bytes.clone()], encoding: self.encoding, width: self.width }
     }
 }
 

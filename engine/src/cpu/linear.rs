@@ -1,35 +1,91 @@
-//! Cuts a product of activations and weights into tasks for the thread pool.
+//! Prepares a product of activations and weights for its kernel, and cuts it into tasks for the thread pool.
 
 use rayon::prelude::*;
 
-use super::Kernel;
-use crate::Matrix;
+use super::{Kernel, each_row};
 use crate::checkpoint::WeightRows;
+use crate::precision::bf16_bits;
+use crate::{Matrix, Precision};
 
 /// A task's weights: enough to be worth a task, and few enough to stay in the L2 cache.
 const PANEL_BYTES: usize = 128 * 1024;
 /// Panels hold whole kernel tiles and fill whole cache lines of the output.
 const PANEL_MULTIPLE: usize = 16;
-/// A task's inputs. A multiple of every kernel's tile.
+/// The most inputs in a task.
 pub(super) const BLOCK_ROWS: usize = 192;
+/// More for the kernel that transposes its weights anew in each task.
+#[cfg(target_arch = "x86_64")]
+const PACKED_BLOCK_ROWS: usize = 4 * BLOCK_ROWS;
 
 /// `inputs * weights^T`.
-pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: WeightRows) -> Matrix {
-    let outputs = weights.count();
-    let panel = (PANEL_BYTES / weights.row_bytes()).max(1).next_multiple_of(PANEL_MULTIPLE);
-    let mut product = Matrix::zeros(inputs.len(), outputs);
-    let blocks = product.values_mut().par_chunks_mut(BLOCK_ROWS * outputs).zip(inputs.par_chunks(BLOCK_ROWS));
-    blocks.with_max_len(1).for_each(|(block, inputs)| {
-        // Panel after panel, each input's part of the output.
-        let mut rows: Vec<_> = block.chunks_exact_mut(outputs).map(|row| row.chunks_mut(panel)).collect();
-        let mut parts = Vec::with_capacity(outputs.div_ceil(panel) * inputs.len());
-        for _ in 0..outputs.div_ceil(panel) {
-            parts.extend(rows.iter_mut().filter_map(Iterator::next));
-        }
-        parts.par_chunks_exact_mut(inputs.len()).with_max_len(1).enumerate().for_each(|(index, parts)| {
-            let first = index * panel;
-            kernel.matmul(weights.slice(first..outputs.min(first + panel)), inputs, parts);
+pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: WeightRows, precision: Precision) -> Matrix {
+    let product = Product { weights, precision };
+    if let Some(pairs) = kernel.pairs_for(weights).filter(|_| precision == Precision::Bf16) {
+        let paired = copies(inputs, weights.width / 2, Precision::F32, |input, copy| {
+            let pack = |&[low, high]: &[f32; 2]| f32::from_bits(bf16_bits(low) >> 16 | bf16_bits(high));
+            copy.iter_mut().zip(input.as_chunks().0).for_each(|(lane, pair)| *lane = pack(pair));
         });
-    });
-    product
+        return product
+            .run(&rows(&paired), BLOCK_ROWS, |weights, inputs, outputs| pairs.matmul(weights, inputs, outputs));
+    }
+    #[cfg(target_arch = "x86_64")]
+    if let Some(packed) = kernel.packed_for(inputs.len()) {
+        let width = super::kernels::Packed::interleaved_width(weights.width);
+        let interleaved = copies(inputs, width, precision, |input, copy| packed.interleave(input, copy));
+        let matmul = |weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]| {
+            packed.matmul(weights, inputs, outputs)
+        };
+        return product.run(&rows(&interleaved), PACKED_BLOCK_ROWS, matmul);
+    }
+    let rounded = (precision == Precision::Bf16)
+        .then(|| copies(inputs, weights.width, precision, |input, copy| copy.copy_from_slice(input)));
+    let rounded = rounded.as_ref().map(rows);
+    product.run(rounded.as_deref().unwrap_or(inputs), BLOCK_ROWS, |weights, inputs, outputs| {
+        kernel.matmul(weights, inputs, outputs)
+    })
+}
+
+fn copies(inputs: &[&[f32]], width: usize, precision: Precision, copy: impl Fn(&[f32], &mut [f32]) + Sync) -> Matrix {
+    let mut copies = Matrix::zeros(inputs.len(), width);
+    each_row(&mut copies, precision, |index, row| copy(inputs[index], row));
+    copies
+}
+
+fn rows(matrix: &Matrix) -> Vec<&[f32]> {
+    matrix.rows().collect()
+}
+
+struct Product<'a> {
+    weights: WeightRows<'a>,
+    precision: Precision,
+}
+
+impl Product<'_> {
+    fn run(
+        &self,
+        inputs: &[&[f32]],
+        most_rows: usize,
+        matmul: impl Fn(WeightRows, &[&[f32]], &mut [&mut [f32]]) + Sync,
+    ) -> Matrix {
+        let (weights, outputs) = (self.weights, self.weights.count());
+        let panel = (PANEL_BYTES / weights.row_bytes()).max(1).next_multiple_of(PANEL_MULTIPLE);
+        // Blocks of even size, since a last one of a few rows would read all weights for little.
+        let block_rows = inputs.len().div_ceil(inputs.len().div_ceil(most_rows).max(1)).max(1);
+        let mut product = Matrix::zeros(inputs.len(), outputs);
+        let blocks = product.values_mut().par_chunks_mut(block_rows * outputs).zip(inputs.par_chunks(block_rows));
+        blocks.with_max_len(1).for_each(|(block, inputs)| {
+            // Panel after panel, each input's part of the output.
+            let mut rows: Vec<_> = block.chunks_exact_mut(outputs).map(|row| row.chunks_mut(panel)).collect();
+            let mut parts = Vec::with_capacity(outputs.div_ceil(panel) * inputs.len());
+            for _ in 0..outputs.div_ceil(panel) {
+                parts.extend(rows.iter_mut().filter_map(Iterator::next));
+            }
+            parts.par_chunks_exact_mut(inputs.len()).with_max_len(1).enumerate().for_each(|(index, parts)| {
+                let first = index * panel;
+                matmul(weights.slice(first..outputs.min(first + panel)), inputs, parts);
+                parts.iter_mut().for_each(|part| self.precision.round(part));
+            });
+        });
+        product
+    }
 }

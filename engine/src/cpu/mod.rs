@@ -8,7 +8,7 @@ mod cache;
 mod kernels;
 mod linear;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rayon::prelude::*;
 
 pub use kernels::Kernel;
@@ -17,59 +17,54 @@ use crate::architecture::{Expert, Heads, Linear, Norm, Weight};
 use crate::backend::{Attendance, Backend};
 use crate::checkpoint::{MappedTensor, WeightRows};
 use crate::routing::ExpertGroup;
-use crate::{Access, Matrix};
+use crate::{Access, Matrix, Precision};
 
-/// Hooks run on the pool's threads, and a sandbox needs room there for its guest's stack.
-const STACK_BYTES: usize = 8 << 20;
 /// Element-wise work on fewer values than this is not worth handing to another thread.
 const VALUES_PER_TASK: usize = 16 * 1024;
 
 pub(crate) struct Cpu {
     tensors: Vec<MappedTensor>,
     kernel: Kernel,
-    pool: rayon::ThreadPool,
 }
 
 impl Cpu {
-    pub fn new(tensors: Vec<MappedTensor>, kernel: Kernel, threads: usize) -> Result<Self> {
-        let pool = rayon::ThreadPoolBuilder::new()
-            .num_threads(threads)
-            .stack_size(STACK_BYTES)
-            .thread_name(|index| format!("kengine-{index}"))
-            .build()
-            .with_context(|| format!("cannot start {threads} threads"))?;
-        Ok(Self { tensors, kernel, pool })
+    pub fn new(tensors: Vec<MappedTensor>, kernel: Kernel) -> Self {
+        Self { tensors, kernel }
     }
 
     fn weights(&self, weight: &Weight) -> WeightRows<'_> {
-        self.tensors[weight.tensor].rows(weight.rows.clone())
+        self.tensors[weight.tensor].all().slice(weight.rows.clone())
     }
 
-    fn project(&self, inputs: &[&[f32]], linear: &Linear) -> Matrix {
-        let mut output = linear::multiply(self.kernel, inputs, self.weights(&linear.weight));
+    fn project(&self, inputs: &[&[f32]], linear: &Linear, precision: Precision) -> Matrix {
+        let mut output = linear::multiply(self.kernel, inputs, self.weights(&linear.weight), precision);
         if let Some(bias) = &linear.bias {
             let bias = self.weights(bias).to_f32();
-            each_row(&mut output, |_, row| add(row, &bias));
+            each_row(&mut output, precision, |_, row| add(row, &bias));
         }
         output
     }
 
-    fn expert(&self, input: &Matrix, expert: &Expert, group: &ExpertGroup) -> Matrix {
+    fn expert(&self, input: &Matrix, expert: &Expert, group: &ExpertGroup, precision: Precision) -> Matrix {
         let inputs: Vec<&[f32]> = group.rows.iter().map(|&row| input.row(row)).collect();
-        let mut gated = self.project(&inputs, &expert.gate);
-        let up = self.project(&inputs, &expert.up);
-        each_row(&mut gated, |index, row| self.kernel.silu_times(row, up.row(index)));
-        let mut output = self.project(&gated.rows().collect::<Vec<_>>(), &expert.down);
-        each_row(&mut output, |index, row| scale(row, group.weights[index]));
+        let mut gated = self.project(&inputs, &expert.gate, precision);
+        let up = self.project(&inputs, &expert.up, precision);
+        each_row(&mut gated, precision, |index, row| self.kernel.silu_times(row, up.row(index)));
+        let mut output = self.project(&gated.rows().collect::<Vec<_>>(), &expert.down, precision);
+        each_row(&mut output, precision, |index, row| scale(row, group.weights[index]));
         output
     }
 }
 
-fn each_row(matrix: &mut Matrix, work: impl Fn(usize, &mut [f32]) + Sync) {
+/// Each row is rounded after `work`.
+fn each_row(matrix: &mut Matrix, precision: Precision, work: impl Fn(usize, &mut [f32]) + Sync) {
     let width = matrix.width();
     (matrix.values_mut().par_chunks_exact_mut(width).enumerate())
         .with_min_len(VALUES_PER_TASK.div_ceil(width))
-        .for_each(|(index, row)| work(index, row));
+        .for_each(|(index, row)| {
+            work(index, row);
+            precision.round(row);
+        });
 }
 
 fn add(total: &mut [f32], addend: &[f32]) {
@@ -83,17 +78,15 @@ fn scale(values: &mut [f32], factor: f32) {
 impl Backend for Cpu {
     type Tensor = Matrix;
     type Cache = cache::LayerCache;
-
-    fn enter<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R {
-        self.pool.install(work)
-    }
+    type Seating = Vec<Attendance>;
+    type Mixture = Vec<Matrix>;
 
     fn cache_bytes(&self, heads: Heads, positions: usize) -> usize {
         cache::bytes(heads, positions)
     }
 
-    fn fork(&self, cache: &Self::Cache, positions: usize) -> Self::Cache {
-        cache.fork(positions)
+    fn fork(&self, cache: &Self::Cache, positions: usize) -> Result<Self::Cache> {
+        Ok(cache.fork(positions))
     }
 
     fn upload(&self, matrix: Matrix) -> Result<Matrix> {
@@ -112,10 +105,10 @@ impl Backend for Cpu {
         Ok(tensor.select_rows(rows))
     }
 
-    fn embed(&self, table: &Weight, tokens: &[u32], multiplier: f32) -> Result<Matrix> {
+    fn embed(&self, table: &Weight, tokens: &[u32], multiplier: f32, precision: Precision) -> Result<Matrix> {
         let table = self.weights(table);
         let mut output = Matrix::zeros(tokens.len(), table.width);
-        each_row(&mut output, |index, row| {
+        each_row(&mut output, precision, |index, row| {
             let token = tokens[index] as usize;
             table.encoding.widen(table.slice(token..token + 1).bytes, row);
             scale(row, multiplier);
@@ -123,62 +116,88 @@ impl Backend for Cpu {
         Ok(output)
     }
 
-    fn norm(&self, input: &Matrix, norm: &Norm) -> Result<Matrix> {
+    fn norm(&self, input: &Matrix, norm: &Norm, precision: Precision) -> Result<Matrix> {
         let weight = self.weights(&norm.weight).to_f32();
         let mut output = Matrix::zeros(input.row_count(), input.width());
-        each_row(&mut output, |index, row| self.kernel.rms_norm(input.row(index), &weight, norm.epsilon, row));
+        each_row(&mut output, precision, |index, row| {
+            self.kernel.rms_norm(input.row(index), &weight, norm.epsilon, row)
+        });
         Ok(output)
     }
 
-    fn linear(&self, input: &Matrix, linear: &Linear) -> Result<Matrix> {
-        Ok(self.project(&input.rows().collect::<Vec<_>>(), linear))
+    fn linear(&self, input: &Matrix, linear: &Linear, precision: Precision) -> Result<Matrix> {
+        Ok(self.project(&input.rows().collect::<Vec<_>>(), linear, precision))
     }
 
-    fn rotate(&self, heads: &mut Matrix, rotations: &Matrix) -> Result<()> {
-        each_row(heads, |index, row| self.kernel.rotate(row, rotations.row(index)));
+    fn rotate(&self, heads: &mut Matrix, rotations: &Matrix, precision: Precision) -> Result<()> {
+        each_row(heads, precision, |index, row| self.kernel.rotate(row, rotations.row(index)));
         Ok(())
+    }
+
+    fn seat(&self, rows: &[Attendance]) -> Result<Self::Seating> {
+        Ok(rows.to_vec())
     }
 
     fn attend(
         &self,
         [queries, keys, values]: [&Matrix; 3],
         heads: Heads,
-        rows: &[Attendance],
+        rows: &Self::Seating,
         caches: &mut [&mut Self::Cache],
+        precision: Precision,
     ) -> Result<Matrix> {
         for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.stored) {
             caches[row.cache].store(heads, row.position, keys.row(index), values.row(index));
         }
-        Ok(attention::Attention { kernel: self.kernel, queries, keys, values, heads, rows, caches }.run())
+        let mut mixed = attention::Attention { kernel: self.kernel, queries, keys, values, heads, rows, caches }.run();
+        precision.round(mixed.values_mut());
+        Ok(mixed)
     }
 
-    fn experts(&self, input: &Matrix, experts: &[Expert], groups: &[ExpertGroup]) -> Result<Vec<Matrix>> {
+    fn experts(
+        &self,
+        input: &Matrix,
+        experts: &[Expert],
+        groups: &[ExpertGroup],
+        precision: Precision,
+    ) -> Result<Vec<Matrix>> {
         // A thread keeps to one expert, whose rows stay in its cache, until none is left to start;
         // then idle threads take panels from the experts that are still running.
-        Ok(groups.par_iter().with_max_len(1).map(|group| self.expert(input, &experts[group.expert], group)).collect())
+        let run = |group: &ExpertGroup| self.expert(input, &experts[group.expert], group, precision);
+        Ok(groups.par_iter().with_max_len(1).map(run).collect())
     }
 
-    fn accumulate(&self, input: &Matrix, groups: &[ExpertGroup], contributions: &[Matrix]) -> Result<Matrix> {
+    fn contribution<'m>(&self, mixture: &'m mut Vec<Matrix>, group: usize) -> Result<&'m mut Matrix> {
+        Ok(&mut mixture[group])
+    }
+
+    fn accumulate(
+        &self,
+        input: &Matrix,
+        groups: &[ExpertGroup],
+        mixture: Vec<Matrix>,
+        precision: Precision,
+    ) -> Result<Matrix> {
         let mut terms: Vec<Vec<&[f32]>> = vec![Vec::new(); input.row_count()];
-        for (group, contribution) in groups.iter().zip(contributions) {
+        for (group, contribution) in groups.iter().zip(&mixture) {
             for (&row, term) in group.rows.iter().zip(contribution.rows()) {
                 terms[row].push(term);
             }
         }
         let mut total = Matrix::zeros(input.row_count(), input.width());
-        each_row(&mut total, |index, row| terms[index].iter().for_each(|term| add(row, term)));
+        each_row(&mut total, precision, |index, row| terms[index].iter().for_each(|term| add(row, term)));
         Ok(total)
     }
 
-    fn add_scaled(&self, total: &mut Matrix, addend: &Matrix, multiplier: f32) -> Result<()> {
-        each_row(total, |index, row| {
+    fn add_scaled(&self, total: &mut Matrix, addend: &Matrix, multiplier: f32, precision: Precision) -> Result<()> {
+        each_row(total, precision, |index, row| {
             row.iter_mut().zip(addend.row(index)).for_each(|(total, addend)| *total += addend * multiplier);
         });
         Ok(())
     }
 
-    fn divide(&self, tensor: &mut Matrix, divisor: f32) -> Result<()> {
-        each_row(tensor, |_, row| row.iter_mut().for_each(|value| *value /= divisor));
+    fn divide(&self, tensor: &mut Matrix, divisor: f32, precision: Precision) -> Result<()> {
+        each_row(tensor, precision, |_, row| row.iter_mut().for_each(|value| *value /= divisor));
         Ok(())
     }
 }

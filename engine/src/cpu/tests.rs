@@ -8,10 +8,10 @@ use super::attention::Attention;
 use super::cache::LayerCache;
 use super::kernels::Strided;
 use super::{Kernel, linear};
-use crate::Matrix;
 use crate::architecture::Heads;
 use crate::backend::Attendance;
 use crate::checkpoint::{Encoding, WeightRows};
+use crate::{Matrix, Precision};
 
 /// Miri runs these tests for instruction sets that the CPU lacks, and has time for only a few sizes.
 const LENGTHS: &[usize] = if cfg!(miri) { &[35] } else { &[1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 130] };
@@ -67,10 +67,10 @@ fn check_product(encoding: Encoding, count: usize, outputs: usize, width: usize)
     let expected: Vec<f64> = inputs.iter().flat_map(|input| values.chunks(width).map(|row| dot(input, row))).collect();
     let case = format!("{encoding:?}, {count} x {width} by {outputs}");
     check(&case, &expected, 1e-5, |kernel| {
-        let together = linear::multiply(kernel, &inputs, weights);
+        let together = linear::multiply(kernel, &inputs, weights, Precision::F32);
         if let Some(last) = count.checked_sub(1) {
             assert_eq!(
-                linear::multiply(kernel, &inputs[last..], weights).values(),
+                linear::multiply(kernel, &inputs[last..], weights, Precision::F32).values(),
                 together.row(last),
                 "{case}, alone"
             );
@@ -92,12 +92,51 @@ fn products_at_the_edges_of_tiles() {
 
 #[test]
 fn products_at_the_edges_of_tasks() {
-    for count in [linear::BLOCK_ROWS - 1, linear::BLOCK_ROWS, linear::BLOCK_ROWS + 1] {
+    for count in [linear::BLOCK_ROWS - 1, linear::BLOCK_ROWS, linear::BLOCK_ROWS + 1, 4 * linear::BLOCK_ROWS + 1] {
         check_product(Encoding::Bf16, count, 17, 33);
     }
     for width in [1023, 1024, 1025, 2100] {
         for outputs in [31, 32, 33, 63, 64, 65, 129] {
             [1, 7, 25].into_iter().for_each(|count| check_product(Encoding::Bf16, count, outputs, width));
+        }
+    }
+}
+
+#[test]
+fn products_of_many_inputs() {
+    let widths: &[usize] = if cfg!(miri) { &[131] } else { &[1, 15, 16, 17, 127, 128, 129, 300] };
+    let counts: &[usize] = if cfg!(miri) { &[7] } else { &[23, 24, 25, 29, 30, 31] };
+    for encoding in [Encoding::Bf16, Encoding::F16, Encoding::F32] {
+        for (&width, &count) in widths.iter().flat_map(|width| counts.iter().map(move |count| (width, count))) {
+            let outputs: &[usize] = if cfg!(miri) { &[17] } else { &[1, 8, 15, 16, 17, 33] };
+            outputs.iter().for_each(|&outputs| check_product(encoding, count, outputs, width));
+        }
+    }
+}
+
+#[test]
+fn products_in_bf16() {
+    let round = |value: f32| bf16::from_f32(value).to_f32();
+    let shapes = [1, 2, 30, 31, 32, 34, 66, 130]
+        .into_iter()
+        .flat_map(|width| [1, 2, 5, 6, 7, 13, 25].map(|count| (width, count)));
+    for (encoding, (width, count)) in shapes.flat_map(|shape| [(Encoding::Bf16, shape), (Encoding::F16, shape)]) {
+        let ((bytes, values), inputs) = (store(&random(1, 9 * width), encoding), random(2, count * width));
+        let (weights, rounded) = (WeightRows { bytes: &bytes[1..], encoding, width }, store(&inputs, Encoding::Bf16).1);
+        let inputs: Vec<&[f32]> = inputs.chunks(width).collect();
+        for kernel in Kernel::available().into_iter().chain([Kernel::with_emulated_pairs()]) {
+            let together = linear::multiply(kernel, &inputs, weights, Precision::Bf16);
+            for (row, input) in rounded.chunks(width).enumerate() {
+                assert_eq!(
+                    linear::multiply(kernel, &inputs[row..=row], weights, Precision::Bf16).values(),
+                    together.row(row)
+                );
+                for (&got, weights) in together.row(row).iter().zip(values.chunks(width)) {
+                    // An f32 sum that is close to a tie may round to either side.
+                    let [low, high] = [-2e-6, 2e-6].map(|error| round((dot(input, weights) + error) as f32));
+                    assert!(got == round(got) && (low..=high).contains(&got), "{kernel:?}, {count} x {width}: {got}");
+                }
+            }
         }
     }
 }

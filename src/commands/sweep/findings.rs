@@ -21,6 +21,7 @@ pub fn describe(summary: &Summary) -> String {
         agreement(&summary.agreement),
         (unobserved > 0)
             .then(|| format!("{unobserved} of {cells} cells are unobserved: this corpus says nothing about them.")),
+        noise(&summary.map),
         (scope == Some(Scope::Token))
             .then(|| "Token scope understates an expert that acts through later tokens.".into()),
     ];
@@ -67,6 +68,17 @@ fn table(title: &str, cells: &[CellFigures]) -> Option<String> {
     };
     let rows: Vec<_> = [titles].into_iter().chain(cells.iter().map(row)).collect();
     Some(format!("{title}\n{}", columns(&rows, if has_effects { "<>>>>>>>" } else { "<>>>" })))
+}
+
+fn noise(cells: &[CellFigures]) -> Option<String> {
+    let pairs: Vec<(f64, f64)> = cells.iter().filter_map(|row| row.impact.kl.zip(row.impact.noise_kl)).collect();
+    let largest = pairs.iter().map(|&(_, noise)| noise).reduce(f64::max)?;
+    let within = pairs.iter().filter(|(kl, noise)| kl <= noise).count();
+    Some(format!(
+        "On this device the shape of a batch alone gives a KL of up to {}. {within} of {} cells are within their own noise_kl.",
+        figure(largest),
+        pairs.len()
+    ))
 }
 
 fn agreement(all: &[Agreement]) -> Option<String> {

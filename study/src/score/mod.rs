@@ -76,6 +76,9 @@ fn walk(job: Job, folder: &RunFolder, reporter: &Arc<dyn Reporter>) -> Result<Ve
     let folders = ProbeFolders::new(folder, reporter);
     let mut hooks = ProbeSet::start(&probes, &subject.view, |probe| folders.outputs(probe))?;
     let writes = probes.iter().any(|probe| probe.manifest().writes());
+    if writes {
+        subject.warn_of_rounding(reporter.as_ref());
+    }
     let untouched = writes.then(|| Untouched::new(folder.path())).transpose()?;
 
     reporter.task_begins("Scoring", Unit::Work, 0, corpus.predictions());

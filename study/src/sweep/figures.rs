@@ -20,6 +20,8 @@ pub struct Impact {
     pub kl: Option<f64>,
     /// A count, or under sampling its estimate.
     pub flips: Option<f64>,
+    /// The KL that the shape of the batches alone gives the same tokens, on a backend where it can.
+    pub noise_kl: Option<f64>,
 }
 
 /// What the sums of these items are multiplied by. Each of their changed tokens had the same chance of being sampled.
@@ -63,6 +65,7 @@ impl Impact {
                 delta_nll_high: interval.map(|[_, high]| high),
                 kl: Some(sum(|effect| effect.kl) * weight / tokens),
                 flips: Some(sum(|effect| effect.flips) * weight),
+                noise_kl: Some(sum(|effect| effect.noise_kl) * weight / tokens).filter(|noise| !noise.is_nan()),
                 ..counted
             }
         };

@@ -15,7 +15,7 @@ mod sums;
 mod tables;
 
 use anyhow::Result;
-use kengine_engine::{Identity, hex};
+use kengine_engine::hex;
 use kengine_host::{Limits, Probe, Runtime};
 use serde_json::{Value as Json, json};
 use sha2::{Digest, Sha256};
@@ -32,7 +32,7 @@ use crate::input::{Corpus, Group, Purpose};
 use crate::measure::Untouched;
 use crate::passes::{ITEMS, write_items};
 use crate::subject::Subject;
-use crate::{Cell, Reporter, ablation, counted, probes};
+use crate::{Cell, Precisions, Reporter, ablation, counted, probes};
 use plan::Target;
 use round::{Round, Size};
 use runner::Runner;
@@ -82,7 +82,7 @@ pub fn sweep(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
             "corpus_sha256": stored::write_corpus(&mut corpus, &mut std::io::sink())?,
         }),
     ];
-    let fingerprint = fingerprint(&facts, &subject.identity);
+    let fingerprint = fingerprint(&facts, &subject);
     let (folder, resumed) = RunFolder::resume_or_create(destination, "sweep", &entries, &facts, &fingerprint)?;
     if resumed {
         reporter.note(&format!("Resuming the unfinished sweep in {}", folder.path().display()));
@@ -115,10 +115,17 @@ fn load_probes(design: &Design, cells: &[Cell]) -> Result<[Probe; 2]> {
     Ok([ablation::load_probe(&runtime, Some(design.mode))?, statistics])
 }
 
-/// Of all that the ledgers' sums depend on. Threads, batches and the kernel change no bit, and may differ.
-fn fingerprint([_, subject, own]: &[Json; 3], identity: &Identity) -> String {
-    let model = format!("{identity:?}");
-    let decisive = json!([env!("CARGO_PKG_VERSION"), model, subject["precision"], subject["device"], own]);
+/// Of all that the ledgers' sums depend on. What changes no bit may differ when a sweep is resumed.
+fn fingerprint([_, record, own]: &[Json; 3], subject: &Subject) -> String {
+    let mut fields = vec!["precision", "device"];
+    if subject.settings.placement.precisions != Precisions::F32 {
+        fields.push("kernel");
+    }
+    if subject.is_noisy() {
+        fields.extend(["threads", "batch_tokens"]);
+    }
+    let numerics: Vec<&Json> = fields.into_iter().map(|field| &record[field]).collect();
+    let decisive = json!([env!("CARGO_PKG_VERSION"), format!("{:?}", subject.identity), numerics, own]);
     hex(&Sha256::digest(decisive.to_string())[..16])
 }
 
@@ -149,7 +156,11 @@ impl Sweep<'_> {
         let later = if share > 0.0 { 1.0 + share * confirming.costs(size, &subject).iter().sum::<f64>() } else { 0.0 };
         let runs = 1.0 + f64::from(design.samples.is_some()) + main.costs(size, &subject).iter().sum::<f64>() + later;
         announce(design, cells.len().max(targets.len()), sizes, runs, reporter);
+        if !targets.is_empty() {
+            subject.warn_of_rounding(reporter);
+        }
         let untouched = Untouched::new(folder.path())?;
+        let control = subject.is_noisy().then(|| Untouched::new(folder.path())).transpose()?;
         let mut runner = Runner {
             subject: &mut subject,
             sizes,
@@ -158,6 +169,7 @@ impl Sweep<'_> {
             probes: &probes,
             ledgers,
             untouched,
+            control,
             reporter,
         };
         runner.run(&main, later, &mut corpus)?;

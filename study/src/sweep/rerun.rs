@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anyhow::Result;
-use kengine_engine::{Batch, CacheId, Context, Matrix, Row, SavedState, Seat};
+use kengine_engine::{Batch, CacheId, Context, Hooks, LogitsSink, Matrix, NoHooks, Row, SavedState, Seat};
 use kengine_host::{Pass, ProbeSet};
 use rayon::prelude::*;
 
@@ -39,6 +39,12 @@ struct Fork {
     layer: usize,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Arm {
+    Ablated,
+    Control,
+}
+
 /// A target with tasks that have not run yet.
 struct Open {
     pass: Pass,
@@ -51,22 +57,26 @@ pub(super) struct Rerun<'a> {
     subject: &'a mut Subject,
     baseline: &'a Baseline,
     untouched: &'a Untouched,
+    control: Option<&'a mut Untouched>,
     pub ablator: &'a mut ProbeSet,
     tasks: VecDeque<Task>,
     open: VecDeque<Open>,
     /// The caches of the forks that span batches.
-    lasting: BTreeMap<Fork, CacheId>,
+    lasting: BTreeMap<(Fork, Arm), CacheId>,
 }
 
 impl<'a> Rerun<'a> {
+    /// `control` is for a backend whose bits depend on the batch. Then each batch holds one target and also
+    /// runs without it, in the very same shapes, and the effect is measured from that run.
     pub fn new(
         subject: &'a mut Subject,
         baseline: &'a Baseline,
         untouched: &'a Untouched,
+        control: Option<&'a mut Untouched>,
         ablator: &'a mut ProbeSet,
     ) -> Self {
         let (tasks, open, lasting) = Default::default();
-        Self { subject, baseline, untouched, ablator, tasks, open, lasting }
+        Self { subject, baseline, untouched, control, ablator, tasks, open, lasting }
     }
 
     /// Queues a target whose pass is open. `changes` are those of [`Baseline::changes`]. At token scope
@@ -94,6 +104,7 @@ impl<'a> Rerun<'a> {
             effects.push(Effect {
                 changed: changed as f64,
                 rerun: (self.tasks.len() - before) as f64,
+                noise_kl: if self.control.is_some() { 0.0 } else { f64::NAN },
                 ..Effect::default()
             });
         }
@@ -108,7 +119,7 @@ impl<'a> Rerun<'a> {
                 self.ablator.end_pass(&pass)?;
                 on_done(pass.index as usize, &effects)?;
             }
-            if self.tasks.len() < if all { 1 } else { size } {
+            if self.tasks.len() < if all || self.control.is_some() { 1 } else { size } {
                 return Ok(());
             }
             let mut forks = 0;
@@ -118,27 +129,38 @@ impl<'a> Rerun<'a> {
             };
             let count = self.tasks.iter().take(size).take_while(fits).count();
             let tasks: Vec<Task> = self.tasks.drain(..count).collect();
-            let changes = self.run(&tasks)?;
+            let changes = self.measure(&tasks)?;
             self.book(&tasks, changes);
         }
     }
 
-    /// Returns the change at each task that is scored.
-    fn run(&mut self, tasks: &[Task]) -> Result<Vec<Change>> {
-        let (baseline, untouched) = (self.baseline, self.untouched);
+    /// For each task that is scored: the change, and the KL of the control from the baseline.
+    fn measure(&mut self, tasks: &[Task]) -> Result<Vec<(Change, f64)>> {
+        let mut rows: Vec<usize> = tasks.iter().filter_map(|task| self.baseline.tokens[task.token].scored).collect();
+        let (mut control, untouched, mut noise) = (self.control.take(), self.untouched, Vec::new());
+        if let Some(control) = &mut control {
+            control.clear();
+            self.run(tasks, Arm::Control, &mut |_, logits| {
+                let rows = &rows[noise.len()..];
+                noise.extend(compare(untouched, rows, logits)?.into_iter().map(|change| change.kl));
+                control.push(logits, |index| untouched.predictions()[rows[index]].gold)
+            })?;
+            rows = (0..rows.len()).collect();
+        }
+        let (reference, mut changes) = (control.as_deref().unwrap_or(untouched), Vec::new());
+        self.run(tasks, Arm::Ablated, &mut |_, logits| {
+            changes.extend(compare(reference, &rows[changes.len()..], logits)?);
+            Ok(())
+        })?;
+        self.control = control;
+        Ok(changes.into_iter().zip(noise.into_iter().chain(std::iter::repeat(0.0))).collect())
+    }
+
+    /// `sink` gets the logits of the scored tasks, in order.
+    fn run(&mut self, tasks: &[Task], arm: Arm, sink: &mut LogitsSink) -> Result<()> {
+        let baseline = self.baseline;
         let stops: BTreeSet<usize> =
             tasks.iter().flat_map(|task| [task.entry].into_iter().chain(task.fork.map(|fork| fork.layer))).collect();
-        let mut changes = Vec::new();
-        // Only the last stretch has logits, and it has every task.
-        let mut compare = |seats: &[usize], logits: &Matrix| {
-            let change = |(index, &seat): (usize, &usize)| {
-                let scored = baseline.tokens[tasks[seat].token].scored;
-                scored.map(|row| untouched.compare(row, logits.row(index)).map(|(_, change)| change))
-            };
-            changes.extend(seats.par_iter().enumerate().filter_map(change).collect::<Result<Vec<_>>>()?);
-            Ok(())
-        };
-
         let mut state: Option<SavedState> = None;
         for (&layer, pause_before) in stops.iter().zip(stops.iter().skip(1).copied().map(Some).chain([None])) {
             let active: Vec<Task> = tasks.iter().copied().filter(|task| task.entry <= layer).collect();
@@ -148,31 +170,34 @@ impl<'a> Rerun<'a> {
                 under_way.map_or_else(|| baseline.state(layer, task.token), Ok)
             };
             let resume = SavedState::gather(&active.iter().map(source).collect::<Result<Vec<_>>>()?)?;
-            let batch = Batch { resume: Some(resume), pause_before, ..self.seat(&active, layer)? };
-            state = self.subject.model.forward(batch, self.ablator, &mut compare)?;
+            let batch = Batch { resume: Some(resume), pause_before, ..self.seat(&active, layer, arm)? };
+            let hooks: &mut dyn Hooks = if arm == Arm::Ablated { self.ablator } else { &mut NoHooks };
+            state = self.subject.model.forward(batch, hooks, sink)?;
         }
 
         let ended = tasks.iter().filter_map(|task| task.fork.filter(|fork| fork.end_token == task.token + 1));
-        ended.filter_map(|fork| self.lasting.remove(&fork)).for_each(|cache| self.subject.model.close_cache(cache));
-        Ok(changes)
+        ended
+            .filter_map(|fork| self.lasting.remove(&(fork, arm)))
+            .for_each(|cache| self.subject.model.close_cache(cache));
+        Ok(())
     }
 
     /// The batch for a stretch of layers that begins at `layer`.
-    fn seat(&mut self, tasks: &[Task], layer: usize) -> Result<Batch> {
+    fn seat(&mut self, tasks: &[Task], layer: usize, arm: Arm) -> Result<Batch> {
         let mut batch = Batch::default();
         for tasks in tasks.chunk_by(|a, b| a.fork.is_some() && a.fork == b.fork) {
             let first = &self.baseline.tokens[tasks[0].token];
             let source = self.baseline.members[first.member].cache;
             let context = match tasks[0].fork.filter(|fork| fork.layer <= layer) {
                 None => Context::Branch(source),
-                Some(fork) if self.lasting.contains_key(&fork) => Context::Extend(self.lasting[&fork]),
+                Some(fork) if self.lasting.contains_key(&(fork, arm)) => Context::Extend(self.lasting[&(fork, arm)]),
                 Some(fork) => {
                     let cache = self.subject.model.fork_cache(source, first.row.position as usize)?;
                     // A fork that lies whole in the batch is needed for one layer at a time.
                     if tasks.len() == fork.end_token - fork.first_token {
                         batch.close.push(cache);
                     } else {
-                        self.lasting.insert(fork, cache);
+                        self.lasting.insert((fork, arm), cache);
                     }
                     Context::Extend(cache)
                 }
@@ -186,17 +211,18 @@ impl<'a> Rerun<'a> {
     }
 
     /// Each item's sums grow in the order of positions, as in a plain run.
-    fn book(&mut self, tasks: &[Task], changes: Vec<Change>) {
+    fn book(&mut self, tasks: &[Task], changes: Vec<(Change, f64)>) {
         let mut changes = changes.into_iter();
         let open = self.open.iter_mut().filter(|open| open.tasks_left > 0);
         for (tasks, open) in tasks.chunk_by(|a, b| a.pass == b.pass).zip(open) {
             open.tasks_left -= tasks.len();
             let scored =
                 tasks.iter().map(|task| &self.baseline.tokens[task.token]).filter(|token| token.scored.is_some());
-            for (token, Change { delta_nll, kl, flips }) in scored.zip(&mut changes) {
+            for (token, (Change { delta_nll, kl, flips }, noise_kl)) in scored.zip(&mut changes) {
                 let effect = &mut open.effects[token.member];
                 effect.delta_nll += delta_nll;
                 effect.kl += kl;
+                effect.noise_kl += noise_kl;
                 effect.flips += flips as f64;
                 if kl > effect.peak_kl {
                     (effect.peak_position, effect.peak_kl) = (token.row.position.into(), kl);
@@ -204,4 +230,10 @@ impl<'a> Rerun<'a> {
             }
         }
     }
+}
+
+/// Each row of `logits` with the next of those `rows` of `reference`.
+fn compare(reference: &Untouched, rows: &[usize], logits: &Matrix) -> Result<Vec<Change>> {
+    let change = |index: usize| Ok(reference.compare(rows[index], logits.row(index))?.1);
+    (0..logits.row_count()).into_par_iter().map(change).collect()
 }

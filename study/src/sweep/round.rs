@@ -55,11 +55,12 @@ impl Round<'_> {
         let info = subject.info();
         let Needs { states, routings } = self.needs(0..self.targets.len(), info.layers);
         let row_bytes = (states.len() * info.hidden_size + 2 * routings.len() * info.experts) * size_of::<f32>();
+        let most_rows = subject.settings.batch_tokens / if subject.is_noisy() { 1 } else { GROUPS_IN_BATCH };
         let (mut groups, mut rows, mut bytes) = (Vec::<Range<usize>>::new(), 0, 0);
         for (item, &Size { fed, .. }) in sizes.iter().enumerate() {
             let own_bytes = subject.model.cache_bytes(fed) + fed * row_bytes;
             (rows, bytes) = (rows + fed, bytes + own_bytes);
-            let fits = rows <= subject.settings.batch_tokens / GROUPS_IN_BATCH && bytes <= subject.cache_budget();
+            let fits = rows <= most_rows && bytes <= subject.cache_budget();
             match groups.last_mut() {
                 Some(group) if fits => group.end += 1,
                 _ => {
@@ -84,7 +85,8 @@ impl Round<'_> {
                 Some(above) => size.fed as f64 * above + changed * (weights[layer] - above),
                 None => self.samples.map_or(changed, |most| changed.min(most as f64)) * weights[layer],
             };
-            work / (size.fed as f64 * weights[0])
+            let with_control = if subject.is_noisy() { 2.0 } else { 1.0 };
+            with_control * work / (size.fed as f64 * weights[0])
         };
         self.targets.iter().map(cost).collect()
     }

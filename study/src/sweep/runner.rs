@@ -33,6 +33,8 @@ pub(super) struct Runner<'a> {
     pub probes: &'a [Probe; 2],
     pub ledgers: &'a Ledgers,
     pub untouched: Untouched,
+    /// See [`Rerun::new`].
+    pub control: Option<Untouched>,
     pub reporter: &'a dyn Reporter,
 }
 
@@ -148,7 +150,7 @@ impl Runner<'_> {
     ) -> Result<()> {
         let (mode, probe) = (self.design.mode, &self.probes[0]);
         let mut ablator = self.start_ablator()?;
-        let mut rerun = Rerun::new(self.subject, &baseline, &self.untouched, &mut ablator);
+        let mut rerun = Rerun::new(self.subject, &baseline, &self.untouched, self.control.as_mut(), &mut ablator);
         let mut record =
             |target, effects: &[_]| round.effects.write(target, due.items.start, effects).map(|()| on_done(target));
         for &index in &due.targets {

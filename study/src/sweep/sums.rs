@@ -41,7 +41,7 @@ record! {
 
 record! {
     /// One ablation: sums over the tokens that were computed again.
-    Effect[7] {
+    Effect[8] {
         /// The tokens whose experts or weights it alters. At token scope, only the scored ones.
         changed,
         rerun,
@@ -51,10 +51,12 @@ record! {
         /// The row with the largest KL.
         peak_position,
         peak_kl,
+        /// From the baseline to the control. NaN without one.
+        noise_kl,
     }
 }
 
-pub(super) type Effects = Ledger<Effect, 7>;
+pub(super) type Effects = Ledger<Effect, 8>;
 /// A single number for each target and item.
 pub(super) type Numbers = Ledger<[f64; 1], 1>;
 

@@ -37,6 +37,7 @@ const IMPACT: Columns = &[
     ("kl", Float64),
     ("flips", Float64),
     ("changed", Int64),
+    ("noise_kl", Float64),
 ];
 const ABOUT_CELL: Columns = &[
     ("unobserved", Boolean),

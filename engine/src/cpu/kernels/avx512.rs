@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 
+use super::pairs::DotPairs;
 use super::simd::Simd;
 use crate::checkpoint::Encoding;
 
@@ -84,5 +85,28 @@ impl Simd for Avx512 {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Avx512Bf16(pub Avx512, ());
+
+impl Avx512Bf16 {
+    pub fn detect() -> Option<Self> {
+        Avx512::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(|simd| Self(simd, ()))
+    }
+}
+
+impl DotPairs<Avx512> for Avx512Bf16 {
+    #[inline(always)]
+    fn dot_pairs(self, a: __m512, b: __m512, sums: __m512) -> __m512 {
+        // SAFETY: `self` proves the instruction, and both vector types are any 512 bits.
+        unsafe {
+            _mm512_dpbf16_ps(
+                sums,
+                std::mem::transmute::<__m512, __m512bh>(a),
+                std::mem::transmute::<__m512, __m512bh>(b),
+            )
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! The arithmetic of the CPU backend, written once and compiled for each instruction set.
 //!
-//! All kernels give the same bits. Every product is fused into its sum, and a sum has one of two
+//! In f32 all kernels give the same bits. Every product is fused into its sum, and a sum has one of two
 //! orders: term by term, or [`SUMS`] interleaved partial sums that [`total`] then reduces.
 
 #![allow(unsafe_code)]
@@ -11,6 +11,9 @@ mod avx2;
 mod avx512;
 mod elementwise;
 mod matmul;
+#[cfg(target_arch = "x86_64")]
+mod packed;
+mod pairs;
 mod portable;
 mod products;
 mod simd;
@@ -18,9 +21,11 @@ mod softmax;
 
 use anyhow::{Context, Result};
 
+#[cfg(target_arch = "x86_64")]
+pub(super) use packed::Packed;
 pub(super) use products::Strided;
 
-use crate::checkpoint::WeightRows;
+use crate::checkpoint::{Encoding, WeightRows};
 
 /// Term `i` of a long sum goes to partial sum `i % SUMS`.
 pub(super) const SUMS: usize = 16;
@@ -42,21 +47,74 @@ enum InstructionSet {
     Portable(portable::Portable),
 }
 
+/// A dot-product instruction for bf16.
+#[derive(Clone, Copy, Debug)]
+enum PairInstruction {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512Bf16),
+    #[cfg(test)]
+    Emulated,
+}
+
+/// Multiplies inputs that hold two bf16 values in each lane.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct PairKernel(PairInstruction);
+
+impl PairKernel {
+    #[cfg_attr(not(any(test, target_arch = "x86_64")), expect(unused_variables))]
+    pub fn matmul(self, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
+        #[cfg(target_arch = "x86_64")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+        fn with_avx512(dot: avx512::Avx512Bf16, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
+            pairs::matmul_pairs(dot.0, dot, weights, inputs, outputs);
+        }
+        match self.0 {
+            // SAFETY: only `detect` makes `dot`, after it has found these features.
+            #[cfg(target_arch = "x86_64")]
+            PairInstruction::Avx512(dot) => unsafe { with_avx512(dot, weights, inputs, outputs) },
+            #[cfg(test)]
+            PairInstruction::Emulated => {
+                pairs::matmul_pairs(portable::Portable, pairs::Emulated, weights, inputs, outputs)
+            }
+        }
+    }
+}
+
 /// A set of kernels. Holding one proves that this CPU can run it.
 #[derive(Clone, Copy, Debug)]
-pub struct Kernel(InstructionSet);
+pub struct Kernel(InstructionSet, Option<PairKernel>);
 
 impl Kernel {
     /// Those that this CPU can run, fastest first.
     pub fn available() -> Vec<Self> {
         let detected = [
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(InstructionSet::Avx512),
+            avx512::Avx512Bf16::detect()
+                .map(|dot| Self(InstructionSet::Avx512(dot.0), Some(PairKernel(PairInstruction::Avx512(dot))))),
             #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(InstructionSet::Avx2),
-            Some(InstructionSet::Portable(portable::Portable)),
+            avx512::Avx512::detect().map(|simd| Self(InstructionSet::Avx512(simd), None)),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(|simd| Self(InstructionSet::Avx2(simd), None)),
+            Some(Self(InstructionSet::Portable(portable::Portable), None)),
         ];
-        detected.into_iter().flatten().map(Self).collect()
+        detected.into_iter().flatten().collect()
+    }
+
+    #[cfg(test)]
+    pub(super) fn with_emulated_pairs() -> Self {
+        Self(InstructionSet::Portable(portable::Portable), Some(PairKernel(PairInstruction::Emulated)))
+    }
+
+    /// The faster way to multiply this many inputs, if there is one.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn packed_for(self, inputs: usize) -> Option<Packed> {
+        let InstructionSet::Avx2(simd) = self.0 else { return None };
+        (inputs >= Packed::MIN_INPUTS).then_some(Packed(simd))
+    }
+
+    /// The faster way to multiply bf16 inputs by these weights, if there is one.
+    pub(super) fn pairs_for(self, weights: WeightRows) -> Option<PairKernel> {
+        self.1.filter(|_| weights.encoding == Encoding::Bf16 && weights.width.is_multiple_of(2))
     }
 
     pub fn fastest() -> Self {
@@ -73,6 +131,8 @@ impl Kernel {
 
     pub fn name(self) -> &'static str {
         match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512(_) if self.1.is_some() => "avx512-bf16",
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]

@@ -1,0 +1,105 @@
+//! A layer's experts, on tokens that are sorted by expert. Only the products run expert by expert.
+
+use anyhow::{Result, ensure};
+use candle_core::{DType, Tensor};
+
+use super::link::Link;
+use super::weights::Weights;
+use super::{rounded, wide};
+use crate::Precision;
+use crate::architecture::{Expert, Linear, Weight};
+use crate::routing::ExpertGroup;
+
+/// Indices travel with the weights as f32, which holds them exactly up to here.
+const MAX_TERMS: usize = 1 << 24;
+
+/// The weighted outputs of all groups, one after another.
+pub(crate) struct Mixture {
+    terms: Tensor,
+    /// Each group's part of `terms`, which a probe may have replaced.
+    pub(super) parts: Vec<Tensor>,
+    pub(super) is_lent: bool,
+    /// For each row of the batch, as many indices into `terms`, by ascending expert. One past the end is a zero.
+    order: Tensor,
+    has_gaps: bool,
+}
+
+impl Mixture {
+    /// There is at least one group.
+    pub(super) fn new(
+        input: &Tensor,
+        experts: &[Expert],
+        groups: &[ExpertGroup],
+        precision: Precision,
+        weights: &Weights,
+        link: &Link,
+    ) -> Result<Self> {
+        let sources: Vec<usize> = groups.iter().flat_map(|group| group.rows.iter().copied()).collect();
+        let count = sources.len();
+        ensure!(count < MAX_TERMS, "the batch is too large for this device: lower --batch-tokens");
+        let mut by_row = vec![Vec::new(); input.dim(0)?];
+        sources.iter().enumerate().for_each(|(term, &row)| by_row[row].push(term));
+        let most = by_row.iter().map(Vec::len).max().unwrap_or(0);
+        by_row.iter_mut().for_each(|terms| terms.resize(most, count));
+
+        let gates = groups.iter().flat_map(|group| group.weights.iter().copied());
+        let indices = sources.iter().chain(by_row.iter().flatten()).map(|&index| index as f32);
+        let routing: Vec<f32> = gates.chain(indices).collect();
+        let routing = link.upload(&routing, routing.len())?;
+        let indices = routing.narrow(0, count, routing.dim(0)? - count)?.to_dtype(DType::U32)?;
+
+        let each = |input: &Tensor, apply: &dyn Fn(&Tensor, &Expert) -> Result<Tensor>| {
+            let outputs =
+                split(input, groups)?.into_iter().zip(groups).map(|(rows, group)| apply(&rows, &experts[group.expert]));
+            anyhow::Ok(wide(&Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)?)?)
+        };
+        let sorted = rounded(input, precision)?.contiguous()?.index_select(&indices.narrow(0, 0, count)?, 0)?;
+        let halves = each(&sorted, &|rows, expert| gate_and_up(rows, expert, precision, weights))?.chunk(2, 1)?;
+        let gated = rounded(&(halves[0].silu()? * &halves[1])?, precision)?;
+        let outputs = each(&gated, &|rows, expert| weights.linear(rows, &expert.down, precision))?;
+        let terms = rounded(&outputs.broadcast_mul(&routing.narrow(0, 0, count)?.unsqueeze(1)?)?, precision)?;
+        Ok(Self {
+            parts: split(&terms, groups)?,
+            terms,
+            is_lent: false,
+            order: indices.narrow(0, count, by_row.len() * most)?,
+            has_gaps: by_row.len() * most > count,
+        })
+    }
+
+    /// A gather and a reduction, because candle's `index_add` has one GPU thread walk all rows.
+    pub(super) fn sum(self, rows: usize, precision: Precision) -> Result<Tensor> {
+        let parts = if self.is_lent { self.parts } else { vec![self.terms] };
+        let mut parts: Vec<Tensor> = parts.iter().map(wide).collect::<Result<_>>()?;
+        if self.has_gaps {
+            parts.push(parts[0].narrow(0, 0, 1)?.zeros_like()?);
+        }
+        let terms = Tensor::cat(&parts, 0)?.contiguous()?;
+        rounded(&terms.index_select(&self.order, 0)?.reshape((rows, (), terms.dim(1)?))?.sum(1)?, precision)
+    }
+}
+
+fn split(sorted: &Tensor, groups: &[ExpertGroup]) -> Result<Vec<Tensor>> {
+    let mut end = 0;
+    let part = |group: &ExpertGroup| {
+        end += group.rows.len();
+        Ok(sorted.narrow(0, end - group.rows.len(), group.rows.len())?)
+    };
+    groups.iter().map(part).collect()
+}
+
+/// Side by side. Where their weights lie together, that is one product.
+fn gate_and_up(
+    input: &Tensor,
+    Expert { gate, up, .. }: &Expert,
+    precision: Precision,
+    weights: &Weights,
+) -> Result<Tensor> {
+    let (first, second) = (&gate.weight, &up.weight);
+    if first.tensor == second.tensor && first.rows.end == second.rows.start && gate.bias.is_none() && up.bias.is_none()
+    {
+        let both = Weight { tensor: first.tensor, rows: first.rows.start..second.rows.end };
+        return weights.linear(input, &Linear::from(both), precision);
+    }
+    Ok(Tensor::cat(&[weights.linear(input, gate, precision)?, weights.linear(input, up, precision)?], 1)?)
+}

@@ -1,0 +1,53 @@
+//! The one way between the host and the device, so that every crossing is counted.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use anyhow::Result;
+use candle_core::{DType, Device, Shape, Tensor};
+
+use crate::checkpoint::{Encoding, WeightRows};
+use crate::{Matrix, Transfers};
+
+pub(super) struct Link {
+    device: Device,
+    to_device: AtomicUsize,
+    to_host: AtomicUsize,
+}
+
+impl Link {
+    pub fn new(device: Device) -> Self {
+        Self { device, to_device: 0.into(), to_host: 0.into() }
+    }
+
+    pub fn transfers(&self) -> Transfers {
+        Transfers { to_device: self.to_device.load(Relaxed), to_host: self.to_host.load(Relaxed) }
+    }
+
+    /// In their stored width.
+    pub fn upload_weights(&self, weights: WeightRows) -> Result<Tensor> {
+        self.to_device.fetch_add(1, Relaxed);
+        let dtype = match weights.encoding {
+            Encoding::Bf16 => DType::BF16,
+            Encoding::F16 => DType::F16,
+            Encoding::F32 => DType::F32,
+        };
+        Ok(Tensor::from_raw_buffer(weights.bytes, dtype, &[weights.count(), weights.width], &self.device)?)
+    }
+
+    pub fn upload<T: candle_core::WithDType>(&self, values: &[T], shape: impl Into<Shape>) -> Result<Tensor> {
+        self.to_device.fetch_add(1, Relaxed);
+        Ok(Tensor::from_slice(values, shape.into(), &self.device)?)
+    }
+
+    pub fn download(&self, tensor: &Tensor) -> Result<Matrix> {
+        self.to_host.fetch_add(1, Relaxed);
+        let (_, width) = tensor.dims2()?;
+        let values = tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
+        Ok(Matrix::from_rows(width, values.chunks_exact(width)))
+    }
+
+    /// candle queues CUDA work on the calling thread's own stream, and the next call may come on another.
+    pub fn wait(&self) -> Result<()> {
+        Ok(self.device.synchronize()?)
+    }
+}

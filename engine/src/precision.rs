@@ -1,0 +1,129 @@
+//! How finely each kind of operation keeps its results. Weights stay as stored, and sums are always f32.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, ensure};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    F32,
+    /// An operation rounds its output to bf16, and a product with weights its input too.
+    Bf16,
+}
+
+impl Precision {
+    const ALL: [Self; 2] = [Self::F32, Self::Bf16];
+
+    fn name(self) -> &'static str {
+        if self == Self::F32 { "f32" } else { "bf16" }
+    }
+
+    fn named(name: &str) -> Result<Self> {
+        let known = Self::ALL.into_iter().find(|precision| precision.name() == name);
+        known.with_context(|| format!("\"{name}\" is neither f32 nor bf16"))
+    }
+
+    pub(crate) fn round(self, values: &mut [f32]) {
+        if self == Self::Bf16 {
+            values.iter_mut().for_each(|value| *value = f32::from_bits(bf16_bits(*value)));
+        }
+    }
+}
+
+/// The nearest bf16 in the upper half, a tie going to the even one. Unlike `half`'s, this vectorises.
+pub(crate) fn bf16_bits(value: f32) -> u32 {
+    let bits = value.to_bits();
+    let rounded = if value.is_nan() { f32::NAN.to_bits() } else { bits + 0x7fff + ((bits >> 16) & 1) };
+    rounded & 0xffff_0000
+}
+
+/// Written as a precision and then any exceptions, such as `bf16,router=f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Precisions {
+    /// The embedding, and each addition to the residual stream.
+    pub residual: Precision,
+    pub norms: Precision,
+    /// With its projections and rotation. The angles are always f32.
+    pub attention: Precision,
+    /// Its logits. Top-k and the weights are always f32.
+    pub router: Precision,
+    pub experts: Precision,
+    pub head: Precision,
+}
+
+impl Precisions {
+    pub const F32: Self = Self::all(Precision::F32);
+
+    pub const fn all(each: Precision) -> Self {
+        Self { residual: each, norms: each, attention: each, router: each, experts: each, head: each }
+    }
+
+    fn kinds(&mut self) -> [(&'static str, &mut Precision); 6] {
+        let Self { residual, norms, attention, router, experts, head } = self;
+        [
+            ("residual", residual),
+            ("norms", norms),
+            ("attention", attention),
+            ("router", router),
+            ("experts", experts),
+            ("head", head),
+        ]
+    }
+}
+
+impl FromStr for Precisions {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut parts = text.split(',').map(str::trim);
+        let (mut precisions, mut seen) = (Self::all(Precision::named(parts.next().unwrap_or_default())?), Vec::new());
+        for part in parts {
+            let (kind, name) = part.split_once('=').with_context(|| format!("\"{part}\" is not KIND=PRECISION"))?;
+            let known = precisions.kinds().map(|(kind, _)| kind).join(", ");
+            let found = precisions.kinds().into_iter().find(|(known, _)| *known == kind);
+            *found.with_context(|| format!("\"{kind}\" is not one of {known}"))?.1 = Precision::named(name)?;
+            ensure!(!seen.contains(&kind), "{kind} is given twice");
+            seen.push(kind);
+        }
+        Ok(precisions)
+    }
+}
+
+/// One spelling for each setting: the commoner precision comes first.
+impl fmt::Display for Precisions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kinds = { *self }.kinds().map(|(kind, precision)| (kind, *precision));
+        let rounded = kinds.iter().filter(|(_, precision)| *precision == Precision::Bf16).count();
+        let usual = if 2 * rounded > kinds.len() { Precision::Bf16 } else { Precision::F32 };
+        f.write_str(usual.name())?;
+        let mut exceptions = kinds.into_iter().filter(|&(_, precision)| precision != usual);
+        exceptions.try_for_each(|(kind, precision)| write!(f, ",{kind}={}", precision.name()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_matches_the_half_crate() {
+        for bits in (0..=0xffffu32).flat_map(|high| [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff].map(|low| high << 16 | low))
+        {
+            let value = f32::from_bits(bits);
+            let (got, expected) = (f32::from_bits(bf16_bits(value)), half::bf16::from_f32(value).to_f32());
+            assert!(got.to_bits() == expected.to_bits() || (got.is_nan() && expected.is_nan()), "{bits:#x}");
+        }
+    }
+
+    #[test]
+    fn every_setting_survives_its_spelling() {
+        for choice in 0..64 {
+            let mut precisions = Precisions::F32;
+            (0..).zip(precisions.kinds()).for_each(|(bit, (_, kind))| *kind = Precision::ALL[choice >> bit & 1]);
+            assert_eq!(precisions.to_string().parse::<Precisions>().unwrap(), precisions);
+        }
+        let parsed: Precisions = "bf16, router=f32".parse().unwrap();
+        assert_eq!(parsed, Precisions { router: Precision::F32, ..Precisions::all(Precision::Bf16) });
+    }
+}
