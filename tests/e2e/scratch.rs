@@ -97,6 +97,8 @@ impl Scratch {
         if ON_CANDLE.get() && !line.contains("--device") {
             command.args(["--device", candle_device()]);
         }
+        // Without it, candle reads /proc/cpuinfo before every product.
+        command.env("RAYON_NUM_THREADS", "2");
         Launch(command)
     }
 

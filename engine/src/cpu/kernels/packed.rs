@@ -92,6 +92,7 @@ fn interleave(simd: Avx2, input: &[f32], output: &mut [f32]) {
 fn matmul(simd: Avx2, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
     let (steps, count) = (weights.width.div_ceil(SUMS), weights.count());
     let mut strip = Matrix::zeros(SUMS, steps * STRIP + PADDING);
+    let mut partial = [[[simd.splat(0.0); 2]; TILE_INPUTS]; SUMS];
     let tiles = inputs.len().div_ceil(TILE_INPUTS);
     for first in (0..count).step_by(STRIP) {
         let rows = weights.slice(first..count.min(first + STRIP));
@@ -110,9 +111,9 @@ fn matmul(simd: Avx2, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mu
             let (inputs, outputs, columns) =
                 (&inputs[done..][..size], &mut outputs[done..], first..first + rows.count());
             match size {
-                ..=4 => tile::<4>(simd, &strip, inputs, outputs, columns, &mut ahead),
-                5 => tile::<5>(simd, &strip, inputs, outputs, columns, &mut ahead),
-                _ => tile::<6>(simd, &strip, inputs, outputs, columns, &mut ahead),
+                ..=4 => tile::<4>(simd, &strip, inputs, outputs, columns, &mut ahead, &mut partial),
+                5 => tile::<5>(simd, &strip, inputs, outputs, columns, &mut ahead, &mut partial),
+                _ => tile::<6>(simd, &strip, inputs, outputs, columns, &mut ahead, &mut partial),
             }
             done += size;
         }
@@ -164,6 +165,9 @@ unsafe fn pack_step(simd: Avx2, encoding: Encoding, rows: [*const u8; STRIP], to
     }
 }
 
+/// Of a tile, by sum and input. All tiles share one, since clearing it would cost a twentieth of their time.
+type PartialSums = [[[__m256; 2]; TILE_INPUTS]; SUMS];
+
 struct Prefetch {
     next: *const u8,
     /// For each partial sum of each tile.
@@ -172,7 +176,6 @@ struct Prefetch {
 
 /// At most `INPUTS` inputs against a strip. If there are fewer the last is repeated, and those results are dropped.
 #[target_feature(enable = "avx2,fma,f16c")]
-#[inline(never)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 fn tile<const INPUTS: usize>(
     simd: Avx2,
@@ -181,11 +184,11 @@ fn tile<const INPUTS: usize>(
     outputs: &mut [&mut [f32]],
     columns: std::ops::Range<usize>,
     ahead: &mut Prefetch,
+    partial: &mut PartialSums,
 ) {
     let steps = (strip.width() - PADDING) / STRIP;
     let starts: [*const f32; INPUTS] =
         std::array::from_fn(|input| inputs[input.min(inputs.len() - 1)][..SUMS * steps].as_ptr());
-    let mut partial = [[[simd.splat(0.0); 2]; INPUTS]; SUMS];
     for (sum, weights) in strip.rows().enumerate() {
         for _ in 0..ahead.lines {
             _mm_prefetch::<_MM_HINT_T1>(ahead.next.cast());
@@ -203,22 +206,23 @@ fn tile<const INPUTS: usize>(
                 }
             }
         }
-        partial[sum] = sums;
+        for input in 0..INPUTS {
+            partial[sum][input] = sums[input];
+        }
     }
     for input in 0..inputs.len().min(INPUTS) {
-        let mut totals = [0.0; STRIP];
-        for half in 0..2 {
+        for (half, output) in outputs[input][columns.clone()].chunks_mut(LANES).enumerate().take(2) {
             // The order of `super::total`.
             let eight = |at: usize| _mm256_add_ps(partial[at][input][half], partial[at + 8][input][half]);
             let four = |at: usize| _mm256_add_ps(eight(at), eight(at + 4));
             let total = _mm256_add_ps(_mm256_add_ps(four(0), four(2)), _mm256_add_ps(four(1), four(3)));
-            // SAFETY: `totals` has room for both halves.
-            unsafe { simd.store(totals.as_mut_ptr().add(half * LANES), total) };
-        }
-        let output = &mut outputs[input][columns.clone()];
-        match output.first_chunk_mut() {
-            Some(whole) => *whole = totals,
-            None => output.copy_from_slice(&totals[..columns.len()]),
+            let mut last = [0.0; LANES];
+            let is_whole = output.len() == LANES;
+            // SAFETY: either has room for `LANES` values.
+            unsafe { simd.store(if is_whole { output.as_mut_ptr() } else { last.as_mut_ptr() }, total) };
+            if !is_whole {
+                output.copy_from_slice(&last[..output.len()]);
+            }
         }
     }
 }
