@@ -6,6 +6,9 @@ It exits with 1 if a check fails. `--device candle-cpu --small` tries the script
 """
 
 import argparse
+import os
+import shutil
+import site
 import sys
 import tempfile
 import time
@@ -16,7 +19,7 @@ from typing import Any
 
 import torch
 from harness import ROOT, Outcome, kengine, tokens
-from safetensors.torch import load
+from safetensors.torch import load, load_file, save_file
 from transformers import AutoModelForCausalLM, GraniteMoeConfig
 
 sys.path.append(str(ROOT / "tests/oracle"))
@@ -68,16 +71,16 @@ class Pair:
         flags = f"{arguments} --model {self.folder} --device {self.device}"
         return kengine(flags, items, binary=self.binary, outputs=outputs)
 
-    def logits(self, arguments: str, ids: list[int]) -> tuple[torch.Tensor, Outcome]:
+    def logits(self, arguments: str, ids: list[int], *neighbours: list[int]) -> tuple[torch.Tensor, Outcome]:
         dump = "--probe stage-dump --set stage-dump.stages=logits --set stage-dump.whole=true"
-        outcome = self.ours(f"{arguments} {dump}", [ids], "stage-dump/pass-0.safetensors", "generations.jsonl")
+        outcome = self.ours(f"{arguments} {dump}", [ids, *neighbours], "stage-dump/pass-0.safetensors", "generations.jsonl")
         return load(outcome.outputs["stage-dump/pass-0.safetensors"])["logits"], outcome
 
     def check(self, what: str, measured: float, limit: float) -> None:
         self.failures += not measured <= limit
         print(f"{'ok  ' if measured <= limit else 'FAIL'} {self.folder.name}, {what}: {measured:.2e} (limit {limit:.2e})")
 
-    def check_parity(self, share: float) -> None:
+    def check_parity(self, share: float, limit: float) -> None:
         """`share` of the rows must agree, since in a large model rounding may flip a router's near tie."""
         # The oracle's hooks work on the host.
         model = checkpoints.load(self.folder)
@@ -87,14 +90,23 @@ class Pair:
             return model(torch.tensor([ids]), use_cache=False).logits[0]
 
         def compare(what: str, got: torch.Tensor, expected: torch.Tensor) -> None:
-            self.check(what, (got - expected).abs().amax(-1).quantile(share).item(), 1e-3)
+            self.check(what, (got - expected).abs().amax(-1).quantile(share).item(), limit)
 
         exact = theirs(ids[:-1])
         for flags in ["", "--batch-tokens 37"]:
-            compare(f"prefill logits {flags}", self.logits(f"score {flags}", ids)[0], exact)
-        decoded, outcome = self.logits("run --max-tokens 16 --ignore-eos", ids)
+            compare(f"prefill logits {flags}", self.logits(f"score {flags}", ids, ids[5:9], ids[:70])[0], exact)
+        decoded, outcome = self.logits("run --max-tokens 16 --ignore-eos", ids, ids[5:9])
         generated = outcome.rows("generations.jsonl")[0]["generated_ids"]
         compare("decode logits", decoded, theirs(ids + generated[:-1])[len(ids) - 1 :])
+
+        with interventions.at_stage(model, "moe_in", 1, interventions.test_edit):
+            expected = theirs(ids[:-1])
+        edit = f"--probe {ROOT}/tests/fixtures/probes/test-probe.wasm --set test.act=edit-stage --set test.stage=moe_in"
+        compare("logits after a probe rewrote a stage", self.logits(f"score {edit}", ids)[0], expected)
+        for name in ["f32", "bf16"]:
+            first, second = (self.logits(f"score --precision {name}", ids)[0] for _ in range(2))
+            self.check(f"two runs in {name}", (first - second).abs().max().item(), 0)
+            self.check(f"KL of {name} from transformers' f32", precision.mean_kl(exact, first), 0.05)
 
         for mode, spelt in CELLS.items():
             if mode == "mask" and model.config.num_local_experts == model.config.num_experts_per_tok:
@@ -115,6 +127,17 @@ class Pair:
             expected_kl = precision.mean_kl(exact[: len(short) - 1], ablated)
             swept = self.ours(f"sweep --scope {scope} --together 1:0,1:1,1:2 --random-sets 0", [short])
             self.check(f"{scope} sweep's KL, relative", abs(swept.summary["together"]["kl"] / expected_kl - 1), 1e-2)
+
+    def check_null_effect(self) -> None:
+        """Silences expert 2 of this checkpoint, whose sweep must then find exactly nothing."""
+        weights = load_file(self.folder / "model.safetensors")
+        for name in [name for name in weights if name.endswith(("output_linear.weight", "down_proj"))]:
+            weights[name][2] = 0
+        save_file(weights, self.folder / "model.safetensors")
+        items = [[token % 301 for token in tokens(length, length)] for length in [9, 40, 70]]
+        for flags in ["", "--scope token --precision bf16"]:
+            cells = self.ours(f"sweep --experts 2 {flags}", items).summary["strongest"]
+            self.check(f"effect of a silent expert {flags}", max(abs(cell["delta_nll"]) + cell["kl"] for cell in cells), 0)
 
     def check_bf16(self, model: Any) -> None:
         ids = tokens(300)
@@ -159,18 +182,23 @@ def main() -> int:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--small", action="store_true", help="a far smaller checkpoint than Granite")
     arguments = parser.parse_args()
+    # A machine with only a driver has NVIDIA's libraries among PyTorch's packages.
+    bundled = [str(folder) for parent in site.getsitepackages() for folder in Path(parent).glob("nvidia/*/lib")]
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *bundled]))
     tiny = [Pair(arguments.binary, arguments.device, ROOT / "tests/fixtures/models" / name) for name in checkpoints.VARIANTS]
     for pair in tiny:
-        pair.check_parity(share=1.0)
+        pair.check_parity(share=1.0, limit=2e-4)
     with tempfile.TemporaryDirectory() as parent:
+        silenced = Pair(arguments.binary, arguments.device, shutil.copytree(tiny[0].folder, Path(parent) / "silenced"))
+        silenced.check_null_effect()
         large = Pair(arguments.binary, arguments.device, Path(parent) / "random")
         write_checkpoint(large.folder, GRANITE | (SMALL if arguments.small else {}))
-        large.check_parity(share=0.9)
+        large.check_parity(share=0.9, limit=1e-4)
         model = AutoModelForCausalLM.from_pretrained(large.folder, dtype=torch.bfloat16).to(large.torch_device).eval()
         large.check_bf16(model)
         print(torch.cuda.get_device_name(large.torch_device) if large.torch_device != "cpu" else "No GPU")
         large.time(model)
-    return int(any(pair.failures for pair in [*tiny, large]))
+    return int(any(pair.failures for pair in [*tiny, silenced, large]))
 
 
 if __name__ == "__main__":

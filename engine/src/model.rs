@@ -165,7 +165,7 @@ impl<B: Backend> Model for Loaded<B> {
             let backend = step.backend;
             let outcome = step.run(batch, layers.clone(), sink);
             let finished = backend.finish();
-            outcome.and_then(|state| finished.map(|()| state))
+            outcome.and_then(|state| finished.map(|()| state)).map_err(advise_on_memory)
         })?;
 
         for row in attendance.iter().filter(|row| row.stored) {
@@ -175,4 +175,9 @@ impl<B: Backend> Model for Loaded<B> {
         closing.into_iter().for_each(|cache| self.close_cache(ids[cache]));
         Ok(state)
     }
+}
+
+fn advise_on_memory(error: anyhow::Error) -> anyhow::Error {
+    let is_full = format!("{error:#}").contains("CUDA_ERROR_OUT_OF_MEMORY");
+    if is_full { error.context("the GPU ran out of memory: lower --batch-tokens, or shorten the items") } else { error }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::corpus::corpus;
+use crate::corpus::{ALL, corpus, spell};
 use crate::fixtures::number;
 use crate::scratch::{Scratch, candle_device};
 
@@ -37,6 +37,15 @@ fn a_sweep_does_not_report_the_noise_of_batch_shapes_as_an_effect() {
     assert!(noise > 0.0, "there was no noise to keep out");
     scratch.job("sweep --input in.jsonl").succeeds();
     assert!(scratch.table("cells").iter().all(|row| row["noise_kl"].is_null()));
+}
+
+#[test]
+fn prune_measures_its_set_on_candle_too() {
+    let (scratch, oracle) = corpus();
+    scratch.job("sweep --input in.jsonl --proxies-only").succeeds();
+    let line =
+        format!("prune out --out small --device {} --remove {}", candle_device(), spell(&oracle.0["pruned"]["cells"]));
+    oracle.assert_effect(&scratch.kengine(&line).summary(), &oracle.0["pruned"]["sums"], &ALL, "jointly");
 }
 
 #[test]

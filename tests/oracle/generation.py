@@ -38,9 +38,7 @@ def write_checkpoints():
 
 def write_hooks():
     model, prompt, steps = checkpoints.load(ROOT / "models/tiny"), random_tokens(5), 4
-
-    def edit(values):
-        return values * 0.5 + 0.01 * (torch.arange(values.shape[-1]) % 7)
+    edit = hooks.test_edit
 
     def shifted(experts):
         return (experts + 1) % model.config.num_local_experts

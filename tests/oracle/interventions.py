@@ -8,6 +8,11 @@ LAYER_STAGES = ["attn_in", "attn_out", "resid_mid", "moe_in", "router", "moe_out
 STAGES = ["embed", *LAYER_STAGES, "final_norm"]
 
 
+def test_edit(values):
+    """What the tests' probe does to a tensor."""
+    return values * 0.5 + 0.01 * (torch.arange(values.shape[-1]) % 7)
+
+
 def moe(model, layer):
     return model.model.layers[layer].block_sparse_moe
 

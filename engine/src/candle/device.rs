@@ -4,28 +4,39 @@ use anyhow::{Result, ensure};
 
 use crate::Device;
 
-/// Beside the weights: caches, activations and a panel of widened weights.
-const WORKING_BYTES: usize = 512 << 20;
+/// For activations and a panel of widened weights at the default batch sizes, and for some caches.
+const WORKING_BYTES: usize = 1 << 30;
 
 #[cfg(feature = "cuda")]
 mod gpu {
     use anyhow::{Context, Result, ensure};
     use candle_core::cuda::cudarc::driver::CudaContext;
+    use candle_core::{DType, Device, Tensor};
 
     /// candle has no bf16 kernels below it.
-    const MIN_CAPABILITY: (i32, i32) = (8, 0);
+    const MIN_CAPABILITY: i32 = 8;
 
     pub fn check(ordinal: usize) -> Result<()> {
         let count = CudaContext::device_count().context("there is no GPU, or NVIDIA's driver is not working")? as usize;
         ensure!(ordinal < count, "there is no such device: CUDA sees {count}, numbered from 0");
-        let found = CudaContext::new(ordinal)?.compute_capability()?;
-        let [needed, has] = [MIN_CAPABILITY, found].map(|(major, minor)| format!("{major}.{minor}"));
-        ensure!(found >= MIN_CAPABILITY, "the GPU has compute capability {has}, but kengine needs {needed}");
         Ok(())
     }
 
-    pub fn free_bytes(device: &candle_core::Device) -> Result<usize> {
-        Ok(device.as_cuda_device()?.cuda_stream().context().mem_get_info()?.0)
+    /// Also returns its free bytes.
+    pub fn open(ordinal: usize) -> Result<(Device, usize)> {
+        check(ordinal)?;
+        let device = Device::new_cuda(ordinal)?;
+        let context = device.as_cuda_device()?.cuda_stream().context().clone();
+        let (major, minor) = context.compute_capability()?;
+        ensure!(
+            major >= MIN_CAPABILITY,
+            "the GPU has compute capability {major}.{minor}, but kengine needs {MIN_CAPABILITY}.0"
+        );
+        let first_kernel = Tensor::zeros(1, DType::F32, &device).and_then(|zero| zero.to_dtype(DType::BF16));
+        first_kernel.with_context(|| {
+            format!("the GPU cannot run this build's kernels: build with CUDA_COMPUTE_CAP={major}{minor}, or update the driver")
+        })?;
+        Ok((device, context.mem_get_info()?.0))
     }
 }
 
@@ -39,7 +50,7 @@ mod gpu {
         bail!(ABSENT)
     }
 
-    pub fn free_bytes(_: &candle_core::Device) -> Result<usize> {
+    pub fn open(_: usize) -> Result<(candle_core::Device, usize)> {
         bail!(ABSENT)
     }
 }
@@ -49,15 +60,11 @@ pub(crate) use gpu::check as check_gpu;
 /// Fails unless the device has room for `weights_bytes`.
 pub(super) fn open(wanted: Device, weights_bytes: usize) -> Result<candle_core::Device> {
     let (device, free) = match wanted {
-        Device::Cuda(ordinal) => {
-            check_gpu(ordinal)?;
-            let device = candle_core::Device::new_cuda(ordinal)?;
-            let free = gpu::free_bytes(&device)?;
-            (device, Some(free))
-        }
+        Device::Cuda(ordinal) => gpu::open(ordinal).map(|(device, free)| (device, Some(free)))?,
         _ => (candle_core::Device::Cpu, free_host_bytes()),
     };
-    let needed = weights_bytes + WORKING_BYTES;
+    // The jobs let the caches of a large model grow to a tenth of its weights.
+    let needed = weights_bytes + weights_bytes / 10 + WORKING_BYTES;
     let [weights, all, left] = [weights_bytes, needed, free.unwrap_or(0)].map(|bytes| bytes as f64 / 1e9);
     ensure!(
         free.is_none_or(|free| needed <= free),

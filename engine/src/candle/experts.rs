@@ -12,6 +12,8 @@ use crate::routing::ExpertGroup;
 
 /// Indices travel with the weights as f32, which holds them exactly up to here.
 const MAX_TERMS: usize = 1 << 24;
+/// candle's CUDA kernels index in 32 bits.
+const MAX_VALUES: usize = 1 << 31;
 
 /// The weighted outputs of all groups, one after another.
 pub(crate) struct Mixture {
@@ -36,7 +38,11 @@ impl Mixture {
     ) -> Result<Self> {
         let sources: Vec<usize> = groups.iter().flat_map(|group| group.rows.iter().copied()).collect();
         let count = sources.len();
-        ensure!(count < MAX_TERMS, "the batch is too large for this device: lower --batch-tokens");
+        let widest = input.dim(1)?.max(2 * experts[0].gate.weight.rows.len());
+        ensure!(
+            count < MAX_TERMS && count * widest < MAX_VALUES,
+            "the batch is too large for this device: lower --batch-tokens"
+        );
         let mut by_row = vec![Vec::new(); input.dim(0)?];
         sources.iter().enumerate().for_each(|(term, &row)| by_row[row].push(term));
         let most = by_row.iter().map(Vec::len).max().unwrap_or(0);

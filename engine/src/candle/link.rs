@@ -1,4 +1,4 @@
-//! The one way between the host and the device, so that every crossing is counted.
+//! The one way for tensors between the host and the device, so that every crossing is counted.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -42,7 +42,8 @@ impl Link {
     pub fn download(&self, tensor: &Tensor) -> Result<Matrix> {
         self.to_host.fetch_add(1, Relaxed);
         let (_, width) = tensor.dims2()?;
-        let values = tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
+        // Of a view, candle would fetch all that lies behind it.
+        let values = tensor.force_contiguous()?.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
         Ok(Matrix::from_rows(width, values.chunks_exact(width)))
     }
 

@@ -1,6 +1,7 @@
 //! `kengine sweep`: what each expert causes, over a corpus.
 
 mod agreement;
+mod at_cells;
 mod baseline;
 mod figures;
 mod ledger;

@@ -11,8 +11,10 @@ use kengine_host::{Pass, ProbeSet};
 use rayon::prelude::*;
 
 use super::Scope;
+use super::at_cells::AtCells;
 use super::baseline::Baseline;
 use super::sums::Effect;
+use crate::Cell;
 use crate::measure::{Change, Untouched};
 use crate::subject::Subject;
 
@@ -48,6 +50,7 @@ enum Arm {
 /// A target with tasks that have not run yet.
 struct Open {
     pass: Pass,
+    cells: Vec<Cell>,
     /// For each member of the baseline.
     effects: Vec<Effect>,
     tasks_left: usize,
@@ -81,7 +84,14 @@ impl<'a> Rerun<'a> {
 
     /// Queues a target whose pass is open. `changes` are those of [`Baseline::changes`]. At token scope
     /// `is_sampled` is asked about each changed and scored token in turn.
-    pub fn add(&mut self, pass: Pass, scope: Scope, changes: &[Option<usize>], mut is_sampled: impl FnMut() -> bool) {
+    pub fn add(
+        &mut self,
+        pass: Pass,
+        cells: &[Cell],
+        scope: Scope,
+        changes: &[Option<usize>],
+        mut is_sampled: impl FnMut() -> bool,
+    ) {
         let (queued, layers) = (self.tasks.len(), self.subject.info().layers);
         let mut effects = Vec::new();
         for member in &self.baseline.members {
@@ -108,7 +118,7 @@ impl<'a> Rerun<'a> {
                 ..Effect::default()
             });
         }
-        self.open.push_back(Open { pass, effects, tasks_left: self.tasks.len() - queued });
+        self.open.push_back(Open { pass, cells: cells.to_vec(), effects, tasks_left: self.tasks.len() - queued });
     }
 
     /// Runs the full batches, or with `all` every task. `on_done` gets each finished target in order.
@@ -171,7 +181,9 @@ impl<'a> Rerun<'a> {
             };
             let resume = SavedState::gather(&active.iter().map(source).collect::<Result<Vec<_>>>()?)?;
             let batch = Batch { resume: Some(resume), pause_before, ..self.seat(&active, layer, arm)? };
-            let hooks: &mut dyn Hooks = if arm == Arm::Ablated { self.ablator } else { &mut NoHooks };
+            let cells = self.open.iter().flat_map(|open| &open.cells).map(|cell| (cell.layer, cell.expert)).collect();
+            let mut ablator = AtCells { probes: self.ablator, cells };
+            let hooks: &mut dyn Hooks = if arm == Arm::Ablated { &mut ablator } else { &mut NoHooks };
             state = self.subject.model.forward(batch, hooks, sink)?;
         }
 

@@ -159,7 +159,7 @@ impl Runner<'_> {
             rerun.ablator.begin_pass(&pass)?;
             let changes = baseline.changes(target, mode, pass.index, rerun.ablator)?;
             let mut picks = sampler.map(|sampler| sampler.picks(index, target));
-            rerun.add(pass, round.scope, &changes, || picks.as_mut().is_none_or(|is_picked| is_picked()));
+            rerun.add(pass, &target.0, round.scope, &changes, || picks.as_mut().is_none_or(|is_picked| is_picked()));
             rerun.advance(false, &mut record)?;
         }
         rerun.advance(true, &mut record)?;
