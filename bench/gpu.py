@@ -73,12 +73,16 @@ class Pair:
 
     def logits(self, arguments: str, ids: list[int], *neighbours: list[int]) -> tuple[torch.Tensor, Outcome]:
         dump = "--probe stage-dump --set stage-dump.stages=logits --set stage-dump.whole=true"
-        outcome = self.ours(f"{arguments} {dump}", [ids, *neighbours], "stage-dump/pass-0.safetensors", "generations.jsonl")
+        outcome = self.ours(
+            f"{arguments} {dump}", [ids, *neighbours], "stage-dump/pass-0.safetensors", "generations.jsonl"
+        )
         return load(outcome.outputs["stage-dump/pass-0.safetensors"])["logits"], outcome
 
     def check(self, what: str, measured: float, limit: float) -> None:
         self.failures += not measured <= limit
-        print(f"{'ok  ' if measured <= limit else 'FAIL'} {self.folder.name}, {what}: {measured:.2e} (limit {limit:.2e})")
+        print(
+            f"{'ok  ' if measured <= limit else 'FAIL'} {self.folder.name}, {what}: {measured:.2e} (limit {limit:.2e})"
+        )
 
     def check_parity(self, share: float, limit: float) -> None:
         """`share` of the rows must agree, since in a large model rounding may flip a router's near tie."""
@@ -137,14 +141,18 @@ class Pair:
         items = [[token % 301 for token in tokens(length, length)] for length in [9, 40, 70]]
         for flags in ["", "--scope token --precision bf16"]:
             cells = self.ours(f"sweep --experts 2 {flags}", items).summary["strongest"]
-            self.check(f"effect of a silent expert {flags}", max(abs(cell["delta_nll"]) + cell["kl"] for cell in cells), 0)
+            self.check(
+                f"effect of a silent expert {flags}", max(abs(cell["delta_nll"]) + cell["kl"] for cell in cells), 0
+            )
 
     def check_bf16(self, model: Any) -> None:
         ids = tokens(300)
         exact = checkpoints.load(self.folder)(torch.tensor([ids[:-1]])).logits[0]
         theirs = model(torch.tensor([ids[:-1]], device=self.torch_device)).logits[0].cpu()
         ours = self.logits("score --precision bf16", ids)[0]
-        self.check("KL of bf16 from f32, against transformers' own", *(precision.mean_kl(exact, x) for x in [ours, theirs]))
+        self.check(
+            "KL of bf16 from f32, against transformers' own", *(precision.mean_kl(exact, x) for x in [ours, theirs])
+        )
 
     def time(self, model: Any) -> None:
         """A long run less a short one, so that loading kernels on first use counts for neither side."""
@@ -185,7 +193,9 @@ def main() -> int:
     # A machine with only a driver has NVIDIA's libraries among PyTorch's packages.
     bundled = [str(folder) for parent in site.getsitepackages() for folder in Path(parent).glob("nvidia/*/lib")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *bundled]))
-    tiny = [Pair(arguments.binary, arguments.device, ROOT / "tests/fixtures/models" / name) for name in checkpoints.VARIANTS]
+    tiny = [
+        Pair(arguments.binary, arguments.device, ROOT / "tests/fixtures/models" / name) for name in checkpoints.VARIANTS
+    ]
     for pair in tiny:
         pair.check_parity(share=1.0, limit=2e-4)
     with tempfile.TemporaryDirectory() as parent:

@@ -48,9 +48,7 @@ def kengine(arguments: str, items: list[list[int]], binary: Path = BINARY, outpu
         (folder / "in.jsonl").write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in items))
         flags = f"{arguments} --input in.jsonl --out out --threads {THREADS}".split()
         start, peak = time.perf_counter(), 0.0
-        process = subprocess.Popen(
-            [binary.resolve(), *flags], cwd=folder, stdout=subprocess.DEVNULL
-        )
+        process = subprocess.Popen([binary.resolve(), *flags], cwd=folder, stdout=subprocess.DEVNULL)
         while process.poll() is None:
             peak = max(peak, anonymous_mb(process.pid))
             time.sleep(0.02)

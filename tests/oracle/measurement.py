@@ -121,7 +121,15 @@ def write_manifest():
     ]
     lines, trace, tensors = [], [], {}
     for index, (item, n_prompt, mode, cells) in enumerate(entries):
-        fields = [item, len(tokens), n_prompt, mode, len(cells), *[number for cell in cells for number in cell], *tokens]
+        fields = [
+            item,
+            len(tokens),
+            n_prompt,
+            mode,
+            len(cells),
+            *[number for cell in cells for number in cell],
+            *tokens,
+        ]
         lines.append(" ".join(map(str, fields)))
         with hooks.ablate(model, MODES[max(mode - 1, 0)], [cell if mode == 3 else cell[:2] for cell in cells]):
             tensors[str(item)], routes = logits_of(model, tokens), hooks.read_routes(model, tokens)

@@ -176,7 +176,6 @@ struct Prefetch {
 
 /// At most `INPUTS` inputs against a strip. If there are fewer the last is repeated, and those results are dropped.
 #[target_feature(enable = "avx2,fma,f16c")]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 fn tile<const INPUTS: usize>(
     simd: Avx2,
     strip: &Matrix,
@@ -206,9 +205,7 @@ fn tile<const INPUTS: usize>(
                 }
             }
         }
-        for input in 0..INPUTS {
-            partial[sum][input] = sums[input];
-        }
+        partial[sum][..INPUTS].copy_from_slice(&sums);
     }
     for input in 0..inputs.len().min(INPUTS) {
         for (half, output) in outputs[input][columns.clone()].chunks_mut(LANES).enumerate().take(2) {
