@@ -175,10 +175,11 @@ class Pair:
             return float(outcome.summary["decode_seconds"])
 
         generate(PREFILL, 4)
-        for name, count, ours, theirs in [
+        tests: list[tuple[str, int, Callable[[], float], Callable[[], torch.Tensor]]] = [
             ("prefill", PREFILL, lambda: (prefill(21) - prefill(1)) / 20, lambda: generate(PREFILL, 1)),
             ("decode", DECODE, lambda: (decode(4 + 4 * DECODE) - decode(4)) / 4, lambda: generate(1, DECODE)),
-        ]:
+        ]
+        for name, count, ours, theirs in tests:
             rounds = [(ours(), seconds(theirs)) for _ in range(3)]
             own, peer = (count / median(side) for side in zip(*rounds, strict=True))
             print(f"{name} {count} in bf16, tokens/s: transformers {peer:.1f}, kengine {own:.1f} ({own / peer:.2f}x)")
