@@ -2,69 +2,10 @@
 //!
 //! An [`Architecture`] comes from `config.json` alone, before any weight is read or downloaded.
 
-use std::ops::Range;
-
 use crate::Stage;
+use crate::inventory::{Inventory, Weight};
 use crate::rope::Rope;
 use crate::routing::RoutingRule;
-
-/// A tensor that the checkpoint must hold.
-#[derive(Debug)]
-pub(crate) struct TensorSpec {
-    /// The published name first, then other spellings.
-    pub names: Vec<String>,
-    pub shape: Vec<usize>,
-    /// Set if its first dimension runs over a layer's experts.
-    pub experts_of_layer: Option<usize>,
-}
-
-/// Some rows of a tensor, whose leading dimensions count as one.
-#[derive(Clone, Debug)]
-pub(crate) struct Weight {
-    /// An index into [`Architecture::tensors`].
-    pub tensor: usize,
-    pub rows: Range<usize>,
-}
-
-impl Weight {
-    /// `count` rows from `first`, both relative to this weight.
-    pub fn slice(&self, first: usize, count: usize) -> Self {
-        let start = self.rows.start + first;
-        Self { tensor: self.tensor, rows: start..start + count }
-    }
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Inventory(pub Vec<TensorSpec>);
-
-impl Inventory {
-    pub fn tensor(&mut self, name: String, shape: &[usize]) -> Weight {
-        self.tensor_spelt(vec![name], shape)
-    }
-
-    pub fn tensor_spelt(&mut self, names: Vec<String>, shape: &[usize]) -> Weight {
-        self.0.push(TensorSpec { names, shape: shape.to_vec(), experts_of_layer: None });
-        Weight { tensor: self.0.len() - 1, rows: 0..shape[..shape.len() - 1].iter().product() }
-    }
-
-    /// A tensor whose first dimension runs over the experts of `layer`.
-    pub fn by_expert(&mut self, layer: usize, names: Vec<String>, shape: &[usize]) -> Weight {
-        let weight = self.tensor_spelt(names, shape);
-        self.0[weight.tensor].experts_of_layer = Some(layer);
-        weight
-    }
-
-    pub fn linear(&mut self, name: &str, [outputs, inputs]: [usize; 2], bias: bool) -> Linear {
-        Linear {
-            weight: self.tensor(format!("{name}.weight"), &[outputs, inputs]),
-            bias: bias.then(|| self.tensor(format!("{name}.bias"), &[outputs])),
-        }
-    }
-
-    pub fn norm(&mut self, name: &str, width: usize, epsilon: f32) -> Norm {
-        Norm { weight: self.tensor(format!("{name}.weight"), &[width]), epsilon }
-    }
-}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Linear {
@@ -78,7 +19,7 @@ impl From<Weight> for Linear {
     }
 }
 
-/// RMS normalisation.
+/// RMS normalisation of each run of values that is as long as its weight: a row, or a head.
 #[derive(Debug)]
 pub(crate) struct Norm {
     pub weight: Weight,
@@ -101,6 +42,13 @@ pub(crate) struct Attention {
     pub v_proj: Linear,
     pub o_proj: Linear,
     pub heads: Heads,
+    /// Of the queries and the keys, before their rotation.
+    pub norms: Option<[Norm; 2]>,
+    /// Bounds queries, keys and values on both sides, after the norms.
+    pub clip: Option<f32>,
+    pub rotates: bool,
+    /// The positions that a token sees, its own included.
+    pub window: Option<usize>,
 }
 
 /// `down(silu(gate(x)) * up(x))`.
@@ -111,11 +59,48 @@ pub(crate) struct Expert {
     pub down: Linear,
 }
 
+impl Expert {
+    pub fn parts(&self) -> [&Linear; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Moe {
     pub router: Linear,
+    /// Becomes the rule's bias when the checkpoint is opened.
+    pub bias: Option<Weight>,
     pub rule: RoutingRule,
     pub experts: Vec<Expert>,
+    /// Runs on every token, and no ablation mode touches it.
+    pub shared: Option<Expert>,
+    /// The sigmoid of its one output weighs the shared expert.
+    pub shared_gate: Option<Linear>,
+}
+
+impl Moe {
+    pub fn new(router: Weight, rule: RoutingRule, experts: Vec<Expert>) -> Self {
+        Self { router: router.into(), bias: None, rule, experts, shared: None, shared_gate: None }
+    }
+}
+
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each layer")]
+pub(crate) enum FeedForward {
+    Dense(Expert),
+    Moe(Moe),
+}
+
+impl From<Expert> for FeedForward {
+    fn from(mlp: Expert) -> Self {
+        Self::Dense(mlp)
+    }
+}
+
+impl From<Moe> for FeedForward {
+    fn from(moe: Moe) -> Self {
+        Self::Moe(moe)
+    }
 }
 
 #[derive(Debug)]
@@ -123,7 +108,16 @@ pub(crate) struct Layer {
     pub attention_norm: Norm,
     pub attention: Attention,
     pub moe_norm: Norm,
-    pub moe: Moe,
+    pub feed_forward: FeedForward,
+    /// After each half, before it joins the residual stream.
+    pub output_norms: Option<[Norm; 2]>,
+}
+
+impl Layer {
+    pub fn moe(&self) -> Option<&Moe> {
+        let FeedForward::Moe(moe) = &self.feed_forward else { return None };
+        Some(moe)
+    }
 }
 
 #[derive(Debug)]
@@ -144,14 +138,19 @@ pub(crate) struct Architecture {
 impl Architecture {
     /// The weights that a token is multiplied by, from the start of `first_layer` to its logits.
     pub fn weights_per_token(&self, first_layer: usize) -> usize {
-        let size = |linear: &Linear| {
-            let shape = &self.tensors.0[linear.weight.tensor].shape;
-            linear.weight.rows.len() * shape[shape.len() - 1]
-        };
-        let in_layer = |Layer { attention, moe, .. }: &Layer| {
-            let Expert { gate, up, down } = &moe.experts[0];
-            let always = [&attention.q_proj, &attention.k_proj, &attention.v_proj, &attention.o_proj, &moe.router];
-            always.into_iter().map(size).sum::<usize>() + self.info.top_k * (size(gate) + size(up) + size(down))
+        let size = |linear: &Linear| self.tensors.size(&linear.weight);
+        let of_expert = |expert: &Expert| expert.parts().into_iter().map(size).sum::<usize>();
+        let in_layer = |Layer { attention, feed_forward, .. }: &Layer| {
+            let projections = [&attention.q_proj, &attention.k_proj, &attention.v_proj, &attention.o_proj];
+            projections.into_iter().map(size).sum::<usize>()
+                + match feed_forward {
+                    FeedForward::Dense(mlp) => of_expert(mlp),
+                    FeedForward::Moe(moe) => {
+                        size(&moe.router)
+                            + self.info.top_k * of_expert(&moe.experts[0])
+                            + moe.shared.as_ref().map_or(0, of_expert)
+                    }
+                }
         };
         self.layers[first_layer..].iter().map(in_layer).sum::<usize>() + size(&self.head)
     }
@@ -161,12 +160,15 @@ impl Architecture {
 #[derive(Clone, Debug)]
 pub struct ModelInfo {
     /// The `model_type` of `config.json`.
-    pub family: &'static str,
+    pub family: String,
     pub layers: usize,
     /// The layers that have experts, ascending.
     pub expert_layers: Vec<usize>,
+    /// In each of those layers. 0 in a dense model.
     pub experts: usize,
     pub top_k: usize,
+    /// The equal runs of experts that compete as groups. Most models have one.
+    pub expert_groups: usize,
     /// Whether the weights of a token's experts sum to a constant.
     pub renormalises: bool,
     pub hidden_size: usize,

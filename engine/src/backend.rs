@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use crate::architecture::{Expert, Heads, Linear, Norm, Weight};
+use crate::architecture::{Expert, Heads, Linear, Norm};
+use crate::inventory::Weight;
 use crate::routing::ExpertGroup;
 use crate::{Access, Matrix, Precision, Transfers};
 
@@ -15,6 +16,12 @@ pub(crate) struct Attendance {
     pub position: usize,
     /// Whether its key and value are appended to the cache.
     pub stored: bool,
+}
+
+impl Attendance {
+    pub fn first_seen(&self, window: Option<usize>) -> usize {
+        window.map_or(0, |window| (self.position + 1).saturating_sub(window))
+    }
 }
 
 /// A device with a checkpoint's tensors on it, which [`Weight`]s point into.
@@ -65,11 +72,21 @@ pub(crate) trait Backend: Send + Sync {
 
     fn linear(&self, input: &Self::Tensor, linear: &Linear, precision: Precision) -> Result<Self::Tensor>;
 
-    /// Turns element `i` of each head with element `i + half`. A row of `rotations` holds the
-    /// cosines and then the sines.
-    fn rotate(&self, heads: &mut Self::Tensor, rotations: &Self::Tensor, precision: Precision) -> Result<()>;
+    /// Turns element `i` of each head with element `i + pairs`. A row of `rotations` holds that many
+    /// cosines and then the sines. The rest of a head stays as it is.
+    fn rotate(
+        &self,
+        heads: &mut Self::Tensor,
+        head_size: usize,
+        rotations: &Self::Tensor,
+        precision: Precision,
+    ) -> Result<()>;
 
-    fn seat(&self, rows: &[Attendance]) -> Result<Self::Seating>;
+    /// To within `limit` of 0. A NaN stays.
+    fn clamp(&self, tensor: &mut Self::Tensor, limit: f32, precision: Precision) -> Result<()>;
+
+    /// With a `window`, a row sees only that many positions, its own included.
+    fn seat(&self, rows: &[Attendance], window: Option<usize>) -> Result<Self::Seating>;
 
     /// Causal attention. Stored rows enter their caches before any row reads.
     fn attend(
@@ -78,6 +95,15 @@ pub(crate) trait Backend: Send + Sync {
         heads: Heads,
         seating: &Self::Seating,
         caches: &mut [&mut Self::Cache],
+        precision: Precision,
+    ) -> Result<Self::Tensor>;
+
+    /// One expert on all rows, times the sigmoid of `gate`, which has a value for each.
+    fn mlp(
+        &self,
+        input: &Self::Tensor,
+        expert: &Expert,
+        gate: Option<&Self::Tensor>,
         precision: Precision,
     ) -> Result<Self::Tensor>;
 

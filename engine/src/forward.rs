@@ -1,10 +1,12 @@
 //! The one forward pass: every job, family and backend goes through [`Step::run`].
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 
 use anyhow::{Result, bail};
 
-use crate::architecture::{Architecture, Attention, Moe};
+use crate::architecture::{Architecture, Attention, FeedForward, Moe, Norm};
 use crate::backend::{Attendance, Backend};
 use crate::{Batch, Hooks, LogitsSink, Matrix, Precisions, Row, SavedState, Scores, Seat, Site, Stage};
 
@@ -28,7 +30,8 @@ pub(crate) struct Step<'a, B: Backend> {
 /// What every layer's attention needs to know about the rows.
 struct Positions<B: Backend> {
     rotations: B::Tensor,
-    seating: B::Seating,
+    /// By window.
+    seatings: BTreeMap<Option<usize>, B::Seating>,
 }
 
 impl<B: Backend> Step<'_, B> {
@@ -48,7 +51,12 @@ impl<B: Backend> Step<'_, B> {
             }
         };
         let rotations = backend.upload(architecture.rope.rotations(self.rows))?;
-        let positions = Positions { rotations, seating: backend.seat(self.attendance)? };
+        let mut positions = Positions { rotations, seatings: BTreeMap::new() };
+        for window in architecture.layers[layers.clone()].iter().map(|layer| layer.attention.window) {
+            if let Entry::Vacant(entry) = positions.seatings.entry(window) {
+                entry.insert(backend.seat(self.attendance, window)?);
+            }
+        }
         for layer in layers.clone() {
             residual = self.layer(layer, residual, &positions)?;
         }
@@ -68,14 +76,26 @@ impl<B: Backend> Step<'_, B> {
         let input = self.stage(Stage::AttnIn, at, backend.norm(&residual, &layer.attention_norm, precisions.norms)?)?;
         let output = self.attention(index, &layer.attention, &input, positions)?;
         let output = self.stage(Stage::AttnOut, at, output)?;
+        let output =
+            self.output_norm(Stage::AttnPost, index, layer.output_norms.as_ref().map(|[first, _]| first), output)?;
         backend.add_scaled(&mut residual, &output, multiplier, precisions.residual)?;
         let mut residual = self.stage(Stage::ResidMid, at, residual)?;
 
         let input = self.stage(Stage::MoeIn, at, backend.norm(&residual, &layer.moe_norm, precisions.norms)?)?;
-        let output = self.moe(index, &layer.moe, &input)?;
+        let output = match &layer.feed_forward {
+            FeedForward::Dense(mlp) => backend.mlp(&input, mlp, None, precisions.experts)?,
+            FeedForward::Moe(moe) => self.moe(index, moe, &input)?,
+        };
         let output = self.stage(Stage::MoeOut, at, output)?;
+        let output =
+            self.output_norm(Stage::MoePost, index, layer.output_norms.as_ref().map(|[_, second]| second), output)?;
         backend.add_scaled(&mut residual, &output, multiplier, precisions.residual)?;
         self.stage(Stage::ResidOut, at, residual)
+    }
+
+    fn output_norm(&mut self, stage: Stage, layer: usize, norm: Option<&Norm>, output: B::Tensor) -> Result<B::Tensor> {
+        let Some(norm) = norm else { return Ok(output) };
+        self.stage(stage, Some(layer), self.backend.norm(&output, norm, self.precisions.norms)?)
     }
 
     fn attention(
@@ -83,16 +103,32 @@ impl<B: Backend> Step<'_, B> {
         layer: usize,
         attention: &Attention,
         input: &B::Tensor,
-        Positions { rotations, seating }: &Positions<B>,
+        Positions { rotations, seatings }: &Positions<B>,
     ) -> Result<B::Tensor> {
         let (backend, precision) = (self.backend, self.precisions.attention);
         let mut queries = backend.linear(input, &attention.q_proj, precision)?;
         let mut keys = backend.linear(input, &attention.k_proj, precision)?;
-        let values = backend.linear(input, &attention.v_proj, precision)?;
-        backend.rotate(&mut queries, rotations, precision)?;
-        backend.rotate(&mut keys, rotations, precision)?;
+        let mut values = backend.linear(input, &attention.v_proj, precision)?;
+        for (tensor, norm) in [&mut queries, &mut keys].into_iter().zip(attention.norms.iter().flatten()) {
+            *tensor = backend.norm(tensor, norm, self.precisions.norms)?;
+        }
+        if let Some(limit) = attention.clip {
+            [&mut queries, &mut keys, &mut values]
+                .into_iter()
+                .try_for_each(|tensor| backend.clamp(tensor, limit, precision))?;
+        }
+        if attention.rotates {
+            backend.rotate(&mut queries, attention.heads.size, rotations, precision)?;
+            backend.rotate(&mut keys, attention.heads.size, rotations, precision)?;
+        }
         let mut caches: Vec<&mut B::Cache> = self.caches.iter_mut().map(|layers| &mut layers[layer]).collect();
-        let mixed = backend.attend([&queries, &keys, &values], attention.heads, seating, &mut caches, precision)?;
+        let mixed = backend.attend(
+            [&queries, &keys, &values],
+            attention.heads,
+            &seatings[&attention.window],
+            &mut caches,
+            precision,
+        )?;
         self.closing.iter().for_each(|&cache| *caches[cache] = B::Cache::default());
         backend.linear(&mixed, &attention.o_proj, precision)
     }
@@ -106,7 +142,7 @@ impl<B: Backend> Step<'_, B> {
             self.hooks.matrix(site, self.rows, &mut logits)?;
         }
         ensure_finite(&logits, self.rows, || format!("the router logits of layer {layer}"))?;
-        let groups = Scores::new(moe.rule, logits).route_with(self.hooks, layer, self.rows)?.groups();
+        let groups = Scores::new(moe.rule.clone(), logits).route_with(self.hooks, layer, self.rows)?.groups();
         let mut mixture = backend.experts(input, &moe.experts, &groups, precisions.experts)?;
         for (index, group) in groups.iter().enumerate() {
             let site = Site::Contribution { layer, expert: group.expert };
@@ -116,7 +152,15 @@ impl<B: Backend> Step<'_, B> {
                 backend.lend(contribution, access, |values| self.hooks.matrix(site, &rows, values))?;
             }
         }
-        backend.accumulate(input, &groups, mixture, precisions.experts)
+        let mut output = backend.accumulate(input, &groups, mixture, precisions.experts)?;
+        if let Some(shared) = &moe.shared {
+            let gate =
+                moe.shared_gate.as_ref().map(|gate| backend.linear(input, gate, precisions.experts)).transpose()?;
+            let shared = backend.mlp(input, shared, gate.as_ref(), precisions.experts)?;
+            let shared = self.stage(Stage::MoeShared, Some(layer), shared)?;
+            backend.add_scaled(&mut output, &shared, 1.0, precisions.experts)?;
+        }
+        Ok(output)
     }
 
     fn head(&mut self, normed: &B::Tensor, seats: &[Seat], sink: &mut LogitsSink) -> Result<()> {

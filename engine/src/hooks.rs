@@ -10,23 +10,29 @@ pub enum Stage {
     Embed,
     AttnIn,
     AttnOut,
+    AttnPost,
     ResidMid,
     MoeIn,
     Router,
+    MoeShared,
     MoeOut,
+    MoePost,
     ResidOut,
     FinalNorm,
 }
 
 impl Stage {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 12] = [
         Self::Embed,
         Self::AttnIn,
         Self::AttnOut,
+        Self::AttnPost,
         Self::ResidMid,
         Self::MoeIn,
         Self::Router,
+        Self::MoeShared,
         Self::MoeOut,
+        Self::MoePost,
         Self::ResidOut,
         Self::FinalNorm,
     ];
@@ -36,10 +42,13 @@ impl Stage {
             Self::Embed => "embed",
             Self::AttnIn => "attn_in",
             Self::AttnOut => "attn_out",
+            Self::AttnPost => "attn_post",
             Self::ResidMid => "resid_mid",
             Self::MoeIn => "moe_in",
             Self::Router => "router",
+            Self::MoeShared => "moe_shared",
             Self::MoeOut => "moe_out",
+            Self::MoePost => "moe_post",
             Self::ResidOut => "resid_out",
             Self::FinalNorm => "final_norm",
         }

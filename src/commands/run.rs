@@ -81,7 +81,7 @@ pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
     if json {
         return terminal.print_json(&summary);
     }
-    if let Some(layers) = &summary.expert_load {
+    if let Some(layers) = summary.expert_load.as_ref().filter(|layers| !layers.is_empty()) {
         terminal.print(&expert_load(layers));
     }
     terminal.note("");

@@ -55,7 +55,13 @@ impl Cell {
     }
 }
 
+pub(crate) fn check_has_experts(info: &ModelInfo) -> Result<()> {
+    ensure!(!info.expert_layers.is_empty(), "the model has no experts");
+    Ok(())
+}
+
 pub(crate) fn check_layer(layer: i64, info: &ModelInfo) -> Result<usize> {
+    check_has_experts(info)?;
     let layers = &info.expert_layers;
     usize::try_from(layer).ok().filter(|layer| layers.contains(layer)).with_context(|| {
         let (first, last) = (layers.first().unwrap_or(&0), layers.last().unwrap_or(&0));
@@ -64,6 +70,7 @@ pub(crate) fn check_layer(layer: i64, info: &ModelInfo) -> Result<usize> {
 }
 
 pub(crate) fn check_expert(expert: i64, info: &ModelInfo) -> Result<usize> {
+    check_has_experts(info)?;
     let known = usize::try_from(expert).ok().filter(|&expert| expert < info.experts);
     known.with_context(|| format!("expert {expert} does not exist: a layer has experts 0 to {}", info.experts - 1))
 }

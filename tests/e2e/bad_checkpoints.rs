@@ -46,10 +46,10 @@ fn a_wrong_tensor_is_named() {
 fn a_setting_that_we_do_not_implement_is_named() {
     let scratch = Scratch::new();
     for (key, value, cause) in [
-        ("model_type", json!("llama"), "\"llama\" is not a family"),
+        ("model_type", json!("bert"), "\"bert\" is not a family"),
         ("hidden_act", json!("gelu"), "hidden_act"),
-        ("rope_scaling", json!({"rope_type": "yarn", "factor": 4.0}), "yarn"),
-        ("rope_parameters", json!({"rope_type": "linear", "factor": 4.0}), "linear"),
+        ("rope_scaling", json!({"type": "dynamic", "factor": 4.0}), "\"dynamic\""),
+        ("rope_parameters", json!({"rope_type": "default", "factor": 4.0}), "factor is set"),
         ("quantization_config", json!({"quant_method": "awq"}), "quantization_config"),
         ("num_experts_per_tok", json!(8), "only 7 experts"),
         ("num_key_value_heads", json!(4), "no multiple"),

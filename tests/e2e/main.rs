@@ -18,6 +18,7 @@ mod bad_checkpoints;
 mod bad_input;
 mod corpus;
 mod devices;
+mod families;
 mod fixtures;
 mod generation;
 mod granite;

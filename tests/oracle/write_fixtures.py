@@ -6,6 +6,7 @@ python tests/oracle/write_fixtures.py [PART ...]
 
 import sys
 
+import families
 import generation
 import measurement
 import precision
@@ -19,6 +20,8 @@ PARTS = {
     "scores": measurement.write_scores,
     "manifest": measurement.write_manifest,
     "precision": precision.write_precision,
+    "families": families.write_families,
+    "smol": families.write_smol,
 }
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 //! Causal attention over caches that stay on the device. Scores and their softmax are f32.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use candle_core::{D, Tensor};
 
@@ -19,9 +21,10 @@ const TILE_SCORES: usize = 1 << 20;
 pub(crate) struct LayerCache(Option<[Tensor; 2]>);
 
 impl LayerCache {
-    pub(super) fn first(&self, positions: usize) -> Result<Self> {
-        let Some([keys, values]) = self.0.as_ref().filter(|_| positions > 0) else { return Ok(Self(None)) };
-        Ok(Self(Some([keys.narrow(1, 0, positions)?, values.narrow(1, 0, positions)?])))
+    pub(super) fn part(&self, positions: Range<usize>) -> Result<Self> {
+        let Some([keys, values]) = self.0.as_ref().filter(|_| !positions.is_empty()) else { return Ok(Self(None)) };
+        let (start, count) = (positions.start, positions.len());
+        Ok(Self(Some([keys.narrow(1, start, count)?, values.narrow(1, start, count)?])))
     }
 
     fn followed_by(&self, [keys, values]: [Tensor; 2]) -> Result<Self> {
@@ -41,7 +44,7 @@ struct Tile {
     first_row: usize,
     rows: usize,
     /// The cached positions that they read. The keys of branches come after these.
-    cached: usize,
+    cached: Range<usize>,
     /// To be added to the scores, `[row, key]`. A single row sees every key.
     mask: Option<Tensor>,
 }
@@ -50,18 +53,19 @@ struct Tile {
 pub(crate) struct Seating(Vec<Tile>);
 
 impl Seating {
-    pub(super) fn new(rows: &[Attendance], link: &Link) -> Result<Self> {
+    pub(super) fn new(rows: &[Attendance], window: Option<usize>, link: &Link) -> Result<Self> {
         let furthest = |rows: &[Attendance]| rows.iter().map(|row| row.position).max().unwrap_or(0);
         let (mut tiles, mut first_row) = (Vec::new(), 0);
         for run in rows.chunk_by(|a, b| (a.cache, a.stored) == (b.cache, b.stored)) {
             for rows in run.chunks((TILE_SCORES / (furthest(run) + 1)).clamp(1, TILE_ROWS)) {
                 let Attendance { cache, stored, .. } = rows[0];
-                let cached = furthest(rows) + usize::from(stored);
-                let keys = if stored { cached } else { cached + rows.len() };
+                let start = rows.iter().map(|row| row.first_seen(window)).min().unwrap_or(0);
+                let cached = start..furthest(rows) + usize::from(stored);
+                let keys = cached.len() + if stored { 0 } else { rows.len() };
                 let mut mask = vec![f32::NEG_INFINITY; rows.len() * keys];
                 for (index, (row, mask)) in rows.iter().zip(mask.chunks_exact_mut(keys)).enumerate() {
-                    mask[..row.position].fill(0.0);
-                    mask[if stored { row.position } else { cached + index }] = 0.0;
+                    mask[row.first_seen(window) - start..row.position - start].fill(0.0);
+                    mask[if stored { row.position - start } else { cached.len() + index }] = 0.0;
                 }
                 let mask = (rows.len() > 1).then(|| link.upload(&mask, (rows.len(), keys))).transpose()?;
                 tiles.push(Tile { cache, stored, first_row, rows: rows.len(), cached, mask });
@@ -91,7 +95,7 @@ impl Seating {
         }
 
         let attend = |tile: &Tile| {
-            let mut seen = caches[tile.cache].first(tile.cached)?;
+            let mut seen = caches[tile.cache].part(tile.cached.clone())?;
             if !tile.stored {
                 seen = seen.followed_by(own(tile.first_row, tile.rows)?)?;
             }

@@ -61,7 +61,7 @@ pub(crate) use gpu::check as check_gpu;
 pub(super) fn open(wanted: Device, weights_bytes: usize) -> Result<candle_core::Device> {
     let (device, free) = match wanted {
         Device::Cuda(ordinal) => gpu::open(ordinal).map(|(device, free)| (device, Some(free)))?,
-        _ => (candle_core::Device::Cpu, free_host_bytes()),
+        _ => (candle_core::Device::Cpu, crate::memory::available_bytes()),
     };
     // The jobs let the caches of a large model grow to a tenth of its weights.
     let needed = weights_bytes + weights_bytes / 10 + WORKING_BYTES;
@@ -72,11 +72,4 @@ pub(super) fn open(wanted: Device, weights_bytes: usize) -> Result<candle_core::
          --device cpu reads weights from the disk, and has no such limit"
     );
     Ok(device)
-}
-
-/// Only Linux says.
-fn free_host_bytes() -> Option<usize> {
-    let report = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let line = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    line.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(1024)
 }

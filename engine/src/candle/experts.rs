@@ -7,7 +7,8 @@ use super::link::Link;
 use super::weights::Weights;
 use super::{rounded, wide};
 use crate::Precision;
-use crate::architecture::{Expert, Linear, Weight};
+use crate::architecture::{Expert, Linear};
+use crate::inventory::Weight;
 use crate::routing::ExpertGroup;
 
 /// Indices travel with the weights as f32, which holds them exactly up to here.
@@ -57,11 +58,11 @@ impl Mixture {
         let each = |input: &Tensor, apply: &dyn Fn(&Tensor, &Expert) -> Result<Tensor>| {
             let outputs =
                 split(input, groups)?.into_iter().zip(groups).map(|(rows, group)| apply(&rows, &experts[group.expert]));
-            anyhow::Ok(wide(&Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)?)?)
+            wide(&Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)?)
         };
         let sorted = rounded(input, precision)?.contiguous()?.index_select(&indices.narrow(0, 0, count)?, 0)?;
-        let halves = each(&sorted, &|rows, expert| gate_and_up(rows, expert, precision, weights))?.chunk(2, 1)?;
-        let gated = rounded(&(halves[0].silu()? * &halves[1])?, precision)?;
+        let gated =
+            activate(&each(&sorted, &|rows, expert| gate_and_up(rows, expert, precision, weights))?, precision)?;
         let outputs = each(&gated, &|rows, expert| weights.linear(rows, &expert.down, precision))?;
         let terms = rounded(&outputs.broadcast_mul(&routing.narrow(0, 0, count)?.unsqueeze(1)?)?, precision)?;
         Ok(Self {
@@ -95,7 +96,7 @@ fn split(sorted: &Tensor, groups: &[ExpertGroup]) -> Result<Vec<Tensor>> {
 }
 
 /// Side by side. Where their weights lie together, that is one product.
-fn gate_and_up(
+pub(super) fn gate_and_up(
     input: &Tensor,
     Expert { gate, up, .. }: &Expert,
     precision: Precision,
@@ -108,4 +109,10 @@ fn gate_and_up(
         return weights.linear(input, &Linear::from(both), precision);
     }
     Ok(Tensor::cat(&[weights.linear(input, gate, precision)?, weights.linear(input, up, precision)?], 1)?)
+}
+
+/// `silu(gate) * up`, from the two side by side.
+pub(super) fn activate(gate_and_up: &Tensor, precision: Precision) -> Result<Tensor> {
+    let halves = wide(gate_and_up)?.chunk(2, 1)?;
+    rounded(&(halves[0].silu()? * &halves[1])?, precision)
 }

@@ -14,9 +14,10 @@ use candle_core::{DType, Tensor};
 
 pub(crate) use device::check_gpu;
 
-use crate::architecture::{Expert, Heads, Linear, Norm, Weight};
+use crate::architecture::{Expert, Heads, Linear, Norm};
 use crate::backend::{Attendance, Backend};
 use crate::checkpoint::MappedTensor;
+use crate::inventory::Weight;
 use crate::routing::ExpertGroup;
 use crate::{Access, Device, Matrix, Precision, Transfers};
 use attention::{LayerCache, Seating};
@@ -36,8 +37,9 @@ impl Candle {
         link.wait().map(|()| Self { link, weights })
     }
 
-    fn pick(&self, tensor: &Tensor, rows: &[u32]) -> Result<Tensor> {
-        Ok(tensor.contiguous()?.index_select(&self.link.upload(rows, rows.len())?, 0)?)
+    fn indices(&self, rows: impl Iterator<Item = usize>) -> Result<Tensor> {
+        let rows: Vec<u32> = rows.map(|row| row as u32).collect();
+        self.link.upload(&rows, rows.len())
     }
 }
 
@@ -69,7 +71,7 @@ impl Backend for Candle {
     }
 
     fn fork(&self, cache: &LayerCache, positions: usize) -> Result<LayerCache> {
-        cache.first(positions)
+        cache.part(0..positions)
     }
 
     fn upload(&self, matrix: Matrix) -> Result<Tensor> {
@@ -90,39 +92,63 @@ impl Backend for Candle {
     }
 
     fn select_rows(&self, tensor: &Tensor, rows: &[usize]) -> Result<Tensor> {
-        self.pick(tensor, &rows.iter().map(|&row| row as u32).collect::<Vec<_>>())
+        Ok(tensor.contiguous()?.index_select(&self.indices(rows.iter().copied())?, 0)?)
     }
 
     fn embed(&self, table: &Weight, tokens: &[u32], multiplier: f32, precision: Precision) -> Result<Tensor> {
-        rounded(&(wide(&self.pick(&self.weights.get(table)?, tokens)?)? * f64::from(multiplier))?, precision)
+        let rows =
+            self.weights.get(table)?.index_select(&self.indices(tokens.iter().map(|&token| token as usize))?, 0)?;
+        rounded(&(wide(&rows)? * f64::from(multiplier))?, precision)
     }
 
     fn norm(&self, input: &Tensor, norm: &Norm, precision: Precision) -> Result<Tensor> {
-        let input = wide(input)?;
+        let (weight, shape) = (wide(&self.weights.get(&norm.weight)?)?, input.shape());
+        let input = wide(input)?.reshape(((), weight.dim(1)?))?;
         let squares = input.sqr()?.sum_keepdim(1)?;
         let root = squares.affine(1.0 / input.dim(1)? as f64, norm.epsilon.into())?.sqrt()?;
         // An overflow would give a row of zeros, which looks like a result. Infinity less itself is NaN.
         let root = (root + squares.sub(&squares)?)?;
-        rounded(&input.broadcast_div(&root)?.broadcast_mul(&wide(&self.weights.get(&norm.weight)?)?)?, precision)
+        rounded(&input.broadcast_div(&root)?.broadcast_mul(&weight)?.reshape(shape)?, precision)
     }
 
     fn linear(&self, input: &Tensor, linear: &Linear, precision: Precision) -> Result<Tensor> {
         self.weights.linear(input, linear, precision)
     }
 
-    fn rotate(&self, heads: &mut Tensor, rotations: &Tensor, precision: Precision) -> Result<()> {
+    fn rotate(&self, heads: &mut Tensor, head_size: usize, rotations: &Tensor, precision: Precision) -> Result<()> {
         let (rows, size) = rotations.dims2()?;
-        let halves = wide(heads)?.reshape((rows, (), 2, size / 2))?;
+        let whole = wide(heads)?.reshape((rows, (), head_size))?;
+        let halves = whole.narrow(2, 0, size)?.reshape((rows, (), 2, size / 2))?;
         let rotations = rotations.reshape((rows, 1, 2, size / 2))?.chunk(2, 2)?;
         let by_cosine = halves.broadcast_mul(&rotations[0])?.chunk(2, 2)?;
         let by_sine = halves.broadcast_mul(&rotations[1])?.chunk(2, 2)?;
         let turned = Tensor::cat(&[(&by_cosine[0] - &by_sine[1])?, (&by_cosine[1] + &by_sine[0])?], 2)?;
+        let mut turned = turned.reshape((rows, (), size))?;
+        if size < head_size {
+            turned = Tensor::cat(&[turned, whole.narrow(2, size, head_size - size)?], 2)?;
+        }
         *heads = rounded(&turned, precision)?.reshape((rows, ()))?;
         Ok(())
     }
 
-    fn seat(&self, rows: &[Attendance]) -> Result<Seating> {
-        Seating::new(rows, &self.link)
+    fn clamp(&self, tensor: &mut Tensor, limit: f32, precision: Precision) -> Result<()> {
+        let values = wide(tensor)?;
+        // Scalar bounds would each be a transfer. The zeros are NaN where a value is not finite, and keep that.
+        let zeros = (&values * 0.0)?;
+        let clamped = values.minimum(&(&zeros + f64::from(limit))?)?.maximum(&(&zeros - f64::from(limit))?)?;
+        *tensor = rounded(&(clamped + zeros)?, precision)?;
+        Ok(())
+    }
+
+    fn seat(&self, rows: &[Attendance], window: Option<usize>) -> Result<Seating> {
+        Seating::new(rows, window, &self.link)
+    }
+
+    fn mlp(&self, input: &Tensor, expert: &Expert, gate: Option<&Tensor>, precision: Precision) -> Result<Tensor> {
+        let gated = experts::activate(&experts::gate_and_up(input, expert, precision, &self.weights)?, precision)?;
+        let output = self.weights.linear(&gated, &expert.down, precision)?;
+        let Some(gate) = gate else { return Ok(output) };
+        rounded(&wide(&output)?.broadcast_div(&(wide(gate)?.neg()?.exp()? + 1.0)?)?, precision)
     }
 
     fn attend(

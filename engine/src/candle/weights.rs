@@ -1,6 +1,7 @@
 //! A checkpoint's tensors on the device, and products with them.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
@@ -8,60 +9,106 @@ use candle_core::{DType, Tensor};
 use super::link::Link;
 use super::{rounded, wide};
 use crate::Precision;
-use crate::architecture::{Linear, Weight};
-use crate::checkpoint::{MappedTensor, WeightRows};
+use crate::architecture::Linear;
+use crate::checkpoint::fp8::{self, Blocks};
+use crate::checkpoint::{MappedTensor, StoredRows};
+use crate::inventory::Weight;
 
 /// At most this many weights are widened at a time.
 const PANEL_VALUES: usize = if cfg!(test) { 100 } else { 1 << 24 };
 
-pub(super) struct Weights(Vec<Tensor>);
+#[derive(Clone)]
+enum Stored {
+    Plain(Tensor),
+    /// The codes are bytes, since only the latest GPUs can convert FP8, and `values` has the value of each.
+    Fp8 {
+        codes: Tensor,
+        values: Tensor,
+        scales: Tensor,
+        blocks: Blocks,
+    },
+}
+
+impl Stored {
+    fn upload(rows: StoredRows, link: &Link) -> Result<Self> {
+        Ok(match rows {
+            StoredRows::Plain(rows) => Self::Plain(link.upload_weights(rows)?),
+            StoredRows::Fp8(fp8::Fp8Rows { codes, width, blocks, scales, .. }) => Self::Fp8 {
+                codes: link.upload(codes, (rows.count(), width))?,
+                values: link.upload(&(0..=255).map(fp8::widen).collect::<Vec<_>>(), 256)?,
+                scales: link.upload_weights(scales)?,
+                blocks,
+            },
+        })
+    }
+
+    fn values(&self) -> &Tensor {
+        let (Self::Plain(values) | Self::Fp8 { codes: values, .. }) = self;
+        values
+    }
+
+    /// As floats. They lie within one matrix.
+    fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
+        let stored = self.values().narrow(0, rows.start, rows.len())?;
+        let Self::Fp8 { values, scales, blocks, .. } = self else { return Ok(stored) };
+        let unscaled = values.index_select(&stored.flatten_all()?.to_dtype(DType::U32)?, 0)?.reshape(stored.shape())?;
+        let ([height, width], first) = (blocks.size, blocks.scale_row(rows.start));
+        let (down, across) = (blocks.scale_row(rows.end - 1) + 1 - first, scales.dim(1)?);
+        let scales = wide(&scales.narrow(0, first, down)?)?.reshape((down, 1, across, 1))?;
+        let spread = scales.broadcast_as((down, height, across, width))?.reshape((down * height, across * width))?;
+        let spread =
+            spread.narrow(0, rows.start % blocks.matrix_rows % height, rows.len())?.narrow(1, 0, stored.dim(1)?)?;
+        Ok((unscaled * spread)?)
+    }
+
+    /// `input * rows^T`. The layouts are those that cuBLAS takes: dense rows, and the transpose of dense rows.
+    fn multiply(&self, input: &Tensor, rows: Range<usize>, precision: Precision) -> Result<Tensor> {
+        let input = input.contiguous()?;
+        if input.dtype() == DType::BF16 && self.values().dtype() == DType::BF16 && input.device().supports_bf16() {
+            return Ok(input.matmul(&self.rows(rows)?.t()?)?);
+        }
+        let (input, panel) = (wide(&input)?, PANEL_VALUES.div_ceil(self.values().dim(1)?));
+        let part = |first: usize| {
+            let widened = wide(&self.rows(first..rows.end.min(first + panel))?)?;
+            rounded(&input.matmul(&widened.t()?)?, precision)
+        };
+        Ok(Tensor::cat(&rows.clone().step_by(panel).map(part).collect::<Result<Vec<_>>>()?, 1)?)
+    }
+}
+
+pub(super) struct Weights(Vec<Stored>);
 
 /// A tied head is the embedding's very bytes.
-fn identity(rows: WeightRows) -> usize {
-    rows.bytes.as_ptr().addr()
+fn identity(rows: StoredRows) -> usize {
+    rows.bytes().as_ptr().addr()
 }
 
 pub(super) fn distinct_bytes(tensors: &[MappedTensor]) -> usize {
     let sizes: HashMap<_, _> =
-        tensors.iter().map(MappedTensor::all).map(|rows| (identity(rows), rows.bytes.len())).collect();
+        tensors.iter().map(MappedTensor::all).map(|rows| (identity(rows), rows.bytes().len())).collect();
     sizes.values().sum()
 }
 
 impl Weights {
     pub fn upload(tensors: &[MappedTensor], link: &Link) -> Result<Self> {
-        let mut uploaded = HashMap::<usize, Tensor>::new();
-        let upload = |rows: WeightRows| {
-            let tensor = uploaded.get(&identity(rows)).cloned().map_or_else(|| link.upload_weights(rows), Ok)?;
-            uploaded.insert(identity(rows), tensor.clone());
-            Ok(tensor)
+        let mut uploaded = HashMap::<usize, Stored>::new();
+        let upload = |rows: StoredRows| {
+            let stored = uploaded.get(&identity(rows)).cloned().map_or_else(|| Stored::upload(rows, link), Ok)?;
+            uploaded.insert(identity(rows), stored.clone());
+            Ok(stored)
         };
         tensors.iter().map(MappedTensor::all).map(upload).collect::<Result<_>>().map(Self)
     }
 
     pub fn get(&self, weight: &Weight) -> Result<Tensor> {
-        Ok(self.0[weight.tensor].narrow(0, weight.rows.start, weight.rows.len())?)
+        self.0[weight.tensor].rows(weight.rows.clone())
     }
 
-    pub fn linear(&self, input: &Tensor, linear: &Linear, precision: Precision) -> Result<Tensor> {
-        let product = multiply(&rounded(input, precision)?, &self.get(&linear.weight)?, precision)?;
-        let Some(bias) = &linear.bias else { return Ok(product) };
+    pub fn linear(&self, input: &Tensor, Linear { weight, bias }: &Linear, precision: Precision) -> Result<Tensor> {
+        let product = self.0[weight.tensor].multiply(&rounded(input, precision)?, weight.rows.clone(), precision)?;
+        let Some(bias) = bias else { return Ok(product) };
         rounded(&wide(&product)?.broadcast_add(&wide(&self.get(bias)?)?)?, precision)
     }
-}
-
-/// `input * weights^T`. The layouts are those that cuBLAS takes: dense rows, and the transpose of dense rows.
-fn multiply(input: &Tensor, weights: &Tensor, precision: Precision) -> Result<Tensor> {
-    let input = input.contiguous()?;
-    if input.dtype() == DType::BF16 && weights.dtype() == DType::BF16 && input.device().supports_bf16() {
-        return Ok(input.matmul(&weights.t()?)?);
-    }
-    let (input, (outputs, width)) = (wide(&input)?, weights.dims2()?);
-    let panel = PANEL_VALUES.div_ceil(width);
-    let part = |first: usize| {
-        let widened = wide(&weights.narrow(0, first, panel.min(outputs - first))?)?;
-        rounded(&input.matmul(&widened.t()?)?, precision)
-    };
-    Ok(Tensor::cat(&(0..outputs).step_by(panel).map(part).collect::<Result<Vec<_>>>()?, 1)?)
 }
 
 #[cfg(test)]
@@ -76,7 +123,9 @@ mod tests {
         for outputs in [9, 10, 11, 25] {
             let (input, weights) =
                 (numbers(30).reshape((3, 10)).unwrap(), numbers(outputs * 10).reshape(((), 10)).unwrap());
-            let product = multiply(&input, &weights.to_dtype(DType::BF16).unwrap(), Precision::F32).unwrap();
+            let product = Stored::Plain(weights.to_dtype(DType::BF16).unwrap())
+                .multiply(&input, 0..outputs as usize, Precision::F32)
+                .unwrap();
             let dot =
                 |row: u32, output: u32| (0..10).map(|at| (row * 10 + at) * (output * 10 + at)).sum::<u32>() as f32;
             let expected: Vec<Vec<f32>> =

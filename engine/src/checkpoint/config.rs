@@ -15,7 +15,7 @@ const MAX_LAYERS: usize = 4096;
 /// Layers times experts.
 const MAX_CELLS: usize = 1 << 20;
 /// Published checkpoints and transformers spell the number of experts differently.
-const EXPERT_COUNT_KEYS: [&str; 2] = ["num_local_experts", "num_experts"];
+const EXPERT_COUNT_KEYS: [&str; 3] = ["num_local_experts", "num_experts", "n_routed_experts"];
 
 #[derive(Debug, Default)]
 pub(crate) struct Config(Map<String, Value>);
@@ -26,6 +26,12 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
         Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
         Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
         Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+    }
+}
+
+impl From<Config> for Value {
+    fn from(config: Config) -> Self {
+        Self::Object(config.0)
     }
 }
 
@@ -72,8 +78,14 @@ impl Config {
         Ok(number)
     }
 
+    /// As in Python, a null is false.
     pub fn flag_or(&self, key: &str, default: bool) -> Result<bool> {
-        Ok(self.optional(key)?.unwrap_or(default))
+        Ok(self.optional(key)?.unwrap_or(default && !self.0.contains_key(key)))
+    }
+
+    /// `sliding_window`, which a null turns off.
+    pub fn window(&self, default: Option<usize>) -> Result<Option<usize>> {
+        if self.0.contains_key("sliding_window") { self.optional_size("sliding_window") } else { Ok(default) }
     }
 
     /// Fails if a setting that we do not implement is present.
@@ -101,38 +113,51 @@ impl Config {
         self.0.keys().filter(|key| !allowed.contains(&key.as_str())).try_for_each(|key| self.refuse(key))
     }
 
-    /// The same config with another number of experts in a layer.
-    pub fn with_experts(mut self, experts: usize) -> Value {
-        for key in EXPERT_COUNT_KEYS {
+    /// The same config with another number of experts in a layer, and without layers for drafting tokens.
+    pub fn with_experts(mut self, experts: usize) -> Self {
+        let drafting = [("num_nextn_predict_layers", 0), ("num_mtp_layers", 0)];
+        for (key, count) in EXPERT_COUNT_KEYS.map(|key| (key, experts)).into_iter().chain(drafting) {
             if self.value(key).is_some() {
-                self.0[key] = experts.into();
+                self.0[key] = count.into();
             }
         }
-        Value::Object(self.0)
+        self
+    }
+
+    pub fn layers(&self) -> Result<usize> {
+        let layers = self.size("num_hidden_layers")?;
+        ensure!(
+            layers <= MAX_LAYERS,
+            "num_hidden_layers is {layers}; the limits are {MAX_LAYERS} layers and {MAX_CELLS} experts in all"
+        );
+        Ok(layers)
     }
 
     /// `published_key` is the one of [`EXPERT_COUNT_KEYS`] that the family's checkpoints use.
-    pub fn layers_and_experts(&self, published_key: &str) -> Result<(usize, usize)> {
-        let layers = self.size("num_hidden_layers")?;
+    pub fn experts(&self, published_key: &str) -> Result<usize> {
         let key = [published_key].into_iter().chain(EXPERT_COUNT_KEYS).find(|key| self.value(key).is_some());
-        let experts = self.size(key.unwrap_or(published_key))?;
+        let (experts, layers) = (self.size(key.unwrap_or(published_key))?, self.layers()?);
         ensure!(
-            layers <= MAX_LAYERS && layers * experts <= MAX_CELLS,
-            "num_hidden_layers is {layers} with {experts} experts each; \
-             the limits are {MAX_LAYERS} layers and {MAX_CELLS} experts in all"
+            layers * experts <= MAX_CELLS,
+            "{layers} layers of {experts} experts are past the limit of {MAX_CELLS} in all"
         );
-        Ok((layers, experts))
+        Ok(experts)
     }
 
-    pub fn heads(&self, scale: f32) -> Result<Heads> {
+    pub fn heads(&self) -> Result<Heads> {
+        self.heads_or(None)
+    }
+
+    /// Without `head_dim` or a default for it, the query heads share out the hidden size.
+    pub fn heads_or(&self, default_size: Option<usize>) -> Result<Heads> {
         let queries = self.size("num_attention_heads")?;
         let key_values = self.optional_size("num_key_value_heads")?.unwrap_or(queries);
         ensure!(
             queries.is_multiple_of(key_values),
             "num_attention_heads ({queries}) is no multiple of num_key_value_heads ({key_values})"
         );
-        let size = self.optional_size("head_dim")?.unwrap_or(self.size("hidden_size")? / queries);
+        let size = self.optional_size("head_dim")?.or(default_size).unwrap_or(self.size("hidden_size")? / queries);
         ensure!(size > 0, "num_attention_heads ({queries}) is above hidden_size");
-        Ok(Heads { queries, key_values, size, scale })
+        Ok(Heads { queries, key_values, size, scale: (1.0 / (size as f64).sqrt()) as f32 })
     }
 }

@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use half::f16;
 use memmap2::Mmap;
 
+use super::fp8::{Blocks, Fp8Rows};
+
 #[allow(unsafe_code)]
 pub(super) fn map_file(path: &Path) -> Result<Arc<Mmap>> {
     let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
@@ -50,22 +52,110 @@ impl Encoding {
     }
 }
 
+#[derive(Clone, Debug)]
+pub(super) struct Span {
+    pub mapping: Arc<Mmap>,
+    pub bytes: Range<usize>,
+}
+
+impl Span {
+    pub fn bytes(&self) -> &[u8] {
+        &self.mapping[self.bytes.clone()]
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Format {
+    Plain(Encoding),
+    Fp8 { blocks: Blocks, scales: Span, scale_encoding: Encoding },
+}
+
 /// A tensor of a checkpoint, seen as a matrix whose rows run along its last dimension.
 #[derive(Clone, Debug)]
 pub(crate) struct MappedTensor {
-    pub(super) mapping: Arc<Mmap>,
-    pub(super) bytes: Range<usize>,
-    pub(super) encoding: Encoding,
+    pub(super) span: Span,
+    pub(super) format: Format,
     pub(super) width: usize,
 }
 
 impl MappedTensor {
-    pub fn all(&self) -> WeightRows<'_> {
-        WeightRows { bytes: &self.mapping[self.bytes.clone()], encoding: self.encoding, width: self.width }
+    pub fn all(&self) -> StoredRows<'_> {
+        let (bytes, width) = (self.span.bytes(), self.width);
+        match self.format {
+            Format::Plain(encoding) => StoredRows::Plain(WeightRows { bytes, encoding, width }),
+            Format::Fp8 { blocks, ref scales, scale_encoding } => {
+                let scales = WeightRows {
+                    bytes: scales.bytes(),
+                    encoding: scale_encoding,
+                    width: width.div_ceil(blocks.size[1]),
+                };
+                StoredRows::Fp8(Fp8Rows { codes: bytes, width, first_row: 0, blocks, scales })
+            }
+        }
+    }
+
+    /// Has the system begin to read these rows from the disk.
+    #[cfg_attr(not(unix), expect(unused_variables))]
+    pub fn prefetch(&self, rows: Range<usize>) {
+        let bytes = self.all().slice(rows).bytes();
+        // Only a hint, so a refusal costs nothing but time.
+        #[cfg(unix)]
+        let _ = self.span.mapping.advise_range(
+            memmap2::Advice::WillNeed,
+            bytes.as_ptr().addr() - self.span.mapping.as_ptr().addr(),
+            bytes.len(),
+        );
     }
 }
 
-/// Consecutive rows of stored weights, at any alignment.
+/// Consecutive rows of a tensor, in any format.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum StoredRows<'a> {
+    Plain(WeightRows<'a>),
+    Fp8(Fp8Rows<'a>),
+}
+
+impl<'a> StoredRows<'a> {
+    /// Without any scales.
+    pub fn bytes(&self) -> &'a [u8] {
+        let (Self::Plain(WeightRows { bytes, .. }) | Self::Fp8(Fp8Rows { codes: bytes, .. })) = self;
+        bytes
+    }
+
+    pub fn width(&self) -> usize {
+        let (Self::Plain(WeightRows { width, .. }) | Self::Fp8(Fp8Rows { width, .. })) = self;
+        *width
+    }
+
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Plain(rows) => rows.count(),
+            Self::Fp8(rows) => rows.codes.len() / rows.width,
+        }
+    }
+
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        match self {
+            Self::Plain(all) => Self::Plain(all.slice(rows)),
+            Self::Fp8(all) => Self::Fp8(all.slice(rows)),
+        }
+    }
+
+    pub fn to_f32(self) -> Vec<f32> {
+        let mut values = vec![0.0; self.count() * self.width()];
+        match self {
+            Self::Plain(rows) => rows.encoding.widen(rows.bytes, &mut values),
+            Self::Fp8(rows) => {
+                let mut widened = vec![[0; 4]; values.len()];
+                rows.widen(&mut widened);
+                Encoding::F32.widen(widened.as_flattened(), &mut values);
+            }
+        }
+        values
+    }
+}
+
+/// Consecutive rows of plain floats, at any alignment.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WeightRows<'a> {
     pub bytes: &'a [u8],
@@ -84,11 +174,5 @@ impl WeightRows<'_> {
 
     pub fn slice(&self, rows: Range<usize>) -> Self {
         Self { bytes: &self.bytes[rows.start * self.row_bytes()..rows.end * self.row_bytes()], ..*self }
-    }
-
-    pub fn to_f32(self) -> Vec<f32> {
-        let mut values = vec![0.0; self.count() * self.width];
-        self.encoding.widen(self.bytes, &mut values);
-        values
     }
 }

@@ -1,6 +1,7 @@
 //! A model folder in the Hugging Face layout.
 
 mod config;
+pub(crate) mod fp8;
 mod mapping;
 mod prune;
 mod shards;
@@ -8,17 +9,18 @@ mod shards;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 pub(crate) use config::{Config, read_text};
-pub(crate) use mapping::{Encoding, MappedTensor, WeightRows};
+pub(crate) use mapping::{Encoding, MappedTensor, StoredRows, WeightRows};
 pub use prune::Pruned;
 use shards::Shards;
 pub(crate) use shards::{INDEX_FILE, SINGLE_FILE, shard_names};
 
-use crate::architecture::Architecture;
+use crate::architecture::{Architecture, FeedForward};
+use crate::families::Layout;
 use crate::{ModelInfo, families};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
@@ -35,7 +37,7 @@ pub struct Identity {
     pub modified: Vec<Option<SystemTime>>,
 }
 
-/// A folder whose config we implement and whose tensors match it. Only headers have been read.
+/// A folder whose config we implement and whose tensors match it. Only headers and router biases have been read.
 pub struct Checkpoint {
     folder: PathBuf,
     identity: Identity,
@@ -46,9 +48,15 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
-        let (config, architecture) = describe(folder)?;
+        let (config, architecture) = describe(folder, Layout::Fused)?;
         let shards = Shards::open(folder)?;
-        let tensors = shards.bind(&architecture.tensors.0).with_context(|| folder.display().to_string())?;
+        let mut architecture = match shards.layout() {
+            Layout::Fused => architecture,
+            layout => families::describe(&config, layout)?,
+        };
+        let in_folder = || folder.display().to_string();
+        let tensors = shards.bind(&architecture.tensors, fp8::block_size(&config)?).with_context(in_folder)?;
+        read_biases(&mut architecture, &tensors).with_context(in_folder)?;
         let identity = Identity {
             config_sha256: hex(&Sha256::digest(std::fs::read(folder.join(CONFIG_FILE))?)),
             weights_fingerprint: hex(&shards.fingerprint().finalize()),
@@ -77,10 +85,29 @@ impl Checkpoint {
     }
 }
 
-pub(crate) fn describe(folder: &Path) -> Result<(Config, Architecture)> {
+/// Routing runs on the host, whatever the backend.
+fn read_biases(architecture: &mut Architecture, tensors: &[MappedTensor]) -> Result<()> {
+    for layer in &mut architecture.layers {
+        let FeedForward::Moe(moe) = &mut layer.feed_forward else { continue };
+        let Some(bias) = &moe.bias else { continue };
+        moe.rule.bias = tensors[bias.tensor].all().to_f32().into();
+        let name = &architecture.tensors.specs[bias.tensor].names[0];
+        ensure!(moe.rule.bias.iter().all(|bias| bias.is_finite()), "tensor {name} holds NaN or infinity");
+    }
+    Ok(())
+}
+
+/// Fails unless we implement all that the folder's config asks for.
+pub(crate) fn check_config(folder: &Path) -> Result<()> {
+    describe(folder, Layout::Fused).map(drop)
+}
+
+fn describe(folder: &Path, layout: Layout) -> Result<(Config, Architecture)> {
     let path = folder.join(CONFIG_FILE);
     let config = Config::read(&path)?.with_context(|| format!("{} is missing", path.display()))?;
-    let architecture = families::describe(&config).with_context(|| path.display().to_string())?;
+    let architecture = fp8::block_size(&config)
+        .and_then(|_| families::describe(&config, layout))
+        .with_context(|| path.display().to_string())?;
     Ok((config, architecture))
 }
 

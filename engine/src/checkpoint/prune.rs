@@ -7,10 +7,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use safetensors::{Dtype, View};
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
+use super::fp8::SCALES_SUFFIX;
 use super::shards::{Shards, Stored};
 use super::{CONFIG_FILE, Checkpoint, GENERATION_FILE, INDEX_FILE, SINGLE_FILE, describe};
+use crate::families::{self, Layout};
+use crate::inventory::Role;
 use crate::text::TEXT_FILES;
 
 /// Other programs read these, and a licence must travel with the weights.
@@ -23,7 +26,7 @@ pub struct Pruned<'a> {
     shards: Shards,
     /// By layer, ascending.
     kept: &'a BTreeMap<usize, Vec<usize>>,
-    experts: usize,
+    config: Value,
 }
 
 struct Cut<'a> {
@@ -50,7 +53,8 @@ impl View for Cut<'_> {
     }
 
     fn data_len(&self) -> usize {
-        self.stored.values().len() / self.stored.shape[0] * self.shape[0]
+        let bytes = self.stored.values().len();
+        self.kept.map_or(bytes, |kept| bytes / self.stored.shape[0] * kept.len())
     }
 }
 
@@ -66,21 +70,48 @@ impl<'a> Pruned<'a> {
             "every layer must keep the same number of its experts, and at least {}",
             info.top_k
         );
-        Ok(Self { source, shards: Shards::open(source.folder())?, kept, experts })
+        let (size, groups) = (info.experts / info.expert_groups, info.expert_groups);
+        let is_even = |ids: &Vec<usize>| {
+            (0..groups).all(|group| ids.iter().filter(|&id| id / size == group).count() * groups == experts)
+        };
+        ensure!(
+            kept.values().all(is_even),
+            "the model's experts compete in {groups} groups, so each group must keep as many"
+        );
+        let config = describe(source.folder(), Layout::Fused)?.0.with_experts(experts);
+        families::describe(&config, Layout::Fused).context("the pruned model would not be valid")?;
+
+        let shards = Shards::open(source.folder())?;
+        for spec in source.architecture.tensors.specs.iter().filter(|spec| matches!(spec.role, Role::Stacked { .. })) {
+            let (name, stored) = shards.find(&spec.names)?;
+            ensure!(
+                stored.dtype != Dtype::F8_E4M3 || spec.shape.len() > 2,
+                "{name} cannot be pruned, because its experts share FP8 scales"
+            );
+        }
+        Ok(Self { source, shards, kept, config: config.into() })
     }
 
-    /// Each of the source's weight files becomes one file.
-    fn weight_files(&self) -> Vec<(String, Vec<(&str, Cut<'_>)>)> {
-        let layer_of: HashMap<&str, usize> = (self.source.architecture.tensors.0.iter())
-            .filter_map(|spec| Some((spec, spec.experts_of_layer?)))
-            .flat_map(|(spec, layer)| spec.names.iter().map(move |name| (name.as_str(), layer)))
-            .collect();
+    /// Each of the source's weight files becomes one file. Tensors that the model does not run are left out.
+    fn weight_files(&self) -> Vec<(String, Vec<(String, Cut<'_>)>)> {
+        let specs = &self.source.architecture.tensors.specs;
+        let roles: HashMap<&str, Role> =
+            specs.iter().flat_map(|spec| spec.names.iter().map(|name| (name.as_str(), spec.role))).collect();
         let mut by_file = BTreeMap::<&str, Vec<_>>::new();
         for (name, stored) in &self.shards.tensors {
-            let kept = layer_of.get(name.as_str()).map(|layer| self.kept[layer].as_slice());
-            let mut shape = stored.shape.clone();
-            shape[0] = kept.map_or(shape[0], <[usize]>::len);
-            by_file.entry(&stored.file).or_default().push((name.as_str(), Cut { stored, shape, kept }));
+            let (mut new_name, mut cut) = (name.clone(), Cut { stored, shape: stored.shape.clone(), kept: None });
+            match roles.get(name.strip_suffix(SCALES_SUFFIX).unwrap_or(name)) {
+                None => continue,
+                Some(Role::Common) => {}
+                Some(Role::Stacked { layer }) => {
+                    (cut.kept, cut.shape[0]) = (Some(&self.kept[layer][..]), self.kept[layer].len())
+                }
+                Some(Role::Single { layer, expert }) => {
+                    let Ok(id) = self.kept[layer].binary_search(expert) else { continue };
+                    new_name = name.replace(&format!(".experts.{expert}."), &format!(".experts.{id}."));
+                }
+            }
+            by_file.entry(&stored.file).or_default().push((new_name, cut));
         }
         let count = by_file.len();
         let name = |number: usize| {
@@ -113,7 +144,7 @@ impl<'a> Pruned<'a> {
         let is_sharded = files.len() > 1;
         for (file, tensors) in files {
             for (name, cut) in &tensors {
-                weight_map.insert((*name).to_owned(), json!(file));
+                weight_map.insert(name.clone(), json!(file));
                 bytes += cut.data_len();
             }
             let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
@@ -134,8 +165,7 @@ impl<'a> Pruned<'a> {
             let path = self.source.folder().join(name);
             write(name, &fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?)?;
         }
-        let (config, _) = describe(self.source.folder())?;
-        write(CONFIG_FILE, format!("{:#}\n", config.with_experts(self.experts)).as_bytes())?;
+        write(CONFIG_FILE, format!("{:#}\n", self.config).as_bytes())?;
         Ok(bytes)
     }
 }

@@ -1,20 +1,19 @@
 //! The safetensors files of a checkpoint, and the match of their tensors to what a family needs.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::path::{Component, Path};
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
-use memmap2::Mmap;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use sha2::{Digest, Sha256};
 
 use super::Config;
-use super::mapping::{Encoding, MappedTensor, map_file};
-use crate::architecture::TensorSpec;
+use super::fp8::{Blocks, SCALES_SUFFIX};
+use super::mapping::{Encoding, Format, MappedTensor, Span, map_file};
+use crate::families::Layout;
+use crate::inventory::Inventory;
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -28,15 +27,26 @@ const SPREAD_SAMPLES: usize = 2048;
 
 pub(super) struct Stored {
     pub file: String,
-    mapping: Arc<Mmap>,
-    bytes: Range<usize>,
+    span: Span,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
 }
 
 impl Stored {
     pub fn values(&self) -> &[u8] {
-        &self.mapping[self.bytes.clone()]
+        self.span.bytes()
+    }
+
+    fn encoding(&self, name: &str) -> Result<Encoding> {
+        match self.dtype {
+            Dtype::BF16 => Ok(Encoding::Bf16),
+            Dtype::F16 => Ok(Encoding::F16),
+            Dtype::F32 => Ok(Encoding::F32),
+            other => bail!(
+                "tensor {name} in {} is {other:?}, but kengine reads BF16, F16, F32 and scaled F8_E4M3",
+                self.file
+            ),
+        }
     }
 }
 
@@ -80,8 +90,10 @@ impl Shards {
                 }
                 let stored = Stored {
                     file: file.clone(),
-                    mapping: mapping.clone(),
-                    bytes: data_start + info.data_offsets.0..data_start + info.data_offsets.1,
+                    span: Span {
+                        mapping: mapping.clone(),
+                        bytes: data_start + info.data_offsets.0..data_start + info.data_offsets.1,
+                    },
                     dtype: info.dtype,
                     shape: info.shape.clone(),
                 };
@@ -91,43 +103,71 @@ impl Shards {
         Ok(Self { tensors, modified })
     }
 
+    pub fn layout(&self) -> Layout {
+        if self.tensors.keys().any(|name| name.ends_with(".experts.gate_up_proj")) {
+            Layout::Fused
+        } else {
+            Layout::PerExpert
+        }
+    }
+
     /// One tensor for each spec. A tensor that no spec asks for is an error too, since it means
     /// that the checkpoint computes something that we would leave out.
-    pub fn bind(&self, specs: &[TensorSpec]) -> Result<Vec<MappedTensor>> {
-        let mut used = BTreeSet::new();
-        let mut bound = Vec::new();
-        for spec in specs {
-            let (name, stored) = (spec.names.iter())
-                .find_map(|name| self.tensors.get_key_value(name))
-                .with_context(|| format!("tensor {} is missing", spec.names[0]))?;
+    pub fn bind(&self, inventory: &Inventory, fp8_block: Option<[usize; 2]>) -> Result<Vec<MappedTensor>> {
+        let (mut used, mut bound) = (BTreeSet::new(), Vec::new());
+        for spec in &inventory.specs {
+            let (name, stored) = self.find(&spec.names)?;
             let Stored { file, shape, .. } = stored;
             ensure!(
                 *shape == spec.shape,
                 "tensor {name} in {file} has the shape {shape:?}, but config.json implies {:?}",
                 spec.shape
             );
-            let encoding = match stored.dtype {
-                Dtype::BF16 => Encoding::Bf16,
-                Dtype::F16 => Encoding::F16,
-                Dtype::F32 => Encoding::F32,
-                other => bail!("tensor {name} in {file} is {other:?}, but kengine reads BF16, F16 and F32"),
-            };
             used.insert(name);
-            let (mapping, bytes) = (stored.mapping.clone(), stored.bytes.clone());
-            bound.push(MappedTensor { mapping, bytes, encoding, width: shape[shape.len() - 1] });
+            let format = match (fp8_block, &shape[..]) {
+                (Some(block), &[ref stack @ .., rows, columns]) if stored.dtype == Dtype::F8_E4M3 => {
+                    let (name, scales) = self.find(&[format!("{name}{SCALES_SUFFIX}")])?;
+                    let grid = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
+                    let expected = [stack, &grid].concat();
+                    // A matrix's only scale may be saved without its two dimensions.
+                    let is_bare =
+                        grid == [1, 1] && scales.shape.iter().product::<usize>() == stack.iter().product::<usize>();
+                    ensure!(
+                        scales.shape == expected || is_bare,
+                        "tensor {name} in {} has the shape {:?}, but weight_block_size implies {expected:?}",
+                        scales.file,
+                        scales.shape
+                    );
+                    used.insert(name);
+                    let blocks = Blocks { matrix_rows: rows, size: [block[0].min(rows), block[1].min(columns)] };
+                    Format::Fp8 { blocks, scales: scales.span.clone(), scale_encoding: scales.encoding(name)? }
+                }
+                _ => Format::Plain(stored.encoding(name)?),
+            };
+            bound.push(MappedTensor { span: stored.span.clone(), format, width: shape[shape.len() - 1] });
         }
-        if let Some((name, stored)) = self.tensors.iter().find(|(name, _)| !used.contains(name)) {
+        let is_skipped = |name: &str| inventory.skipped.iter().any(|start| name.starts_with(start));
+        let mut unused = self.tensors.iter().filter(|(name, _)| !used.contains(name) && !is_skipped(name));
+        if let Some((name, stored)) = unused.next() {
             bail!(
                 "tensor {name} in {} is unused by the model that config.json describes ({} unused in all)",
                 stored.file,
-                self.tensors.len() - used.len()
+                1 + unused.count()
             );
         }
         Ok(bound)
     }
 
+    /// By the first of its `names` that is there.
+    pub fn find(&self, names: &[String]) -> Result<(&String, &Stored)> {
+        names
+            .iter()
+            .find_map(|name| self.tensors.get_key_value(name))
+            .with_context(|| format!("tensor {} is missing", names[0]))
+    }
+
     pub fn bytes(&self) -> usize {
-        self.tensors.values().map(|stored| stored.bytes.len()).sum()
+        self.tensors.values().map(|stored| stored.values().len()).sum()
     }
 
     /// Covers every tensor's name, type and shape and a sample of the values, however they are

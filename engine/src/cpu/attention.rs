@@ -23,6 +23,7 @@ pub(super) struct Attention<'a> {
     pub values: &'a Matrix,
     pub heads: Heads,
     pub rows: &'a [Attendance],
+    pub window: Option<usize>,
     pub caches: &'a [&'a mut LayerCache],
 }
 
@@ -61,9 +62,11 @@ impl Attention<'_> {
 
     fn attend(&self, Tile { head, rows, outputs }: Tile) {
         let (size, group, width) = (self.heads.size, self.group(), value_width(self.heads));
-        let positions: Vec<usize> = rows.iter().map(|&row| self.rows[row].position).collect();
+        // Positions count from the first block that any of the rows can see.
+        let skipped = self.rows[rows[0]].first_seen(self.window) / BLOCK;
+        let positions: Vec<usize> = rows.iter().map(|&row| self.rows[row].position - skipped * BLOCK).collect();
         let last = positions[positions.len() - 1];
-        let blocks = &self.caches[self.rows[rows[0]].cache].blocks[..last.div_ceil(BLOCK)];
+        let blocks = &self.caches[self.rows[rows[0]].cache].blocks[skipped..][..last.div_ceil(BLOCK)];
         let own = |matrix, row| -> &[f32] { &Matrix::row(matrix, row)[head * size..][..size] };
         let group_queries = |&row: &usize| &self.queries.row(row)[head * group * size..][..group * size];
         let queries = Matrix::from_rows(group * size, rows.iter().map(group_queries));
@@ -81,7 +84,11 @@ impl Attention<'_> {
         for (query, scores) in scores.rows_mut().enumerate() {
             let (row, position) = (rows[query / group], positions[query / group]);
             scores[position] = self.kernel.ordered_dot(&queries.from(query, 0).values[..size], own(self.keys, row));
-            totals.push(self.kernel.exponentiate(&mut scores[..=position], self.heads.scale));
+            // A share of 0 adds nothing, so it does not matter how many of them a tile has.
+            let (unseen, seen) =
+                scores[..=position].split_at_mut(self.rows[row].first_seen(self.window) - skipped * BLOCK);
+            unseen.fill(0.0);
+            totals.push(self.kernel.exponentiate(seen, self.heads.scale));
         }
 
         let shares = Strided { values: scores.values(), stride };

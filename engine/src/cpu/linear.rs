@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::{Kernel, each_row};
-use crate::checkpoint::WeightRows;
+use crate::checkpoint::{Encoding, StoredRows, WeightRows};
 use crate::precision::bf16_bits;
 use crate::{Matrix, Precision};
 
@@ -18,10 +18,10 @@ pub(super) const BLOCK_ROWS: usize = 192;
 const PACKED_BLOCK_ROWS: usize = 4 * BLOCK_ROWS;
 
 /// `inputs * weights^T`.
-pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: WeightRows, precision: Precision) -> Matrix {
-    let product = Product { weights, precision };
+pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, precision: Precision) -> Matrix {
+    let product = Product { kernel, weights, precision };
     if let Some(pairs) = kernel.pairs_for(weights).filter(|_| precision == Precision::Bf16) {
-        let paired = copies(inputs, weights.width / 2, Precision::F32, |input, copy| {
+        let paired = copies(inputs, weights.width() / 2, Precision::F32, |input, copy| {
             let pack = |&[low, high]: &[f32; 2]| f32::from_bits(bf16_bits(low) >> 16 | bf16_bits(high));
             copy.iter_mut().zip(input.as_chunks().0).for_each(|(lane, pair)| *lane = pack(pair));
         });
@@ -30,7 +30,7 @@ pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: WeightRows, p
     }
     #[cfg(target_arch = "x86_64")]
     if let Some(packed) = kernel.packed_for(inputs.len()) {
-        let width = super::kernels::Packed::interleaved_width(weights.width);
+        let width = super::kernels::Packed::interleaved_width(weights.width());
         let interleaved = copies(inputs, width, precision, |input, copy| packed.interleave(input, copy));
         let matmul = |weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]| {
             packed.matmul(weights, inputs, outputs)
@@ -38,7 +38,7 @@ pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: WeightRows, p
         return product.run(&rows(&interleaved), PACKED_BLOCK_ROWS, matmul);
     }
     let rounded = (precision == Precision::Bf16)
-        .then(|| copies(inputs, weights.width, precision, |input, copy| copy.copy_from_slice(input)));
+        .then(|| copies(inputs, weights.width(), precision, |input, copy| copy.copy_from_slice(input)));
     let rounded = rounded.as_ref().map(rows);
     product.run(rounded.as_deref().unwrap_or(inputs), BLOCK_ROWS, |weights, inputs, outputs| {
         kernel.matmul(weights, inputs, outputs)
@@ -56,11 +56,24 @@ fn rows(matrix: &Matrix) -> Vec<&[f32]> {
 }
 
 struct Product<'a> {
-    weights: WeightRows<'a>,
+    kernel: Kernel,
+    weights: StoredRows<'a>,
     precision: Precision,
 }
 
 impl Product<'_> {
+    /// A quantised panel is widened into the L2 cache.
+    fn with_floats(&self, panel: StoredRows, work: impl FnOnce(WeightRows)) {
+        match panel {
+            StoredRows::Plain(rows) => work(rows),
+            StoredRows::Fp8(rows) => {
+                let mut floats = vec![[0; 4]; rows.codes.len()];
+                self.kernel.widen_fp8(rows, &mut floats);
+                work(WeightRows { bytes: floats.as_flattened(), encoding: Encoding::F32, width: rows.width });
+            }
+        }
+    }
+
     fn run(
         &self,
         inputs: &[&[f32]],
@@ -68,7 +81,9 @@ impl Product<'_> {
         matmul: impl Fn(WeightRows, &[&[f32]], &mut [&mut [f32]]) + Sync,
     ) -> Matrix {
         let (weights, outputs) = (self.weights, self.weights.count());
-        let panel = (PANEL_BYTES / weights.row_bytes()).max(1).next_multiple_of(PANEL_MULTIPLE);
+        let row_bytes =
+            if let StoredRows::Plain(rows) = weights { rows.row_bytes() } else { weights.width() * size_of::<f32>() };
+        let panel = (PANEL_BYTES / row_bytes).max(1).next_multiple_of(PANEL_MULTIPLE);
         // Blocks of even size, since a last one of a few rows would read all weights for little.
         let block_rows = inputs.len().div_ceil(inputs.len().div_ceil(most_rows).max(1)).max(1);
         let mut product = Matrix::zeros(inputs.len(), outputs);
@@ -82,7 +97,9 @@ impl Product<'_> {
             }
             parts.par_chunks_exact_mut(inputs.len()).with_max_len(1).enumerate().for_each(|(index, parts)| {
                 let first = index * panel;
-                matmul(weights.slice(first..outputs.min(first + panel)), inputs, parts);
+                self.with_floats(weights.slice(first..outputs.min(first + panel)), |panel| {
+                    matmul(panel, inputs, parts)
+                });
                 parts.iter_mut().for_each(|part| self.precision.round(part));
             });
         });

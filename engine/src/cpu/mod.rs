@@ -13,9 +13,10 @@ use rayon::prelude::*;
 
 pub use kernels::Kernel;
 
-use crate::architecture::{Expert, Heads, Linear, Norm, Weight};
+use crate::architecture::{Expert, Heads, Linear, Norm};
 use crate::backend::{Attendance, Backend};
-use crate::checkpoint::{MappedTensor, WeightRows};
+use crate::checkpoint::{MappedTensor, StoredRows};
+use crate::inventory::Weight;
 use crate::routing::ExpertGroup;
 use crate::{Access, Matrix, Precision};
 
@@ -25,14 +26,17 @@ const VALUES_PER_TASK: usize = 16 * 1024;
 pub(crate) struct Cpu {
     tensors: Vec<MappedTensor>,
     kernel: Kernel,
+    /// Whether the weights may not all stay in memory.
+    is_large: bool,
 }
 
 impl Cpu {
     pub fn new(tensors: Vec<MappedTensor>, kernel: Kernel) -> Self {
-        Self { tensors, kernel }
+        let bytes: usize = tensors.iter().map(|tensor| tensor.all().bytes().len()).sum();
+        Self { tensors, kernel, is_large: crate::memory::available_bytes().is_none_or(|free| 2 * bytes > free) }
     }
 
-    fn weights(&self, weight: &Weight) -> WeightRows<'_> {
+    fn weights(&self, weight: &Weight) -> StoredRows<'_> {
         self.tensors[weight.tensor].all().slice(weight.rows.clone())
     }
 
@@ -45,13 +49,19 @@ impl Cpu {
         output
     }
 
-    fn expert(&self, input: &Matrix, expert: &Expert, group: &ExpertGroup, precision: Precision) -> Matrix {
-        let inputs: Vec<&[f32]> = group.rows.iter().map(|&row| input.row(row)).collect();
-        let mut gated = self.project(&inputs, &expert.gate, precision);
-        let up = self.project(&inputs, &expert.up, precision);
+    /// Each row of the output is multiplied by its `weight`.
+    fn expert(
+        &self,
+        inputs: &[&[f32]],
+        expert: &Expert,
+        weight: impl Fn(usize) -> f32 + Sync,
+        precision: Precision,
+    ) -> Matrix {
+        let mut gated = self.project(inputs, &expert.gate, precision);
+        let up = self.project(inputs, &expert.up, precision);
         each_row(&mut gated, precision, |index, row| self.kernel.silu_times(row, up.row(index)));
         let mut output = self.project(&gated.rows().collect::<Vec<_>>(), &expert.down, precision);
-        each_row(&mut output, precision, |index, row| scale(row, group.weights[index]));
+        each_row(&mut output, precision, |index, row| scale(row, weight(index)));
         output
     }
 }
@@ -78,7 +88,7 @@ fn scale(values: &mut [f32], factor: f32) {
 impl Backend for Cpu {
     type Tensor = Matrix;
     type Cache = cache::LayerCache;
-    type Seating = Vec<Attendance>;
+    type Seating = (Vec<Attendance>, Option<usize>);
     type Mixture = Vec<Matrix>;
 
     fn cache_bytes(&self, heads: Heads, positions: usize) -> usize {
@@ -107,10 +117,10 @@ impl Backend for Cpu {
 
     fn embed(&self, table: &Weight, tokens: &[u32], multiplier: f32, precision: Precision) -> Result<Matrix> {
         let table = self.weights(table);
-        let mut output = Matrix::zeros(tokens.len(), table.width);
+        let mut output = Matrix::zeros(tokens.len(), table.width());
         each_row(&mut output, precision, |index, row| {
             let token = tokens[index] as usize;
-            table.encoding.widen(table.slice(token..token + 1).bytes, row);
+            row.copy_from_slice(&table.slice(token..token + 1).to_f32());
             scale(row, multiplier);
         });
         Ok(output)
@@ -120,7 +130,9 @@ impl Backend for Cpu {
         let weight = self.weights(&norm.weight).to_f32();
         let mut output = Matrix::zeros(input.row_count(), input.width());
         each_row(&mut output, precision, |index, row| {
-            self.kernel.rms_norm(input.row(index), &weight, norm.epsilon, row)
+            for (input, output) in input.row(index).chunks(weight.len()).zip(row.chunks_mut(weight.len())) {
+                self.kernel.rms_norm(input, &weight, norm.epsilon, output);
+            }
         });
         Ok(output)
     }
@@ -129,27 +141,38 @@ impl Backend for Cpu {
         Ok(self.project(&input.rows().collect::<Vec<_>>(), linear, precision))
     }
 
-    fn rotate(&self, heads: &mut Matrix, rotations: &Matrix, precision: Precision) -> Result<()> {
-        each_row(heads, precision, |index, row| self.kernel.rotate(row, rotations.row(index)));
+    fn rotate(&self, heads: &mut Matrix, head_size: usize, rotations: &Matrix, precision: Precision) -> Result<()> {
+        each_row(heads, precision, |index, row| self.kernel.rotate(row, head_size, rotations.row(index)));
         Ok(())
     }
 
-    fn seat(&self, rows: &[Attendance]) -> Result<Self::Seating> {
-        Ok(rows.to_vec())
+    fn clamp(&self, tensor: &mut Matrix, limit: f32, precision: Precision) -> Result<()> {
+        each_row(tensor, precision, |_, row| row.iter_mut().for_each(|value| *value = value.clamp(-limit, limit)));
+        Ok(())
+    }
+
+    fn seat(&self, rows: &[Attendance], window: Option<usize>) -> Result<Self::Seating> {
+        Ok((rows.to_vec(), window))
+    }
+
+    fn mlp(&self, input: &Matrix, expert: &Expert, gate: Option<&Matrix>, precision: Precision) -> Result<Matrix> {
+        let weight = |row: usize| gate.map_or(1.0, |gate| 1.0 / (1.0 + libm::expf(-gate.row(row)[0])));
+        Ok(self.expert(&input.rows().collect::<Vec<_>>(), expert, weight, precision))
     }
 
     fn attend(
         &self,
         [queries, keys, values]: [&Matrix; 3],
         heads: Heads,
-        rows: &Self::Seating,
+        &(ref rows, window): &Self::Seating,
         caches: &mut [&mut Self::Cache],
         precision: Precision,
     ) -> Result<Matrix> {
         for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.stored) {
             caches[row.cache].store(heads, row.position, keys.row(index), values.row(index));
         }
-        let mut mixed = attention::Attention { kernel: self.kernel, queries, keys, values, heads, rows, caches }.run();
+        let mut mixed =
+            attention::Attention { kernel: self.kernel, queries, keys, values, heads, rows, window, caches }.run();
         precision.round(mixed.values_mut());
         Ok(mixed)
     }
@@ -161,9 +184,15 @@ impl Backend for Cpu {
         groups: &[ExpertGroup],
         precision: Precision,
     ) -> Result<Vec<Matrix>> {
+        for part in groups.iter().filter(|_| self.is_large).flat_map(|group| experts[group.expert].parts()) {
+            self.tensors[part.weight.tensor].prefetch(part.weight.rows.clone());
+        }
         // A thread keeps to one expert, whose rows stay in its cache, until none is left to start;
         // then idle threads take panels from the experts that are still running.
-        let run = |group: &ExpertGroup| self.expert(input, &experts[group.expert], group, precision);
+        let run = |group: &ExpertGroup| {
+            let inputs: Vec<&[f32]> = group.rows.iter().map(|&row| input.row(row)).collect();
+            self.expert(&inputs, &experts[group.expert], |row| group.weights[row], precision)
+        };
         Ok(groups.par_iter().with_max_len(1).map(run).collect())
     }
 

@@ -10,7 +10,7 @@ use super::kernels::Strided;
 use super::{Kernel, linear};
 use crate::architecture::Heads;
 use crate::backend::Attendance;
-use crate::checkpoint::{Encoding, WeightRows};
+use crate::checkpoint::{Encoding, StoredRows, WeightRows};
 use crate::{Matrix, Precision};
 
 /// Miri runs these tests for instruction sets that the CPU lacks, and has time for only a few sizes.
@@ -62,7 +62,8 @@ fn store(values: &[f32], encoding: Encoding) -> (Vec<u8>, Vec<f32>) {
 
 fn check_product(encoding: Encoding, count: usize, outputs: usize, width: usize) {
     let (bytes, values) = store(&random(outputs, outputs * width), encoding);
-    let (weights, inputs) = (WeightRows { bytes: &bytes[1..], encoding, width }, random(999, count * width));
+    let (weights, inputs) =
+        (StoredRows::Plain(WeightRows { bytes: &bytes[1..], encoding, width }), random(999, count * width));
     let inputs: Vec<&[f32]> = inputs.chunks(width).collect();
     let expected: Vec<f64> = inputs.iter().flat_map(|input| values.chunks(width).map(|row| dot(input, row))).collect();
     let case = format!("{encoding:?}, {count} x {width} by {outputs}");
@@ -122,7 +123,8 @@ fn products_in_bf16() {
         .flat_map(|width| [1, 2, 5, 6, 7, 13, 25].map(|count| (width, count)));
     for (encoding, (width, count)) in shapes.flat_map(|shape| [(Encoding::Bf16, shape), (Encoding::F16, shape)]) {
         let ((bytes, values), inputs) = (store(&random(1, 9 * width), encoding), random(2, count * width));
-        let (weights, rounded) = (WeightRows { bytes: &bytes[1..], encoding, width }, store(&inputs, Encoding::Bf16).1);
+        let (weights, rounded) =
+            (StoredRows::Plain(WeightRows { bytes: &bytes[1..], encoding, width }), store(&inputs, Encoding::Bf16).1);
         let inputs: Vec<&[f32]> = inputs.chunks(width).collect();
         for kernel in Kernel::available().into_iter().chain([Kernel::with_emulated_pairs()]) {
             let together = linear::multiply(kernel, &inputs, weights, Precision::Bf16);
@@ -210,7 +212,7 @@ fn elementwise_kernels() {
         };
         check("rotation", &(0..heads.len()).map(turned).collect::<Vec<_>>(), 5e-7, |kernel| {
             let mut heads = heads.clone();
-            kernel.rotate(&mut heads, &rotation);
+            kernel.rotate(&mut heads, rotation.len(), &rotation);
             heads
         });
     }
@@ -220,7 +222,8 @@ fn elementwise_kernels() {
 fn attention_at_the_edges_of_blocks() {
     for (queries, key_values, size) in [(1, 1, 2), (6, 2, 18), (4, 2, 64), (30, 1, 16)] {
         let heads = Heads { queries, key_values, size, scale: 0.7 };
-        for length in [1, 2, 13, 63, 64, 65, 129] {
+        let plain = [1, 2, 13, 63, 64, 65, 129].map(|length| (length, None));
+        for (length, window) in plain.into_iter().chain([1, 5, 64, 65, 70].map(|window| (200, Some(window)))) {
             let queries = random_matrix(1, length, queries * size);
             let [keys, values] = [2, 3].map(|seed| random_matrix(seed, length, key_values * size));
             let mut expected = Vec::new();
@@ -229,8 +232,9 @@ fn attention_at_the_edges_of_blocks() {
             {
                 let (query, start) =
                     (&queries.row(position)[head * size..][..size], head / (heads.queries / key_values) * size);
-                let shares: Vec<f64> =
-                    (0..=position).map(|at| (dot(query, &keys.row(at)[start..]) * 0.7).exp()).collect();
+                let is_seen = |at: usize| window.is_none_or(|window| position - at < window);
+                let share = |at| if is_seen(at) { (dot(query, &keys.row(at)[start..]) * 0.7).exp() } else { 0.0 };
+                let shares: Vec<f64> = (0..=position).map(share).collect();
                 let mixed =
                     |element| (0..=position).map(|at| shares[at] * f64::from(values.row(at)[element])).sum::<f64>();
                 expected.extend((start..start + size).map(|element| mixed(element) / shares.iter().sum::<f64>()));
@@ -241,10 +245,19 @@ fn attention_at_the_edges_of_blocks() {
             let rows: Vec<_> = (0..length).map(|position| Attendance { cache: 0, position, stored: true }).collect();
             let caches = &[&mut cache];
             check(&format!("{heads:?}, {length} positions"), &expected, 5e-6, |kernel| {
-                Attention { kernel, queries: &queries, keys: &keys, values: &values, heads, rows: &rows, caches }
-                    .run()
-                    .values()
-                    .to_vec()
+                Attention {
+                    kernel,
+                    queries: &queries,
+                    keys: &keys,
+                    values: &values,
+                    heads,
+                    rows: &rows,
+                    window,
+                    caches,
+                }
+                .run()
+                .values()
+                .to_vec()
             });
         }
     }

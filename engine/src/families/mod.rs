@@ -1,22 +1,46 @@
 //! One file for each `model_type`, which says only what is special about it.
 
+mod decoder;
+mod glm4_moe;
 mod granitemoe;
+mod kolibri1;
+mod llama;
+mod mixtral;
+mod olmoe;
+mod qwen2_moe;
+mod qwen3_moe;
 
 use anyhow::{Result, bail};
 
 use crate::architecture::Architecture;
 use crate::checkpoint::Config;
 
-type Describe = fn(&Config) -> Result<Architecture>;
+/// How a checkpoint stores its experts. No config says.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Layout {
+    PerExpert,
+    /// All of a layer in one tensor for gate and up, and one for down.
+    Fused,
+}
 
-const FAMILIES: &[(&str, Describe)] = &[("granitemoe", granitemoe::describe)];
+type Describe = fn(&Config, Layout) -> Result<Architecture>;
 
-pub(crate) fn describe(config: &Config) -> Result<Architecture> {
+const FAMILIES: &[(&str, Describe)] = &[
+    ("glm4_moe", glm4_moe::describe),
+    ("granitemoe", granitemoe::describe),
+    ("kolibri1", kolibri1::describe),
+    ("llama", llama::describe),
+    ("mixtral", mixtral::describe),
+    ("olmoe", olmoe::describe),
+    ("qwen2_moe", qwen2_moe::describe),
+    ("qwen3_moe", qwen3_moe::describe),
+];
+
+pub(crate) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
     let model_type: String = config.required("model_type")?;
     let Some((_, describe)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
         let known: Vec<&str> = FAMILIES.iter().map(|(name, _)| *name).collect();
         bail!("model_type \"{model_type}\" is not a family that kengine runs ({})", known.join(", "));
     };
-    config.refuse("quantization_config")?;
-    describe(config)
+    describe(config, layout)
 }

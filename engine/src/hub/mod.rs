@@ -82,7 +82,7 @@ impl Snapshot<'_> {
         let folder = self.cache.snapshot(&self.commit);
         self.require(CONFIG_FILE)?;
         // Refuse a model that we cannot run before fetching its weights.
-        checkpoint::describe(&folder)?;
+        checkpoint::check_config(&folder)?;
         for file in [GENERATION_FILE].iter().chain(&TEXT_FILES) {
             self.fetch_if_reachable(file)?;
         }

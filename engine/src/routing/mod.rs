@@ -2,44 +2,14 @@
 //!
 //! Edits are checked here, so that a backend never sees a bad expert id or weight.
 
+mod rule;
+
 use anyhow::{Result, bail, ensure};
+
+pub(crate) use rule::{Gate, RoutingRule};
 
 use crate::ranking::best_first;
 use crate::{Hooks, Matrix, Row};
-
-/// How a model chooses and weighs its experts.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct RoutingRule {
-    experts: usize,
-    top_k: usize,
-}
-
-impl RoutingRule {
-    /// The k largest logits, weighted by a softmax over those k.
-    pub fn softmax_of_chosen(experts: usize, top_k: usize) -> Result<Self> {
-        ensure!(top_k <= experts, "num_experts_per_tok is {top_k}, but there are only {experts} experts");
-        Ok(Self { experts, top_k })
-    }
-
-    fn check_expert(&self, expert: u32) -> Result<usize> {
-        ensure!(
-            (expert as usize) < self.experts,
-            "expert {expert} does not exist: the model has experts 0 to {}",
-            self.experts - 1
-        );
-        Ok(expert as usize)
-    }
-
-    fn weigh(&self, logits: &[f32], slots: &mut [Option<Slot>]) {
-        let logit = |slot: &Slot| f64::from(logits[slot.expert as usize]);
-        let largest = slots.iter().flatten().map(logit).fold(f64::NEG_INFINITY, f64::max);
-        let share = |slot: &Slot| libm::exp(logit(slot) - largest);
-        let total: f64 = slots.iter().flatten().map(share).sum();
-        for slot in slots.iter_mut().flatten() {
-            slot.weight = (share(slot) / total) as f32;
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Standing {
@@ -65,7 +35,7 @@ impl Scores {
 
     /// Routes `row` as if the checkpoint did not have `expert`. It overrides an earlier `force`.
     pub fn exclude(&mut self, row: usize, expert: u32) -> Result<()> {
-        let RoutingRule { experts, top_k } = self.rule;
+        let RoutingRule { experts, top_k, .. } = self.rule;
         let index = self.rule.check_expert(expert)?;
         let standings = self.standings_mut(row)?;
         standings[index] = Standing::Excluded;
@@ -99,19 +69,21 @@ impl Scores {
         Ok(&mut self.standings[row * experts..][..experts])
     }
 
-    /// What top-k compares, with minus infinity for an excluded expert.
-    pub fn selection_scores(&self, row: usize) -> impl Iterator<Item = f32> {
-        (self.logits.row(row).iter().zip(self.standings(row)))
-            .map(|(&logit, &standing)| if standing == Standing::Excluded { f32::NEG_INFINITY } else { logit })
+    /// What top-k compares, with minus infinity for an expert that is excluded or in a rejected group.
+    pub fn selection_scores(&self, row: usize) -> Vec<f32> {
+        self.rule.selection_scores(self.logits.row(row), self.standings(row))
     }
 
-    /// The experts that top-k chooses for `row`: best first, and a tie goes to the lowest id.
+    /// The experts that top-k chooses for `row`: best first, and a tie goes to the lowest id. There are fewer
+    /// than k only if exclusions have emptied the best groups.
     pub fn chosen(&self, row: usize) -> impl Iterator<Item = u32> + use<> {
         let (top_k, standings) = (self.rule.top_k, self.standings(row));
-        let mut candidates: Vec<(f32, u32)> = self.selection_scores(row).zip(0..).collect();
+        let mut candidates: Vec<(f32, u32)> =
+            self.rule.ranking(self.logits.row(row), standings).into_iter().zip(0..).collect();
         let unforced = |candidate: &(f32, u32)| standings[candidate.1 as usize] != Standing::Forced;
         candidates.select_nth_unstable_by(top_k - 1, |a, b| unforced(a).cmp(&unforced(b)).then(best_first(a, b)));
         candidates.truncate(top_k);
+        candidates.retain(|candidate| candidate.0 > f32::NEG_INFINITY || !unforced(candidate));
         candidates.sort_unstable_by(best_first);
         candidates.into_iter().map(|(_, expert)| expert)
     }
@@ -120,17 +92,28 @@ impl Scores {
     pub fn route_with(mut self, hooks: &mut dyn Hooks, layer: usize, rows: &[Row]) -> Result<Routing> {
         hooks.scores(layer, rows, &mut self)?;
         let mut routing = self.route();
+        let top_k = routing.top_k();
+        if let Some(slot) = routing.slots.iter().position(Option::is_none) {
+            bail!("in layer {layer}, at {}, the best groups have fewer than {top_k} experts left", rows[slot / top_k]);
+        }
         hooks.routing(layer, rows, &mut routing)?;
         Ok(routing)
     }
 
     fn route(self) -> Routing {
-        let mut slots = Vec::with_capacity(self.logits.row_count() * self.rule.top_k);
-        for row in 0..self.logits.row_count() {
-            slots.extend(self.chosen(row).map(|expert| Some(Slot { expert, weight: 0.0 })));
-            self.rule.weigh(self.logits.row(row), &mut slots[row * self.rule.top_k..]);
+        let mut slots = vec![None; self.logits.row_count() * self.rule.top_k];
+        for (row, slots) in slots.chunks_exact_mut(self.rule.top_k).enumerate() {
+            slots
+                .iter_mut()
+                .zip(self.chosen(row))
+                .for_each(|(slot, expert)| *slot = Some(Slot { expert, weight: 0.0 }));
+            self.weigh(row, slots);
         }
         Routing { scores: self, slots }
+    }
+
+    fn weigh(&self, row: usize, slots: &mut [Option<Slot>]) {
+        self.rule.weigh(self.logits.row(row), self.standings(row), slots);
     }
 }
 
@@ -193,7 +176,7 @@ impl Routing {
         let slots: Vec<_> = experts.iter().map(|expert| expert.map(|expert| Slot { expert, weight: 0.0 })).collect();
         self.write(row, &slots)?;
         let top_k = self.top_k();
-        self.scores.rule.weigh(self.scores.logits.row(row), &mut self.slots[row * top_k..][..top_k]);
+        self.scores.weigh(row, &mut self.slots[row * top_k..][..top_k]);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use super::*;
 
 fn scores(logits: &[f32], top_k: usize) -> Scores {
     Scores::new(
-        RoutingRule::softmax_of_chosen(logits.len(), top_k).unwrap(),
+        RoutingRule::new(logits.len(), top_k, Gate::SoftmaxOfChosen, true).unwrap(),
         Matrix::from_rows(logits.len(), [logits].into_iter()),
     )
 }
@@ -71,4 +71,31 @@ fn impossible_edits_are_refused() {
     assert!(message(routing.select(0, &[Some(0), Some(1)])).contains("is excluded"));
     assert!(message(routing.select(0, &[Some(0), Some(3)])).contains("expert 3 does not exist"));
     assert!(message(routing.select(0, &[Some(0)])).contains("has 2 slots"));
+}
+
+fn biased(gate: Gate, logits: &[f32], bias: &[f32], top_k: usize) -> Scores {
+    let mut scores = scores(logits, top_k);
+    scores.rule = RoutingRule { gate, renormalises: false, bias: bias.into(), ..scores.rule };
+    scores
+}
+
+#[test]
+fn a_bias_decides_the_choice_at_full_precision_and_stays_out_of_the_weight() {
+    for gate in [Gate::BiasBeforeSigmoid, Gate::BiasAfterSigmoid] {
+        // In bf16 both are 7, and the tie would go to expert 0.
+        assert_eq!(biased(gate, &[0.0; 2], &[7.0, 7.01], 1).route().slots(), [Some(Slot { expert: 1, weight: 0.5 })]);
+    }
+}
+
+#[test]
+fn a_rejected_group_loses_even_to_negative_scores() {
+    let mut scores = biased(Gate::BiasAfterSigmoid, &[0.0; 6], &[-1.0, -9.0, -9.0, -3.0, -2.0, -8.0], 2);
+    scores.rule.limit_to_groups(2, 1).unwrap();
+    assert_eq!(scores.chosen(0).collect::<Vec<_>>(), [4, 3]);
+    // Expert 0 was not chosen, and yet taking 3 away hands the choice to its group.
+    scores.exclude(0, 3).unwrap();
+    assert_eq!(scores.chosen(0).collect::<Vec<_>>(), [0, 1]);
+    [0, 1, 4].into_iter().for_each(|expert| scores.exclude(0, expert).unwrap());
+    let row = Row { pass: 0, item: 0, position: 0, token: 0 };
+    assert!(scores.route_with(&mut crate::NoHooks, 0, &[row]).unwrap_err().to_string().contains("fewer than 2"));
 }

@@ -9,7 +9,7 @@ impl model::Host for State {
         let info = &self.model()?.info;
         let integer = |value: usize| Value::Integer(value as i64);
         Ok(Some(match key.as_str() {
-            "family" => Value::Text(info.family.into()),
+            "family" => Value::Text(info.family.clone()),
             "layers" => integer(info.layers),
             "expert-layers" => Value::Integers(info.expert_layers.iter().map(|&layer| layer as i64).collect()),
             "experts" => integer(info.experts),

@@ -18,6 +18,7 @@ fn ids(what: &str, listed: Option<Vec<u32>>, count: usize) -> Result<Vec<usize>>
     ids.sort_unstable();
     ids.dedup();
     if let Some(id) = ids.last() {
+        ensure!(count > 0, "the model has no {what}s");
         ensure!(*id < count, "{what} {id} does not exist: the model has {what}s 0 to {}", count - 1);
     }
     Ok(ids)

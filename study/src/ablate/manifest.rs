@@ -145,7 +145,8 @@ mod tests {
     #[test]
     fn a_damaged_line_is_accepted_only_if_it_still_keeps_the_rules() {
         let info = ModelInfo {
-            family: "any",
+            family: "any".into(),
+            expert_groups: 1,
             layers: 3,
             expert_layers: vec![1, 2],
             experts: 4,

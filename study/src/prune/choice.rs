@@ -54,8 +54,20 @@ impl Choice {
                     (top_k..=experts).contains(&count),
                     "--keep is {count}, but must be from {top_k}, which the model chooses, to the {experts} experts that a layer has"
                 );
-                let in_layer =
-                    |&layer: &usize| anyhow::Ok(by.best_first(layer, evidence, experts, seed)?.split_off(count));
+                let groups = info.expert_groups;
+                ensure!(
+                    count.is_multiple_of(groups),
+                    "--keep is {count}, but the model's experts compete in {groups} groups, which must each keep as many"
+                );
+                let in_layer = |&layer: &usize| {
+                    let (mut ranked, mut seen) = (by.best_first(layer, evidence, experts, seed)?, vec![0; groups]);
+                    ranked.retain(|cell| {
+                        let seen = &mut seen[cell.expert / (experts / groups)];
+                        *seen += 1;
+                        *seen > count / groups
+                    });
+                    anyhow::Ok(ranked)
+                };
                 info.expert_layers.iter().map(in_layer).collect::<Result<Vec<_>>>()?.concat()
             }
             Self::Remove(list) => listed(list, info).context("--remove")?,

@@ -7,7 +7,7 @@ use kengine_engine::ModelInfo;
 use kengine_host::parse_integers;
 use serde::{Deserialize, Serialize};
 
-use crate::ablation::{check_expert, check_layer, check_together};
+use crate::ablation::{check_expert, check_has_experts, check_layer, check_together};
 use crate::statistics::{Draws, Use};
 use crate::{Cell, Destination, Input, Mode, ModelSettings};
 
@@ -87,6 +87,7 @@ impl Design {
 
     /// A target for each cell of the map, or else the user's set and then the random ones.
     pub(super) fn targets(&self, info: &ModelInfo) -> Result<Vec<Target>> {
+        check_has_experts(info)?;
         if let Some(replacement) = self.replacement {
             check_expert(replacement as i64, info).context("--replacement")?;
         }

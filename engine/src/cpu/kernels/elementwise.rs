@@ -2,6 +2,7 @@
 
 use super::simd::Simd;
 use super::{SUMS, total};
+use crate::checkpoint::fp8::Fp8Rows;
 
 /// `e^x` to about one unit in the last place. Results below `e^-87` are 0, so that no subnormal
 /// slows a kernel down, and those above `e^88` are infinite.
@@ -90,14 +91,19 @@ pub(super) fn rms_norm(_: impl Simd, input: &[f32], weight: &[f32], epsilon: f32
     }
 }
 
-/// `rotation` holds the cosines and then the sines, for a head of its length.
+/// `rotation` holds the cosines and then the sines, for as much of a head as it is long.
 #[inline(always)]
-pub(super) fn rotate(_: impl Simd, heads: &mut [f32], rotation: &[f32]) {
+pub(super) fn rotate(_: impl Simd, heads: &mut [f32], head_size: usize, rotation: &[f32]) {
     let (cosines, sines) = rotation.split_at(rotation.len() / 2);
-    for head in heads.chunks_exact_mut(rotation.len()) {
+    for head in heads.chunks_exact_mut(head_size) {
         let (firsts, seconds) = head.split_at_mut(cosines.len());
         for ((first, second), (cosine, sine)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
             (*first, *second) = (*first * cosine - *second * sine, *second * cosine + *first * sine);
         }
     }
+}
+
+#[inline(always)]
+pub(super) fn widen_fp8(_: impl Simd, rows: Fp8Rows, out: &mut [[u8; 4]]) {
+    rows.widen(out);
 }

@@ -25,7 +25,8 @@ use anyhow::{Context, Result};
 pub(super) use packed::Packed;
 pub(super) use products::Strided;
 
-use crate::checkpoint::{Encoding, WeightRows};
+use crate::checkpoint::fp8::Fp8Rows;
+use crate::checkpoint::{Encoding, StoredRows, WeightRows};
 
 /// Term `i` of a long sum goes to partial sum `i % SUMS`.
 pub(super) const SUMS: usize = 16;
@@ -113,7 +114,8 @@ impl Kernel {
     }
 
     /// The faster way to multiply bf16 inputs by these weights, if there is one.
-    pub(super) fn pairs_for(self, weights: WeightRows) -> Option<PairKernel> {
+    pub(super) fn pairs_for(self, weights: StoredRows) -> Option<PairKernel> {
+        let StoredRows::Plain(weights) = weights else { return None };
         self.1.filter(|_| weights.encoding == Encoding::Bf16 && weights.width.is_multiple_of(2))
     }
 
@@ -178,7 +180,8 @@ dispatch! {
     pub(super) fn elementwise::exponentiate(scores: &mut [f32], scale: f32) -> f32;
     pub(super) fn elementwise::silu_times(gate: &mut [f32], up: &[f32]);
     pub(super) fn elementwise::rms_norm(input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]);
-    pub(super) fn elementwise::rotate(heads: &mut [f32], rotation: &[f32]);
+    pub(super) fn elementwise::rotate(heads: &mut [f32], head_size: usize, rotation: &[f32]);
+    pub(super) fn elementwise::widen_fp8(rows: Fp8Rows, out: &mut [[u8; 4]]);
     pub(crate) fn softmax::total_share(logits: &[f32], largest: f64) -> f64;
     pub(crate) fn softmax::expected_lead(logits: &[f32], log_total: f64, others: &[f32]) -> f64;
 }

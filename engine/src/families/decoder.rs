@@ -1,0 +1,225 @@
+//! The parts that families share, under the names that most checkpoints give them.
+
+use anyhow::{Result, bail, ensure};
+
+use super::Layout;
+use crate::Stage;
+use crate::architecture::{Architecture, Attention, Expert, FeedForward, Heads, Layer, ModelInfo, Moe, Norm};
+use crate::checkpoint::Config;
+use crate::inventory::{Inventory, Role, Weight};
+use crate::rope::Rope;
+use crate::routing::RoutingRule;
+
+/// How a family names its experts.
+#[derive(Clone, Copy)]
+pub(super) struct ExpertNames {
+    /// The module that holds them, in each spelling.
+    pub blocks: &'static [&'static str],
+    /// Gate, up and down, where each expert has its own tensors.
+    pub parts: [&'static str; 3],
+}
+
+pub(super) const USUAL_NAMES: ExpertNames =
+    ExpertNames { blocks: &["mlp"], parts: ["gate_proj", "up_proj", "down_proj"] };
+
+pub(super) struct Decoder<'a> {
+    config: &'a Config,
+    layout: Layout,
+    pub tensors: Inventory,
+    pub hidden: usize,
+    pub layers: usize,
+    epsilon: f32,
+}
+
+impl<'a> Decoder<'a> {
+    pub fn new(config: &'a Config, layout: Layout, default_epsilon: f32) -> Result<Self> {
+        config.allow_only("hidden_act", &["silu", "swish"])?;
+        Ok(Self {
+            config,
+            layout,
+            tensors: Inventory::default(),
+            hidden: config.size("hidden_size")?,
+            layers: config.layers()?,
+            epsilon: config.number_or("rms_norm_eps", default_epsilon)?,
+        })
+    }
+
+    pub fn norm(&mut self, layer: usize, names: &[&str], width: usize) -> Norm {
+        self.tensors.norm(in_layer(layer, names), width, self.epsilon)
+    }
+
+    /// Over all earlier positions, with rotation and no norms.
+    pub fn attention(&mut self, layer: usize, heads: Heads, [input_bias, output_bias]: [bool; 2]) -> Attention {
+        let (hidden, Heads { queries, key_values, size, .. }) = (self.hidden, heads);
+        let mut projection = |name: &str, shape, bias| {
+            self.tensors.linear(&format!("model.layers.{layer}.self_attn.{name}"), shape, bias)
+        };
+        Attention {
+            q_proj: projection("q_proj", [queries * size, hidden], input_bias),
+            k_proj: projection("k_proj", [key_values * size, hidden], input_bias),
+            v_proj: projection("v_proj", [key_values * size, hidden], input_bias),
+            o_proj: projection("o_proj", [hidden, queries * size], output_bias),
+            heads,
+            norms: None,
+            clip: None,
+            rotates: true,
+            window: None,
+        }
+    }
+
+    pub fn query_and_key_norms(&mut self, layer: usize, [query_width, key_width]: [usize; 2]) -> [Norm; 2] {
+        [self.norm(layer, &["self_attn.q_norm"], query_width), self.norm(layer, &["self_attn.k_norm"], key_width)]
+    }
+
+    /// Whether each layer slides, by `layer_types` or else by `default`.
+    pub fn sliding_layers(&self, default: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+        let Some(types) = self.config.optional::<Vec<String>>("layer_types")? else {
+            return Ok((0..self.layers).map(default).collect());
+        };
+        ensure!(types.len() == self.layers, "layer_types has {} entries for {} layers", types.len(), self.layers);
+        let slides = |kind: String| match kind.as_str() {
+            "sliding_attention" => Ok(true),
+            "full_attention" => Ok(false),
+            _ => bail!("layer_types holds \"{kind}\", which kengine does not implement"),
+        };
+        types.into_iter().map(slides).collect()
+    }
+
+    /// A dense layer's, or a shared expert.
+    pub fn mlp(&mut self, layer: usize, name: &str, inner: usize, bias: bool) -> Expert {
+        let mut part =
+            |part: &str, shape| self.tensors.linear(&format!("model.layers.{layer}.{name}.{part}"), shape, bias);
+        let hidden = self.hidden;
+        Expert {
+            gate: part("gate_proj", [inner, hidden]),
+            up: part("up_proj", [inner, hidden]),
+            down: part("down_proj", [hidden, inner]),
+        }
+    }
+
+    /// A tensor whose first dimension runs over the layer's experts.
+    pub fn stacked(&mut self, layer: usize, names: &[impl AsRef<str>], shape: &[usize]) -> Weight {
+        self.tensors.add(in_layer(layer, names), shape, Role::Stacked { layer })
+    }
+
+    /// Each expert's gate lies above its up projection. No shape could tell that, nor which way a square lies.
+    pub fn fused_experts<N: AsRef<str>>(
+        &mut self,
+        layer: usize,
+        [gate_up, down]: [&[N]; 2],
+        count: usize,
+        inner: usize,
+    ) -> Vec<Expert> {
+        let hidden = self.hidden;
+        let gate_up = self.stacked(layer, gate_up, &[count, 2 * inner, hidden]);
+        let down = self.stacked(layer, down, &[count, hidden, inner]);
+        let expert = |id: usize| Expert {
+            gate: gate_up.slice(2 * id * inner, inner).into(),
+            up: gate_up.slice((2 * id + 1) * inner, inner).into(),
+            down: down.slice(id * hidden, hidden).into(),
+        };
+        (0..count).map(expert).collect()
+    }
+
+    /// A router without a bias, and its experts in the checkpoint's layout.
+    pub fn moe(&mut self, layer: usize, names: ExpertNames, rule: &RoutingRule, inner: usize) -> Moe {
+        let (count, hidden) = (rule.experts, self.hidden);
+        let spelt = |name: &str| names.blocks.iter().map(|block| format!("{block}.{name}")).collect::<Vec<_>>();
+        let router = self.stacked(layer, &spelt("gate.weight"), &[count, hidden]);
+        let experts = match self.layout {
+            Layout::Fused => {
+                self.fused_experts(layer, [&spelt("experts.gate_up_proj"), &spelt("experts.down_proj")], count, inner)
+            }
+            Layout::PerExpert => {
+                let mut part = |expert: usize, part: usize, shape: [usize; 2]| {
+                    let names = in_layer(layer, &spelt(&format!("experts.{expert}.{}.weight", names.parts[part])));
+                    self.tensors.add(names, &shape, Role::Single { layer, expert }).into()
+                };
+                let expert = |id| Expert {
+                    gate: part(id, 0, [inner, hidden]),
+                    up: part(id, 1, [inner, hidden]),
+                    down: part(id, 2, [hidden, inner]),
+                };
+                (0..count).map(expert).collect()
+            }
+        };
+        Moe::new(router, rule.clone(), experts)
+    }
+
+    /// With a norm before each half.
+    pub fn layer(&mut self, index: usize, attention: Attention, feed_forward: impl Into<FeedForward>) -> Layer {
+        // Old checkpoints hold what the config already says.
+        self.tensors.skipped.push(format!("model.layers.{index}.self_attn.rotary_emb.inv_freq"));
+        Layer {
+            attention_norm: self.norm(index, &["input_layernorm"], self.hidden),
+            attention,
+            moe_norm: self.norm(index, &["post_attention_layernorm"], self.hidden),
+            feed_forward: feed_forward.into(),
+            output_norms: None,
+        }
+    }
+
+    /// The layers after the last, which draft further tokens for speculative decoding.
+    pub fn skip_prediction_layers(&mut self) -> Result<()> {
+        let stated =
+            self.config.optional::<u8>("num_nextn_predict_layers")?.or(self.config.optional("num_mtp_layers")?);
+        let layers = self.layers..self.layers + usize::from(stated.unwrap_or(1));
+        self.tensors.skipped.extend(layers.map(|layer| format!("model.layers.{layer}.")));
+        Ok(())
+    }
+
+    pub fn finish(mut self, layers: Vec<Layer>, rope: Rope, default_context: usize) -> Result<Architecture> {
+        let (vocab_size, hidden_size) = (self.config.size("vocab_size")?, self.hidden);
+        let mut table = |names: &[&str]| {
+            self.tensors.add(
+                names.iter().map(|name| format!("{name}.weight")).collect(),
+                &[vocab_size, hidden_size],
+                Role::Common,
+            )
+        };
+        let embedding = table(&["model.embed_tokens"]);
+        // A tied checkpoint may hold a head all the same, and then transformers uses it.
+        let is_tied = self.config.flag_or("tie_word_embeddings", false)?;
+        let head = table(if is_tied { &["lm_head", "model.embed_tokens"] } else { &["lm_head"] });
+        let final_norm = self.tensors.norm(["model.norm".into()], hidden_size, self.epsilon);
+
+        let moe = layers.iter().find_map(Layer::moe);
+        let rule = moe.map(|moe| moe.rule.clone()).unwrap_or_default();
+        let has_stage = |stage: &Stage| match stage {
+            Stage::Router => moe.is_some(),
+            Stage::MoeShared => moe.is_some_and(|moe| moe.shared.is_some()),
+            Stage::AttnPost | Stage::MoePost => layers[0].output_norms.is_some(),
+            _ => true,
+        };
+        let stated_context = self.config.optional_size("max_position_embeddings")?.unwrap_or(default_context);
+        let info = ModelInfo {
+            family: self.config.required("model_type")?,
+            layers: layers.len(),
+            expert_layers: (0..layers.len()).filter(|&layer| layers[layer].moe().is_some()).collect(),
+            experts: rule.experts,
+            top_k: rule.top_k,
+            expert_groups: rule.groups.map_or(1, |groups| groups.count),
+            renormalises: rule.renormalises,
+            hidden_size,
+            vocab_size,
+            context_length: stated_context.max(rope.stretched_context),
+            stages: Stage::ALL.into_iter().filter(has_stage).collect(),
+        };
+        Ok(Architecture {
+            info,
+            tensors: self.tensors,
+            embedding,
+            embedding_multiplier: 1.0,
+            rope,
+            layers,
+            residual_multiplier: 1.0,
+            final_norm,
+            head: head.into(),
+            logits_divisor: 1.0,
+        })
+    }
+}
+
+fn in_layer(layer: usize, names: &[impl AsRef<str>]) -> Vec<String> {
+    names.iter().map(|name| format!("model.layers.{layer}.{}", name.as_ref())).collect()
+}

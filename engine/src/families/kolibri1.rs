@@ -1,0 +1,41 @@
+//! Kolibri-1: norms after each half too, a bias on the raw logits, and rotation only in its sliding layers.
+
+use anyhow::{Context, Result};
+
+use super::Layout;
+use super::decoder::{Decoder, USUAL_NAMES};
+use crate::architecture::{Architecture, Attention, Layer, Moe};
+use crate::checkpoint::Config;
+use crate::rope::Rope;
+use crate::routing::{Gate, RoutingRule};
+
+pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
+    let mut decoder = Decoder::new(config, layout, 1e-6)?;
+    let (heads, window) = (config.heads_or(Some(128))?, config.window(Some(513))?.context("sliding_window is null")?);
+    let slides = decoder.sliding_layers(|layer| (layer + 1) % 5 != 0)?;
+    let (inner, shared_inner) =
+        (config.size("moe_intermediate_size")?, config.size("shared_expert_intermediate_size")?);
+    let renormalises = config.flag_or("norm_topk_prob", false)?;
+    let rule = RoutingRule::from_config(config, "num_experts", Gate::BiasBeforeSigmoid, renormalises)?;
+
+    let layer = |index: usize| {
+        let attention = Attention {
+            norms: Some(decoder.query_and_key_norms(index, [heads.size; 2])),
+            rotates: slides[index],
+            window: slides[index].then_some(window),
+            ..decoder.attention(index, heads, [false; 2])
+        };
+        // The second name is the one in transformers' own state dict.
+        let bias = ["moe.router.expert_bias", "mlp.gate.e_score_correction_bias"];
+        let norms = [["post_attn_norm", "post_self_attn_layernorm"], ["post_ffn_norm", "post_mlp_layernorm"]];
+        let moe = Moe {
+            bias: Some(decoder.stacked(index, &bias, &[rule.experts])),
+            shared: Some(decoder.mlp(index, "mlp.shared_experts", shared_inner, false)),
+            ..decoder.moe(index, USUAL_NAMES, &rule, inner)
+        };
+        let output_norms = Some(norms.map(|names| decoder.norm(index, &names, decoder.hidden)));
+        Layer { output_norms, ..decoder.layer(index, attention, moe) }
+    };
+    let layers = (0..config.layers()?).map(layer).collect();
+    decoder.finish(layers, Rope::whole(config, heads.size, 1e4)?, 262_144)
+}

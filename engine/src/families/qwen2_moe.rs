@@ -1,0 +1,48 @@
+//! Qwen1.5 and Qwen2 MoE: a shared expert behind a sigmoid gate, and perhaps windows in every other layer.
+
+use anyhow::{Result, ensure};
+
+use super::Layout;
+use super::decoder::{Decoder, USUAL_NAMES};
+use crate::architecture::{Architecture, Attention, FeedForward, Moe};
+use crate::checkpoint::Config;
+use crate::rope::Rope;
+use crate::routing::{Gate, RoutingRule};
+
+pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
+    let mut decoder = Decoder::new(config, layout, 1e-6)?;
+    let (heads, bias, window) = (config.heads()?, config.flag_or("qkv_bias", true)?, window(config)?);
+    let window_layers = config.optional("max_window_layers")?.unwrap_or(28);
+    let slides = decoder.sliding_layers(|layer| window.is_some() && layer % 2 == 0 && layer < window_layers)?;
+    ensure!(window.is_some() || !slides.contains(&true), "layer_types has sliding layers, but there is no window");
+    let shared_inner = config.size("shared_expert_intermediate_size")?;
+    let layer = |index: usize| {
+        let attention =
+            Attention { window: window.filter(|_| slides[index]), ..decoder.attention(index, heads, [bias, false]) };
+        let mut feed_forward = feed_forward(&mut decoder, config, index)?;
+        if let FeedForward::Moe(Moe { shared, shared_gate, .. }) = &mut feed_forward {
+            *shared = Some(decoder.mlp(index, "mlp.shared_expert", shared_inner, false));
+            let gate = format!("model.layers.{index}.mlp.shared_expert_gate");
+            *shared_gate = Some(decoder.tensors.linear(&gate, [1, decoder.hidden], false));
+        }
+        Ok(decoder.layer(index, attention, feed_forward))
+    };
+    let layers = (0..config.layers()?).map(layer).collect::<Result<_>>()?;
+    decoder.finish(layers, Rope::whole(config, heads.size, 1e4)?, 32_768)
+}
+
+pub(super) fn window(config: &Config) -> Result<Option<usize>> {
+    if config.flag_or("use_sliding_window", false)? { config.window(Some(4096)) } else { Ok(None) }
+}
+
+pub(super) fn feed_forward(decoder: &mut Decoder, config: &Config, layer: usize) -> Result<FeedForward> {
+    let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
+    if dense_layers.contains(&layer)
+        || !(layer + 1).is_multiple_of(config.optional_size("decoder_sparse_step")?.unwrap_or(1))
+    {
+        return Ok(decoder.mlp(layer, "mlp", config.size("intermediate_size")?, false).into());
+    }
+    let rule =
+        RoutingRule::from_config(config, "num_experts", Gate::Softmax, config.flag_or("norm_topk_prob", false)?)?;
+    Ok(decoder.moe(layer, USUAL_NAMES, &rule, config.size("moe_intermediate_size")?).into())
+}

@@ -1,0 +1,23 @@
+//! Qwen3 MoE: Qwen2 MoE with a norm on each head, no shared expert, and one window for all layers.
+
+use anyhow::Result;
+
+use super::Layout;
+use super::decoder::Decoder;
+use super::qwen2_moe::{feed_forward, window};
+use crate::architecture::{Architecture, Attention};
+use crate::checkpoint::Config;
+use crate::rope::Rope;
+
+pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
+    let mut decoder = Decoder::new(config, layout, 1e-6)?;
+    let (heads, bias, window) = (config.heads()?, config.flag_or("attention_bias", false)?, window(config)?);
+    let layer = |index: usize| {
+        let norms = Some(decoder.query_and_key_norms(index, [heads.size; 2]));
+        let attention = Attention { norms, window, ..decoder.attention(index, heads, [bias; 2]) };
+        let feed_forward = feed_forward(&mut decoder, config, index)?;
+        Ok(decoder.layer(index, attention, feed_forward))
+    };
+    let layers = (0..config.layers()?).map(layer).collect::<Result<_>>()?;
+    decoder.finish(layers, Rope::whole(config, heads.size, 1e4)?, 32_768)
+}

@@ -1,0 +1,142 @@
+//! How a model scores, limits and weighs its experts.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::{Slot, Standing};
+use crate::checkpoint::Config;
+use crate::ranking::{largest, top};
+
+/// From a logit to a score for top-k, and to a weight. A bias never reaches a weight.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Gate {
+    /// Top-k on the logits, and then a softmax.
+    #[default]
+    SoftmaxOfChosen,
+    /// A softmax over all experts, and then top-k.
+    Softmax,
+    /// Top-k on `logit + bias`. The weight is the logit's sigmoid.
+    BiasBeforeSigmoid,
+    /// Top-k on `sigmoid(logit) + bias`. The weight is that sigmoid.
+    BiasAfterSigmoid,
+}
+
+/// Equal runs of experts, of which only the best few may be chosen from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Groups {
+    pub count: usize,
+    pub kept: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct RoutingRule {
+    pub experts: usize,
+    pub top_k: usize,
+    pub gate: Gate,
+    pub renormalises: bool,
+    /// Multiplies the final weights.
+    pub scale: f32,
+    pub groups: Option<Groups>,
+    /// One for each expert, or none. It is f32 in every precision.
+    pub bias: Arc<[f32]>,
+}
+
+fn sigmoid(logit: f32) -> f64 {
+    1.0 / (1.0 + libm::exp(-f64::from(logit)))
+}
+
+impl RoutingRule {
+    pub fn new(experts: usize, top_k: usize, gate: Gate, renormalises: bool) -> Result<Self> {
+        ensure!(top_k <= experts, "num_experts_per_tok is {top_k}, but there are only {experts} experts");
+        Ok(Self { experts, top_k, gate, renormalises, scale: 1.0, ..Self::default() })
+    }
+
+    /// `count_key` is what the family's published checkpoints call the number of experts.
+    pub fn from_config(config: &Config, count_key: &str, gate: Gate, renormalises: bool) -> Result<Self> {
+        Self::new(config.experts(count_key)?, config.size("num_experts_per_tok")?, gate, renormalises)
+    }
+
+    pub fn limit_to_groups(&mut self, count: usize, kept: usize) -> Result<()> {
+        let (experts, size) = (self.experts, self.experts / count);
+        ensure!(kept <= count, "topk_group is {kept}, but n_group is only {count}");
+        ensure!(
+            count == 1 || (size * count == experts && size >= 2),
+            "{experts} experts do not make {count} equal groups (n_group) of two or more"
+        );
+        ensure!(
+            kept * size >= self.top_k,
+            "{kept} groups (topk_group) of {size} experts cannot fill {} slots",
+            self.top_k
+        );
+        self.groups = (count > 1).then_some(Groups { count, kept });
+        Ok(())
+    }
+
+    pub(super) fn check_expert(&self, expert: u32) -> Result<usize> {
+        ensure!(
+            (expert as usize) < self.experts,
+            "expert {expert} does not exist: the model has experts 0 to {}",
+            self.experts - 1
+        );
+        Ok(expert as usize)
+    }
+
+    /// What ranks a row's experts, with minus infinity for one that is excluded or in a rejected group.
+    /// A softmax keeps the order, and could round two logits into a tie, so it is left out.
+    pub(super) fn ranking(&self, logits: &[f32], standings: &[Standing]) -> Vec<f32> {
+        let score = |(expert, (&logit, &standing)): (usize, (&f32, &Standing))| match self.gate {
+            _ if standing == Standing::Excluded => f32::NEG_INFINITY,
+            Gate::SoftmaxOfChosen | Gate::Softmax => logit,
+            Gate::BiasBeforeSigmoid => logit + self.bias[expert],
+            Gate::BiasAfterSigmoid => sigmoid(logit) as f32 + self.bias[expert],
+        };
+        let mut scores: Vec<f32> = logits.iter().zip(standings).enumerate().map(score).collect();
+        if let Some(Groups { count, kept }) = self.groups {
+            let best_two = |group: &[f32]| top(group, 2).iter().map(|&(score, _)| score).sum();
+            let size = self.experts / count;
+            for (_, rejected) in top(&scores.chunks(size).map(best_two).collect::<Vec<f32>>(), count).split_off(kept) {
+                scores[rejected as usize * size..][..size].fill(f32::NEG_INFINITY);
+            }
+        }
+        scores
+    }
+
+    /// The scores that the model's own code gives to top-k.
+    pub(super) fn selection_scores(&self, logits: &[f32], standings: &[Standing]) -> Vec<f32> {
+        let mut scores = self.ranking(logits, standings);
+        if self.gate == Gate::Softmax {
+            let share = softmax(&scores);
+            scores.iter_mut().filter(|score| score.is_finite()).for_each(|score| *score = share(*score) as f32);
+        }
+        scores
+    }
+
+    pub(super) fn weigh(&self, logits: &[f32], standings: &[Standing], slots: &mut [Option<Slot>]) {
+        let chosen: Vec<f32> = slots.iter().flatten().map(|slot| logits[slot.expert as usize]).collect();
+        let weights: Vec<f64> = match self.gate {
+            Gate::SoftmaxOfChosen | Gate::Softmax => {
+                let present = logits.iter().zip(standings).filter(|&(_, &standing)| standing != Standing::Excluded);
+                let rivals =
+                    if self.renormalises { chosen.clone() } else { present.map(|(&logit, _)| logit).collect() };
+                chosen.into_iter().map(softmax(&rivals)).collect()
+            }
+            Gate::BiasBeforeSigmoid | Gate::BiasAfterSigmoid => {
+                let shares: Vec<f64> = chosen.into_iter().map(sigmoid).collect();
+                let total = if self.renormalises { shares.iter().sum::<f64>() + 1e-20 } else { 1.0 };
+                shares.into_iter().map(|share| share / total).collect()
+            }
+        };
+        for (slot, weight) in slots.iter_mut().flatten().zip(weights) {
+            slot.weight = (weight * f64::from(self.scale)) as f32;
+        }
+    }
+}
+
+/// Gives a logit's share among `logits`.
+fn softmax(logits: &[f32]) -> impl Fn(f32) -> f64 + use<> {
+    let largest = f64::from(largest(logits));
+    let mass = move |logit: f32| libm::exp(f64::from(logit) - largest);
+    let total: f64 = logits.iter().copied().map(mass).sum();
+    move |logit| mass(logit) / total
+}

@@ -1,0 +1,196 @@
+//! Every family, layout and format on a tiny checkpoint, and Llama on a real one.
+
+use serde_json::{Value as Json, json};
+
+use crate::corpus::{cell, spell};
+use crate::fixtures::{self, Rows, assert_near, assert_rows_near, number};
+use crate::scratch::{SAVE_LOGITS, Scratch};
+
+also_on_candle!(
+    prefill_decode_and_stages_match_transformers,
+    each_mode_matches_transformers,
+    a_sweep_at_token_scope_matches_transformers,
+);
+
+const NLL_TOLERANCE: f64 = 1e-4;
+const MODES: [(&str, &str); 4] =
+    [("zero", "1:2,2:0,2:3"), ("route-around", "1:2,2:0,2:3"), ("swap", "1:2:0,2:0:5,2:3:5"), ("mask", "1:2,2:0,2:3")];
+
+/// With the oracle's tokens in `in.jsonl`, and each checkpoint's name and facts.
+fn models() -> (Scratch, Vec<(String, Json)>) {
+    let (scratch, facts) = (Scratch::new(), fixtures::facts("families"));
+    scratch.write_lines("in.jsonl", &[json!({"input_ids": facts["input_ids"]})]);
+    let models: Vec<_> = facts["models"].as_object().unwrap().clone().into_iter().collect();
+    assert_eq!(models.len(), 9);
+    models.iter().for_each(|(name, _)| scratch.add_model(name));
+    (scratch, models)
+}
+
+fn moe_models() -> (Scratch, Vec<(String, Json)>) {
+    let (scratch, mut models) = models();
+    models.retain(|(name, _)| name != "llama");
+    (scratch, models)
+}
+
+fn nlls(scratch: &Scratch, flags: &str) -> Vec<f64> {
+    scratch.job(&format!("score --input in.jsonl {flags}")).succeeds();
+    scratch.table("tokens").iter().map(|row| number(&row["nll"])).collect()
+}
+
+#[track_caller]
+fn assert_nlls(got: &[f64], expected: &Rows, case: &str) {
+    assert_eq!(got.len(), expected[0].len(), "{case}");
+    got.iter().zip(&expected[0]).for_each(|(&got, &expected)| assert_near(got, expected.into(), NLL_TOLERANCE, case));
+}
+
+fn ablation(mode: &str, cells: &str) -> String {
+    format!("--probe ablate --set ablate.mode={mode} --set ablate.cells={cells}")
+}
+
+#[test]
+fn prefill_decode_and_stages_match_transformers() {
+    let ((scratch, models), expected) = (models(), fixtures::tensors("families"));
+    for (name, facts) in models {
+        for batch in [512, 1, 37] {
+            assert_nlls(&nlls(&scratch, &format!("--model {name} --batch-tokens {batch}")), &expected[&name], &name);
+        }
+        let probes = format!("--probe stage-dump --set stage-dump.whole=true --probe route-dump {SAVE_LOGITS}");
+        scratch.job(&format!("run --model {name} --input in.jsonl --max-tokens 4 --ignore-eos {probes}")).succeeds();
+        assert_eq!(scratch.table("generations")[0]["generated_ids"], facts["generated_ids"], "{name}");
+        assert_rows_near(&scratch.logits(0), &expected[&format!("{name} decode")], &name);
+
+        let saved = fixtures::read_tensors(&scratch.path("out/stage-dump/pass-0.safetensors"));
+        for stage in ["attn_post", "moe_shared", "moe_out", "moe_post"] {
+            let (got, case) = (saved.get(&format!("layers.1.{stage}")), format!("{name} {stage}"));
+            match expected.get(&case) {
+                Some(expected) => assert_rows_near(&got.unwrap()[..5], expected, &case),
+                // In transformers no module gives Qwen2's gated shared expert.
+                None => assert_eq!(got.is_some(), case == "qwen2_moe moe_shared", "{case}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn each_mode_matches_transformers() {
+    let ((scratch, models), expected) = (moe_models(), fixtures::tensors("families"));
+    for (name, (mode, cells)) in models.iter().flat_map(|(name, _)| MODES.map(|mode| (name, mode))) {
+        let case = format!("{name} {mode}");
+        assert_nlls(&nlls(&scratch, &format!("--model {name} {}", ablation(mode, cells))), &expected[&case], &case);
+    }
+}
+
+#[test]
+fn a_sweep_at_token_scope_matches_transformers() {
+    let (scratch, models) = moe_models();
+    for (name, facts) in models {
+        scratch
+            .job(&format!("sweep --model {name} --input in.jsonl --mode mask --scope token --layers 1 --experts 2"))
+            .succeeds();
+        let row = &scratch.table("cells")[0];
+        assert_near(number(&row["kl"]), number(&facts["token_scope_kl"]), 2e-6, &name);
+        // A softmax that is not renormalised, or a contest of groups, reaches tokens that did not choose the expert.
+        let reaches_others = ["olmoe", "qwen2_moe", "qwen3_moe-fused-fp8", "glm4_moe"].contains(&name.as_str());
+        assert!(reaches_others || row["changed"] == row["routed"], "{name}");
+        assert!(name != "olmoe" || row["changed"] == 89);
+    }
+}
+
+#[test]
+fn a_sweep_has_the_bits_of_plain_runs() {
+    let (scratch, models) = moe_models();
+    for (name, (mode, _)) in models.iter().flat_map(|(name, _)| MODES.map(|mode| (name, mode))) {
+        scratch
+            .job(&format!("sweep --model {name} --input in.jsonl --mode {mode} --experts 1,4 --batch-tokens 50"))
+            .succeeds();
+        for row in scratch.table("cells") {
+            let cells = cell(&row) + &row["replacement"].as_u64().map_or(String::new(), |id| format!(":{id}"));
+            let plain =
+                scratch.job(&format!("score --model {name} --input in.jsonl {}", ablation(mode, &cells))).summary();
+            for figure in ["delta_nll", "kl"] {
+                // An unobserved cell changed nothing.
+                assert_eq!(row[figure].as_f64().unwrap_or(0.0), number(&plain[figure]), "{name} {mode} {cells}");
+            }
+        }
+    }
+}
+
+#[test]
+fn no_bit_depends_on_batches_threads_or_the_kernel() {
+    let (scratch, models) = models();
+    for (name, precision) in models.iter().flat_map(|(name, _)| [(name, "f32"), (name, "bf16")]) {
+        let bits = |flags: &str| nlls(&scratch, &format!("--model {name} --precision {precision} {flags}"));
+        let plain = bits("");
+        assert!(
+            bits("--batch-tokens 1") == plain && bits("--batch-tokens 29 --threads 3") == plain,
+            "{name} {precision}"
+        );
+        assert!(precision == "bf16" || bits("--kernel portable") == plain, "{name}");
+    }
+}
+
+#[test]
+fn a_pruned_checkpoint_scores_as_its_mask() {
+    let (scratch, models) = moe_models();
+    for (name, _) in models {
+        scratch.kengine(&format!("sweep --model {name} --input in.jsonl --proxies-only --out map --force")).succeeds();
+        let prune = |flags: &str| scratch.kengine(&format!("prune map --out small --force {flags}"));
+        if name == "glm4_moe" {
+            prune("--keep 8 --by reap").fails(&["compete in 3 groups"]);
+            prune("--remove 1:0,1:1,1:4,2:0,2:4,2:8").fails(&["each group must keep as many"]);
+            prune("--keep 3 --by reap").fails(&["would not be valid", "groups"]);
+        }
+        let removed =
+            spell(&prune(&format!("--by reap --keep {}", if name == "glm4_moe" { 9 } else { 4 })).summary()["removed"]);
+        assert_eq!(
+            nlls(&scratch, "--model small"),
+            nlls(&scratch, &format!("--model {name} {}", ablation("mask", &removed))),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn what_a_family_cannot_mean_is_refused() {
+    let (scratch, _) = models();
+    for (name, pointer, value, cause) in [
+        ("llama", "/rope_parameters/rope_type", json!("longrope"), "\"longrope\""),
+        ("llama", "/rope_parameters/low_freq_factor", json!(9), "low_freq_factor"),
+        ("qwen3_moe", "/rope_parameters/factor", json!(-1), "factor is -1"),
+        ("kolibri1-fp8", "/layer_types/0", json!("linear_attention"), "linear_attention"),
+        ("kolibri1-fp8", "/sliding_window", Json::Null, "sliding_window is null"),
+        ("kolibri1-fp8", "/quantization_config/weight_block_size", json!([4, 4]), "weight_block_size implies"),
+        ("kolibri1-fp8", "/quantization_config/activation_scheme", json!("static"), "activation_scheme"),
+        ("kolibri1-fp8", "/quantization_config", Json::Null, "is F8_E4M3"),
+        ("glm4_moe", "/n_group", json!(5), "equal groups"),
+        ("glm4_moe", "/use_qk_norm", json!(false), "k_norm.weight in model.safetensors is unused"),
+        ("qwen2_moe", "/mlp_only_layers", json!([]), "model.layers.0.mlp.gate.weight is missing"),
+    ] {
+        scratch.add_model(name);
+        scratch.edit_json(&format!("{name}/config.json"), |config| *config.pointer_mut(pointer).unwrap() = value);
+        scratch.job(&format!("score --model {name} --input in.jsonl")).fails(&[cause]);
+    }
+    scratch.add_model("llama");
+    scratch.job("sweep --model llama --input in.jsonl").fails(&["the model has no experts"]);
+    scratch.job(&format!("score --model llama --input in.jsonl {}", ablation("zero", "0:0"))).fails(&["no experts"]);
+}
+
+/// The first run downloads it (270 MB).
+#[test]
+fn smol_lm_matches_transformers() {
+    let (scratch, facts) = (Scratch::new(), fixtures::facts("smol"));
+    let job = |line: &str, item: Json| {
+        scratch.write_lines("in.jsonl", &[item]);
+        scratch
+            .online(&format!("{line} --input in.jsonl --out out --force --format jsonl --model"))
+            .arg(facts["model"].as_str().unwrap())
+            .succeeds();
+    };
+    job("run --max-tokens 12 --ignore-eos", json!({"messages": facts["messages"]}));
+    for field in ["input_ids", "generated_ids"] {
+        assert_eq!(scratch.table("generations")[0][field], facts[field]);
+    }
+    job("score", json!({"text": std::fs::read_to_string(fixtures::path("passage.txt")).unwrap().trim()}));
+    let got: Vec<f64> = scratch.table("tokens").iter().map(|row| number(&row["nll"])).collect();
+    assert_nlls(&got, &fixtures::tensors("smol")["nll"], "SmolLM2");
+}
