@@ -11,11 +11,13 @@ use crate::routing::RoutingRule;
 pub(crate) struct Linear {
     pub weight: Weight,
     pub bias: Option<Weight>,
+    /// Whether the weight has a row for each input, and not for each output.
+    pub transposed: bool,
 }
 
 impl From<Weight> for Linear {
     fn from(weight: Weight) -> Self {
-        Self { weight, bias: None }
+        Self { weight, bias: None, transposed: false }
     }
 }
 
@@ -24,44 +26,138 @@ impl From<Weight> for Linear {
 pub(crate) struct Norm {
     pub weight: Weight,
     pub epsilon: f32,
+    /// With it, this is a layer norm: the mean is taken away first, and the bias added last.
+    pub bias: Option<Weight>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Heads {
     pub queries: usize,
     pub key_values: usize,
+    /// Of a query and a key.
     pub size: usize,
+    pub value_size: usize,
     /// Multiplies each query-key product.
     pub scale: f32,
 }
 
 #[derive(Debug)]
 pub(crate) struct Attention {
-    pub q_proj: Linear,
-    pub k_proj: Linear,
-    pub v_proj: Linear,
+    pub projections: Projections,
     pub o_proj: Linear,
+    /// As they are cached.
     pub heads: Heads,
-    /// Of the queries and the keys, before their rotation.
-    pub norms: Option<[Norm; 2]>,
-    /// Bounds queries, keys and values on both sides, after the norms.
-    pub clip: Option<f32>,
-    pub rotates: bool,
+    /// For each head, a score that takes its share of the softmax and has no value.
+    pub sinks: Option<Weight>,
     /// The positions that a token sees, its own included.
     pub window: Option<usize>,
 }
 
-/// `down(silu(gate(x)) * up(x))`.
+impl Attention {
+    pub fn indexer(&self) -> Option<&Indexer> {
+        let Projections::Latent(Latent { sparsity: Sparsity::Own(indexer), .. }) = &self.projections else {
+            return None;
+        };
+        Some(indexer)
+    }
+
+    fn parts(&self) -> Vec<&Linear> {
+        let mut parts = vec![&self.o_proj];
+        match &self.projections {
+            Projections::Grouped(grouped) => parts.extend(&grouped.projections),
+            Projections::Latent(latent) => {
+                parts.extend(
+                    latent.query_compression.iter().map(|(linear, _)| linear).chain([&latent.q_proj, &latent.kv_proj]),
+                );
+                parts.extend(latent.queries_in.iter().chain(&latent.values_out));
+            }
+        }
+        parts
+    }
+}
+
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each layer")]
+pub(crate) enum Projections {
+    Grouped(Grouped),
+    Latent(Latent),
+}
+
+#[derive(Debug)]
+pub(crate) struct Grouped {
+    /// To queries, keys and values.
+    pub projections: [Linear; 3],
+    /// Of the queries and the keys, before their rotation.
+    pub norms: Option<[Norm; 2]>,
+    /// Bounds all three on both sides, after the norms.
+    pub clip: Option<f32>,
+    pub rotates: bool,
+}
+
+/// All heads' keys and values are made from one short vector, and one rotated part that the keys share.
+#[derive(Debug)]
+pub(crate) struct Latent {
+    pub query_compression: Option<(Linear, Norm)>,
+    /// To each head's plain part and then its rotated one.
+    pub q_proj: Linear,
+    /// To the latent vector and then the rotated part.
+    pub kv_proj: Linear,
+    pub kv_norm: Norm,
+    /// For each head: from its query's plain part into the latent space, and from there to its value.
+    pub queries_in: Vec<Linear>,
+    pub values_out: Vec<Linear>,
+    pub plain_size: usize,
+    pub rotated_size: usize,
+    pub rank: usize,
+    pub sparsity: Sparsity,
+}
+
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each layer")]
+pub(crate) enum Sparsity {
+    None,
+    Own(Indexer),
+    /// The picks of the last indexer below.
+    Shared,
+}
+
+/// Scores a position as the sum over heads of `weight * relu(query . key)`. A token attends only to the best.
+#[derive(Debug)]
+pub(crate) struct Indexer {
+    /// From the compressed query.
+    pub q_proj: Linear,
+    pub k_proj: Linear,
+    pub k_norm: Norm,
+    pub head_weights: Linear,
+    pub heads: Heads,
+    pub top_k: usize,
+}
+
 #[derive(Debug)]
 pub(crate) struct Expert {
-    pub gate: Linear,
-    pub up: Linear,
+    pub gating: Gating,
     pub down: Linear,
 }
 
+#[derive(Debug)]
+pub(crate) enum Gating {
+    /// `silu(gate) * up`.
+    Silu { gate: Linear, up: Linear },
+    /// `gate * sigmoid(alpha * gate) * (up + 1)`, of outputs that alternate, with the gate clamped from above
+    /// and `up` on both sides.
+    Clamped { both: Linear, alpha: f32, limit: f32 },
+}
+
 impl Expert {
-    pub fn parts(&self) -> [&Linear; 3] {
-        [&self.gate, &self.up, &self.down]
+    pub fn new(gate: Linear, up: Linear, down: Linear) -> Self {
+        Self { gating: Gating::Silu { gate, up }, down }
+    }
+
+    pub fn parts(&self) -> Vec<&Linear> {
+        match &self.gating {
+            Gating::Silu { gate, up } => vec![gate, up, &self.down],
+            Gating::Clamped { both, .. } => vec![both, &self.down],
+        }
     }
 }
 
@@ -141,8 +237,7 @@ impl Architecture {
         let size = |linear: &Linear| self.tensors.size(&linear.weight);
         let of_expert = |expert: &Expert| expert.parts().into_iter().map(size).sum::<usize>();
         let in_layer = |Layer { attention, feed_forward, .. }: &Layer| {
-            let projections = [&attention.q_proj, &attention.k_proj, &attention.v_proj, &attention.o_proj];
-            projections.into_iter().map(size).sum::<usize>()
+            attention.parts().into_iter().map(size).sum::<usize>()
                 + match feed_forward {
                     FeedForward::Dense(mlp) => of_expert(mlp),
                     FeedForward::Moe(moe) => {

@@ -1,9 +1,13 @@
 //! The coarse operations that the forward pass is written against.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
-use crate::architecture::{Expert, Heads, Linear, Norm};
+use crate::architecture::{Expert, Heads, Indexer, Linear, Norm};
+use crate::batch::Picks;
 use crate::inventory::Weight;
+use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
 use crate::{Access, Matrix, Precision, Transfers};
 
@@ -22,6 +26,23 @@ impl Attendance {
     pub fn first_seen(&self, window: Option<usize>) -> usize {
         window.map_or(0, |window| (self.position + 1).saturating_sub(window))
     }
+}
+
+/// How a layer's heads attend.
+#[derive(Clone, Copy)]
+pub(crate) struct Gaze<'a> {
+    pub heads: Heads,
+    pub sinks: Option<&'a Weight>,
+    /// For each row.
+    pub picks: Option<&'a [Picks]>,
+}
+
+/// One layer of one sequence.
+#[derive(Clone, Default)]
+pub(crate) struct LayerCaches<Cache> {
+    pub attention: Cache,
+    /// Empty unless the layer has an indexer.
+    pub indexer: Cache,
 }
 
 /// A device with a checkpoint's tensors on it, which [`Weight`]s point into.
@@ -72,15 +93,35 @@ pub(crate) trait Backend: Send + Sync {
 
     fn linear(&self, input: &Self::Tensor, linear: &Linear, precision: Precision) -> Result<Self::Tensor>;
 
-    /// Turns element `i` of each head with element `i + pairs`. A row of `rotations` holds that many
-    /// cosines and then the sines. The rest of a head stays as it is.
+    /// Turns pairs at the start of each head, and leaves the rest. A row of `rotations` holds a cosine for each
+    /// pair, and then the sines.
     fn rotate(
         &self,
         heads: &mut Self::Tensor,
         head_size: usize,
         rotations: &Self::Tensor,
+        pairing: Pairing,
         precision: Precision,
     ) -> Result<()>;
+
+    /// Each equal part of a row goes through its own of `linears`, which have no biases.
+    fn linear_by_head(&self, input: &Self::Tensor, linears: &[Linear], precision: Precision) -> Result<Self::Tensor>;
+
+    /// The same `columns` of each head.
+    fn columns(&self, tensor: &Self::Tensor, head_size: usize, columns: Range<usize>) -> Result<Self::Tensor>;
+
+    /// Each head of `first`, followed by that of `second`.
+    fn join(&self, first: &Self::Tensor, second: &Self::Tensor, heads: usize) -> Result<Self::Tensor>;
+
+    /// Caches the keys as [`Backend::attend`] does, and gives each row's scores of the positions up to its own.
+    /// They may be left out for a row that has no more positions than the indexer picks.
+    fn index(
+        &self,
+        queries_keys_weights: [&Self::Tensor; 3],
+        indexer: &Indexer,
+        seating: &Self::Seating,
+        caches: &mut [&mut Self::Cache],
+    ) -> Result<Vec<Option<Vec<f32>>>>;
 
     /// To within `limit` of 0. A NaN stays.
     fn clamp(&self, tensor: &mut Self::Tensor, limit: f32, precision: Precision) -> Result<()>;
@@ -92,7 +133,7 @@ pub(crate) trait Backend: Send + Sync {
     fn attend(
         &self,
         queries_keys_values: [&Self::Tensor; 3],
-        heads: Heads,
+        gaze: Gaze,
         seating: &Self::Seating,
         caches: &mut [&mut Self::Cache],
         precision: Precision,

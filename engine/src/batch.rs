@@ -1,6 +1,7 @@
 //! What one call of the forward pass works on: a list of rows, with no padding.
 
 use std::fmt;
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 
@@ -49,11 +50,15 @@ pub struct Seat {
     pub wants_logits: bool,
 }
 
+/// The positions that an indexer lets a row attend to. `None` is all.
+pub(crate) type Picks = Option<Arc<[u32]>>;
+
 /// All that a forward pass carries from one layer to the next, for some rows.
 #[derive(Clone, Debug)]
 pub struct SavedState {
     pub(crate) next_layer: usize,
     pub(crate) hidden: Matrix,
+    pub(crate) picks: Vec<Picks>,
 }
 
 impl SavedState {
@@ -68,6 +73,7 @@ impl SavedState {
         ensure!(rows.iter().all(|(state, _)| state.next_layer == next_layer), "the states are of different layers");
         Ok(Self {
             next_layer,
+            picks: rows.iter().map(|&(state, row)| state.picks[row].clone()).collect(),
             hidden: Matrix::from_rows(width, rows.iter().map(|&(state, row)| state.hidden.row(row))),
         })
     }

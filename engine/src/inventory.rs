@@ -61,12 +61,13 @@ impl Inventory {
         Linear {
             weight: self.add(vec![format!("{name}.weight")], &[outputs, inputs], Role::Common),
             bias: bias.then(|| self.add(vec![format!("{name}.bias")], &[outputs], Role::Common)),
+            transposed: false,
         }
     }
 
     pub fn norm(&mut self, names: impl IntoIterator<Item = String>, width: usize, epsilon: f32) -> Norm {
         let names = names.into_iter().map(|name| name + ".weight").collect();
-        Norm { weight: self.add(names, &[width], Role::Common), epsilon }
+        Norm { weight: self.add(names, &[width], Role::Common), epsilon, bias: None }
     }
 
     /// The number of values in `weight`.

@@ -6,8 +6,8 @@ use std::ops::Range;
 use anyhow::{Context as _, Result, ensure};
 use rayon::ThreadPool;
 
-use crate::architecture::Architecture;
-use crate::backend::{Attendance, Backend};
+use crate::architecture::{Architecture, Layer};
+use crate::backend::{Attendance, Backend, LayerCaches};
 use crate::forward::Step;
 use crate::{Batch, CacheId, Context, Hooks, Matrix, ModelInfo, Precisions, Row, SavedState};
 
@@ -46,7 +46,7 @@ pub trait Model: Send {
 }
 
 struct Sequence<Cache> {
-    layers: Vec<Cache>,
+    layers: Vec<LayerCaches<Cache>>,
     /// The positions stored in each layer. They differ while a pass is paused.
     lengths: Vec<usize>,
 }
@@ -104,7 +104,15 @@ impl<B: Backend> Model for Loaded<B> {
     }
 
     fn cache_bytes(&self, positions: usize) -> usize {
-        self.architecture.layers.iter().map(|layer| self.backend.cache_bytes(layer.attention.heads, positions)).sum()
+        let heads =
+            |Layer { attention, .. }: &Layer| [Some(attention.heads), attention.indexer().map(|indexer| indexer.heads)];
+        self.architecture
+            .layers
+            .iter()
+            .flat_map(heads)
+            .flatten()
+            .map(|heads| self.backend.cache_bytes(heads, positions))
+            .sum()
     }
 
     fn weights_per_token(&self, first_layer: usize) -> usize {
@@ -118,15 +126,20 @@ impl<B: Backend> Model for Loaded<B> {
     fn open_cache(&mut self) -> CacheId {
         let (id, layers) = (CacheId(self.caches_opened), self.info().layers);
         self.caches_opened += 1;
-        self.caches.insert(id, Sequence { layers: vec![B::Cache::default(); layers], lengths: vec![0; layers] });
+        self.caches.insert(id, Sequence { layers: vec![LayerCaches::default(); layers], lengths: vec![0; layers] });
         id
     }
 
     fn fork_cache(&mut self, cache: CacheId, positions: usize) -> Result<CacheId> {
         let source = self.caches.get(&cache).context("the cache to fork is closed")?;
         ensure!(source.lengths.iter().all(|&length| length >= positions), "the cache to fork is too short");
-        let layers: Vec<_> =
-            source.layers.iter().map(|layer| self.backend.fork(layer, positions)).collect::<Result<_>>()?;
+        let fork = |LayerCaches { attention, indexer }: &LayerCaches<B::Cache>| {
+            Ok(LayerCaches {
+                attention: self.backend.fork(attention, positions)?,
+                indexer: self.backend.fork(indexer, positions)?,
+            })
+        };
+        let layers: Vec<_> = source.layers.iter().map(fork).collect::<Result<_>>()?;
         let id = self.open_cache();
         self.caches.insert(id, Sequence { lengths: vec![positions; layers.len()], layers });
         Ok(id)

@@ -10,8 +10,18 @@ use crate::{Matrix, Row};
 const COMMON_KEYS: [&str; 4] = ["rope_type", "type", "rope_theta", "partial_rotary_factor"];
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
+/// Which two values of a head turn together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pairing {
+    Halves,
+    Neighbours,
+}
+
 #[derive(Debug)]
 pub(crate) struct Rope {
+    pub pairing: Pairing,
+    /// Multiplies the scores of latent attention, most of whose values are not rotated.
+    pub latent_gain: f64,
     frequencies: Vec<f32>,
     /// Multiplies the cosines and sines.
     magnitude: f32,
@@ -111,7 +121,7 @@ impl Scaling<'_> {
 
     fn each(&self, frequency: impl Fn(usize, f32) -> f32) -> Rope {
         let frequencies = self.periods.iter().enumerate().map(|(pair, &period)| frequency(pair, period)).collect();
-        Rope { frequencies, magnitude: 1.0, stretched_context: 0 }
+        Rope { pairing: Pairing::Halves, latent_gain: 1.0, frequencies, magnitude: 1.0, stretched_context: 0 }
     }
 
     /// Slow pairs are slowed by the factor, fast ones are kept, and those between are blended.
@@ -166,6 +176,7 @@ impl Scaling<'_> {
         Ok(Rope {
             magnitude: self.positive("attention_factor", Some(magnitude))? as f32,
             stretched_context: (context * factor).min(f64::from(1 << 24)) as usize,
+            latent_gain: given("mscale_all_dim")?.map_or(1.0, |rate| growth(rate) * growth(rate)),
             ..rope
         })
     }

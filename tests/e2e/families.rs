@@ -21,7 +21,7 @@ fn models() -> (Scratch, Vec<(String, Json)>) {
     let (scratch, facts) = (Scratch::new(), fixtures::facts("families"));
     scratch.write_lines("in.jsonl", &[json!({"input_ids": facts["input_ids"]})]);
     let models: Vec<_> = facts["models"].as_object().unwrap().clone().into_iter().collect();
-    assert_eq!(models.len(), 9);
+    assert_eq!(models.len(), 14);
     models.iter().for_each(|(name, _)| scratch.add_model(name));
     (scratch, models)
 }
@@ -151,6 +151,18 @@ fn a_pruned_checkpoint_scores_as_its_mask() {
 }
 
 #[test]
+fn the_indexed_layers_may_be_given_in_three_ways() {
+    let ((scratch, _), expected) = (models(), fixtures::tensors("families"));
+    for (key, value) in [("index_topk_pattern", json!("FFS")), ("index_topk_freq", json!(4))] {
+        scratch.edit_json("glm_moe_dsa/config.json", |config| {
+            (config["indexer_types"], config["index_topk_pattern"]) = (Json::Null, Json::Null);
+            config[key] = value;
+        });
+        assert_nlls(&nlls(&scratch, "--model glm_moe_dsa"), &expected["glm_moe_dsa"], key);
+    }
+}
+
+#[test]
 fn what_a_family_cannot_mean_is_refused() {
     let (scratch, _) = models();
     for (name, pointer, value, cause) in [
@@ -162,6 +174,8 @@ fn what_a_family_cannot_mean_is_refused() {
         ("kolibri1-fp8", "/quantization_config/weight_block_size", json!([4, 4]), "weight_block_size implies"),
         ("kolibri1-fp8", "/quantization_config/activation_scheme", json!("static"), "activation_scheme"),
         ("kolibri1-fp8", "/quantization_config", Json::Null, "is F8_E4M3"),
+        ("glm_moe_dsa", "/indexer_types/0", json!("shared"), "the first layer has no indexer"),
+        ("gpt_oss-mxfp4", "/intermediate_size", json!(96), "implies U8"),
         ("glm4_moe", "/n_group", json!(5), "equal groups"),
         ("glm4_moe", "/use_qk_norm", json!(false), "k_norm.weight in model.safetensors is unused"),
         ("qwen2_moe", "/mlp_only_layers", json!([]), "model.layers.0.mlp.gate.weight is missing"),

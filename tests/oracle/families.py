@@ -1,5 +1,6 @@
 """A tiny checkpoint for each family, layout and format, and what transformers computes with it."""
 
+import copy
 import json
 import shutil
 import tempfile
@@ -13,6 +14,7 @@ from measurement import MODES, predictions
 from precision import mean_kl
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Longer than every window, and than a block of the cache.
@@ -40,7 +42,22 @@ KOLIBRI = EXPERTS | {
     "num_key_value_heads": 2,
     "shared_expert_intermediate_size": 7,
 }
-# The name, whose first part is the family, says if it is fused or FP8.
+LATENT = {
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "kv_lora_rank": 11,
+    "qk_nope_head_dim": 5,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 7,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 5,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
+GPT_OSS = {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 6, "sliding_window": 11, "swiglu_limit": 1.5}
+# The name, whose first part is the family, says if it is fused or quantised.
 VARIANTS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rope_parameters": LLAMA3},
     "mixtral": {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 70},
@@ -69,6 +86,14 @@ VARIANTS = {
         "use_qk_norm": True,
         "attention_bias": True,
     },
+    "deepseek_v3-fp8": LATENT | {"q_lora_rank": 9, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "deepseek_v3": LATENT | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+    # With few heads the ReLU leaves ties at 0, whose order transformers does not define.
+    "glm_moe_dsa": LATENT
+    | {"q_lora_rank": 9, "index_topk": 12, "index_head_dim": 10, "index_n_heads": 24, "index_topk_pattern": "FFS"},
+    # Its down projections are square.
+    "gpt_oss": GPT_OSS | {"intermediate_size": 20},
+    "gpt_oss-mxfp4": GPT_OSS | {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4},
     "kolibri1-fp8": KOLIBRI | {"layer_types": SLIDING, "sliding_window": 13},
     "kolibri1-fused": KOLIBRI | {"sliding_window": 65, "norm_topk_prob": True},
 }
@@ -117,6 +142,14 @@ def load_as_published(name, folder):
             "activation_scheme": "dynamic",
             "weight_block_size": BLOCK,
         }
+    if "mxfp4" in name:
+        for key in [key for key in stored if key.endswith("_proj")]:
+            experts, inputs, outputs = stored.pop(key).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 125, blocks.shape[:-1], dtype=torch.uint8)
+            stored |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+            values[key] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        config["quantization_config"] = {"quant_method": "mxfp4"}
     if name == "glm4_moe":
         stored["model.layers.3.eh_proj.weight"] = torch.ones(20, 40)
     with tempfile.TemporaryDirectory() as plain:
@@ -136,11 +169,11 @@ def without(router, hidden, masked):
         _, weights, experts = router.forward(hidden)
         router.e_score_correction_bias = bias
         return weights, experts
-    whole = router.weight.data
-    kept = torch.tensor([expert for expert in range(len(whole)) if expert not in masked])
-    router.weight.data = whole[kept]
-    _, weights, experts = router.forward(hidden)
-    router.weight.data = whole
+    kept = torch.tensor([expert for expert in range(len(router.weight)) if expert not in masked])
+    smaller = copy.deepcopy(router)
+    for parameter in smaller.parameters():
+        parameter.data = parameter.data[kept]
+    _, weights, experts = smaller.forward(hidden)
     return weights, kept[experts]
 
 
@@ -166,7 +199,8 @@ def ablate(model, mode, cells, only_row=None):
                 torch.where(applies, new, old) for new, old in zip(edited, [weights, experts], strict=True)
             )
 
-        return model.model.layers[layer].mlp.gate.register_forward_hook(edit)
+        block = model.model.layers[layer].mlp
+        return (block.router if hasattr(block, "router") else block.gate).register_forward_hook(edit)
 
     stack = ExitStack()
     for layer in {cell[0] for cell in cells}:
@@ -186,7 +220,9 @@ def own_stages(model):
     with ExitStack() as stack:
         for stage, module in modules.items():
             if module is not None:
-                keep = module.register_forward_hook(lambda _, __, out, stage=stage: seen.update({stage: out[0]}))
+                keep = module.register_forward_hook(
+                    lambda _, __, out, stage=stage: seen.update({stage: out[0].squeeze(0)})
+                )
                 stack.enter_context(keep)
         logits_of(model, TOKENS[:5])
     return seen

@@ -8,8 +8,9 @@ use candle_core::{D, Tensor};
 use super::link::Link;
 use super::{rounded, wide};
 use crate::Precision;
-use crate::architecture::Heads;
-use crate::backend::Attendance;
+use crate::architecture::{Heads, Indexer};
+use crate::backend::{Attendance, Gaze};
+use crate::batch::Picks;
 
 /// A tile has at most this many rows, and about this many scores for each head.
 const TILE_ROWS: usize = 256;
@@ -42,11 +43,65 @@ struct Tile {
     cache: usize,
     stored: bool,
     first_row: usize,
-    rows: usize,
+    /// Of each of the rows.
+    positions: Vec<usize>,
     /// The cached positions that they read. The keys of branches come after these.
     cached: Range<usize>,
     /// To be added to the scores, `[row, key]`. A single row sees every key.
     mask: Option<Tensor>,
+}
+
+impl Tile {
+    fn rows(&self) -> Range<usize> {
+        self.first_row..self.first_row + self.positions.len()
+    }
+
+    /// Where a row of the tile finds the key of a position up to its own.
+    fn column(&self, row: usize, position: usize) -> usize {
+        if !self.stored && position == self.positions[row] {
+            self.cached.len() + row
+        } else {
+            position - self.cached.start
+        }
+    }
+
+    /// The products `[query head, row, key]`, and the values that go with the keys.
+    fn products(&self, [queries, keys, values]: [&Tensor; 3], heads: Heads, cache: &LayerCache) -> Result<[Tensor; 2]> {
+        let mut seen = cache.part(self.cached.clone())?;
+        if !self.stored {
+            seen = seen.followed_by(own([keys, values], heads, self.rows())?)?;
+        }
+        let [keys, values] = seen.0.context("a row has nothing to attend to")?;
+        let queries =
+            wide(&by_head(queries, heads.queries, self.rows())?)?.reshape((heads.key_values, (), heads.size))?;
+        // cuBLAS takes only dense matrices.
+        let products = queries.matmul(&wide(&keys)?.contiguous()?.t()?)?;
+        Ok([products.reshape((heads.queries, self.positions.len(), ()))?, values])
+    }
+
+    /// `None` if its rows attend to all that they can see.
+    fn mask_of(&self, picks: &[Picks], keys: usize, link: &Link) -> Result<Option<Tensor>> {
+        let picks = &picks[self.rows()];
+        if picks.iter().all(Option::is_none) {
+            return Ok(None);
+        }
+        let mut mask = vec![0.0f32; picks.len() * keys];
+        for (row, (picks, mask)) in picks.iter().zip(mask.chunks_exact_mut(keys)).enumerate() {
+            let Some(picks) = picks else { continue };
+            mask.fill(f32::NEG_INFINITY);
+            picks.iter().for_each(|&position| mask[self.column(row, position as usize)] = 0.0);
+        }
+        link.upload(&mask, (picks.len(), keys)).map(Some)
+    }
+}
+
+/// From `[row, head * element]` to `[head, row, element]`.
+fn by_head(tensor: &Tensor, heads: usize, rows: Range<usize>) -> Result<Tensor> {
+    Ok(tensor.narrow(0, rows.start, rows.len())?.reshape((rows.len(), heads, ()))?.transpose(0, 1)?.contiguous()?)
+}
+
+fn own([keys, values]: [&Tensor; 2], heads: Heads, rows: Range<usize>) -> Result<[Tensor; 2]> {
+    Ok([by_head(keys, heads.key_values, rows.clone())?, by_head(values, heads.key_values, rows)?])
 }
 
 /// What all layers of a batch share, so that it is uploaded once.
@@ -68,54 +123,80 @@ impl Seating {
                     mask[if stored { row.position - start } else { cached.len() + index }] = 0.0;
                 }
                 let mask = (rows.len() > 1).then(|| link.upload(&mask, (rows.len(), keys))).transpose()?;
-                tiles.push(Tile { cache, stored, first_row, rows: rows.len(), cached, mask });
+                tiles.push(Tile {
+                    cache,
+                    stored,
+                    first_row,
+                    positions: rows.iter().map(|row| row.position).collect(),
+                    cached,
+                    mask,
+                });
                 first_row += rows.len();
             }
         }
         Ok(Self(tiles))
     }
 
-    pub(super) fn attend(
-        &self,
-        [queries, keys, values]: [&Tensor; 3],
-        heads: Heads,
-        caches: &mut [&mut LayerCache],
-        precision: Precision,
-    ) -> Result<Tensor> {
-        // From `[row, head * element]` to `[head, row, element]`.
-        let by_head = |tensor: &Tensor, first_row: usize, rows: usize| {
-            anyhow::Ok(
-                tensor.narrow(0, first_row, rows)?.reshape((rows, (), heads.size))?.transpose(0, 1)?.contiguous()?,
-            )
-        };
-        let own = |first_row, rows| anyhow::Ok([by_head(keys, first_row, rows)?, by_head(values, first_row, rows)?]);
+    fn store(&self, keys_values: [&Tensor; 2], heads: Heads, caches: &mut [&mut LayerCache]) -> Result<()> {
         for run in self.0.chunk_by(|a, b| (a.cache, a.stored) == (b.cache, b.stored)).filter(|run| run[0].stored) {
             let cache = &mut *caches[run[0].cache];
-            *cache = cache.followed_by(own(run[0].first_row, run.iter().map(|tile| tile.rows).sum())?)?;
+            *cache = cache.followed_by(own(keys_values, heads, run[0].first_row..run[run.len() - 1].rows().end)?)?;
         }
+        Ok(())
+    }
 
+    pub(super) fn attend(
+        &self,
+        tensors @ [_, keys, values]: [&Tensor; 3],
+        Gaze { heads, picks, .. }: Gaze,
+        sinks: Option<Tensor>,
+        caches: &mut [&mut LayerCache],
+        precision: Precision,
+        link: &Link,
+    ) -> Result<Tensor> {
+        self.store([keys, values], heads, caches)?;
+        let sinks = sinks.map(|sinks| sinks.reshape((heads.queries, 1, 1))).transpose()?;
         let attend = |tile: &Tile| {
-            let mut seen = caches[tile.cache].part(tile.cached.clone())?;
-            if !tile.stored {
-                seen = seen.followed_by(own(tile.first_row, tile.rows)?)?;
-            }
-            let [keys, values] = seen.0.context("a row has nothing to attend to")?;
-            // cuBLAS takes only dense matrices.
-            let (keys, values) = (wide(&keys)?.contiguous()?, wide(&values)?.contiguous()?);
-            let queries =
-                wide(&by_head(queries, tile.first_row, tile.rows)?)?.reshape((heads.key_values, (), heads.size))?;
-
-            let mut scores =
-                (queries.matmul(&keys.t()?)? * f64::from(heads.scale))?.reshape((heads.queries, tile.rows, ()))?;
-            if let Some(mask) = &tile.mask {
-                scores = scores.broadcast_add(mask)?;
-            }
-            let shares = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
-            let shares = shares.reshape((heads.key_values, queries.dim(1)?, ()))?;
-            let mixed = shares.matmul(&values)?.broadcast_div(&shares.sum_keepdim(D::Minus1)?)?;
-            let mixed = rounded(&mixed, precision)?.reshape((heads.queries, tile.rows, heads.size))?;
-            Ok(mixed.transpose(0, 1)?.reshape((tile.rows, ()))?)
+            let [products, values] = tile.products(tensors, heads, caches[tile.cache])?;
+            let (_, rows, keys) = products.dims3()?;
+            let picked = picks.map_or(Ok(None), |picks| tile.mask_of(picks, keys, link))?;
+            let scores = (products * f64::from(heads.scale))?;
+            let scores = tile.mask.iter().chain(&picked).try_fold(scores, |scores, mask| scores.broadcast_add(mask))?;
+            let largest = sinks
+                .iter()
+                .try_fold(scores.max_keepdim(D::Minus1)?, |largest, sinks| largest.broadcast_maximum(sinks))?;
+            let shares = scores.broadcast_sub(&largest)?.exp()?;
+            let total = sinks.iter().try_fold(shares.sum_keepdim(D::Minus1)?, |total, sinks| {
+                total + sinks.broadcast_sub(&largest)?.exp()?
+            })?;
+            let mixed = shares.reshape((heads.key_values, (), keys))?.matmul(&wide(&values)?.contiguous()?)?;
+            let mixed = rounded(&mixed.reshape((heads.queries, rows, ()))?.broadcast_div(&total)?, precision)?;
+            Ok(mixed.transpose(0, 1)?.reshape((rows, ()))?)
         };
         Ok(Tensor::cat(&self.0.iter().map(attend).collect::<Result<Vec<_>>>()?, 0)?)
+    }
+
+    pub(super) fn index(
+        &self,
+        [queries, keys, weights]: [&Tensor; 3],
+        &Indexer { heads, top_k, .. }: &Indexer,
+        caches: &mut [&mut LayerCache],
+        link: &Link,
+    ) -> Result<Vec<Option<Vec<f32>>>> {
+        self.store([keys, keys], heads, caches)?;
+        let mut all = Vec::new();
+        for tile in &self.0 {
+            if tile.positions.iter().all(|&position| position < top_k) {
+                all.resize(tile.rows().end, None);
+                continue;
+            }
+            let [products, _] = tile.products([queries, keys, keys], heads, caches[tile.cache])?;
+            let scores = link
+                .download(&products.relu()?.broadcast_mul(&by_head(weights, heads.queries, tile.rows())?)?.sum(0)?)?;
+            for (row, (scores, &own)) in scores.rows().zip(&tile.positions).enumerate() {
+                all.push(Some((0..=own).map(|position| scores[tile.column(row, position)]).collect()));
+            }
+        }
+        Ok(all)
     }
 }

@@ -5,9 +5,9 @@ use candle_core::{DType, Tensor};
 
 use super::link::Link;
 use super::weights::Weights;
-use super::{rounded, wide};
+use super::{clamped, rounded, wide};
 use crate::Precision;
-use crate::architecture::{Expert, Linear};
+use crate::architecture::{Expert, Gating, Linear};
 use crate::inventory::Weight;
 use crate::routing::ExpertGroup;
 
@@ -39,7 +39,7 @@ impl Mixture {
     ) -> Result<Self> {
         let sources: Vec<usize> = groups.iter().flat_map(|group| group.rows.iter().copied()).collect();
         let count = sources.len();
-        let widest = input.dim(1)?.max(2 * experts[0].gate.weight.rows.len());
+        let widest = experts[0].parts().iter().map(|part| 2 * part.weight.rows.len()).fold(input.dim(1)?, usize::max);
         ensure!(
             count < MAX_TERMS && count * widest < MAX_VALUES,
             "the batch is too large for this device: lower --batch-tokens"
@@ -61,8 +61,11 @@ impl Mixture {
             wide(&Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)?)
         };
         let sorted = rounded(input, precision)?.contiguous()?.index_select(&indices.narrow(0, 0, count)?, 0)?;
-        let gated =
-            activate(&each(&sorted, &|rows, expert| gate_and_up(rows, expert, precision, weights))?, precision)?;
+        let gated = activate(
+            &each(&sorted, &|rows, expert| gate_and_up(rows, expert, precision, weights))?,
+            &experts[0].gating,
+            precision,
+        )?;
         let outputs = each(&gated, &|rows, expert| weights.linear(rows, &expert.down, precision))?;
         let terms = rounded(&outputs.broadcast_mul(&routing.narrow(0, 0, count)?.unsqueeze(1)?)?, precision)?;
         Ok(Self {
@@ -95,13 +98,12 @@ fn split(sorted: &Tensor, groups: &[ExpertGroup]) -> Result<Vec<Tensor>> {
     groups.iter().map(part).collect()
 }
 
-/// Side by side. Where their weights lie together, that is one product.
-pub(super) fn gate_and_up(
-    input: &Tensor,
-    Expert { gate, up, .. }: &Expert,
-    precision: Precision,
-    weights: &Weights,
-) -> Result<Tensor> {
+/// Side by side, or as the checkpoint alternates them. Where their weights lie together, that is one product.
+pub(super) fn gate_and_up(input: &Tensor, expert: &Expert, precision: Precision, weights: &Weights) -> Result<Tensor> {
+    let (gate, up) = match &expert.gating {
+        Gating::Silu { gate, up } => (gate, up),
+        Gating::Clamped { both, .. } => return weights.linear(input, both, precision),
+    };
     let (first, second) = (&gate.weight, &up.weight);
     if first.tensor == second.tensor && first.rows.end == second.rows.start && gate.bias.is_none() && up.bias.is_none()
     {
@@ -111,8 +113,17 @@ pub(super) fn gate_and_up(
     Ok(Tensor::cat(&[weights.linear(input, gate, precision)?, weights.linear(input, up, precision)?], 1)?)
 }
 
-/// `silu(gate) * up`, from the two side by side.
-pub(super) fn activate(gate_and_up: &Tensor, precision: Precision) -> Result<Tensor> {
-    let halves = wide(gate_and_up)?.chunk(2, 1)?;
-    rounded(&(halves[0].silu()? * &halves[1])?, precision)
+pub(super) fn activate(gate_and_up: &Tensor, gating: &Gating, precision: Precision) -> Result<Tensor> {
+    let gated = match *gating {
+        Gating::Silu { .. } => {
+            let halves = wide(gate_and_up)?.chunk(2, 1)?;
+            (halves[0].silu()? * &halves[1])?
+        }
+        Gating::Clamped { alpha, limit, .. } => {
+            let pairs = gate_and_up.reshape((gate_and_up.dim(0)?, (), 2))?.chunk(2, 2)?;
+            let (gate, up) = (clamped(&pairs[0], [f32::MIN, limit])?, clamped(&pairs[1], [-limit, limit])?);
+            ((up + 1.0)? * (&gate / ((&gate * f64::from(-alpha))?.exp()? + 1.0)?)?)?.squeeze(2)?
+        }
+    };
+    rounded(&gated, precision)
 }

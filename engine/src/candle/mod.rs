@@ -9,15 +9,18 @@ mod experts;
 mod link;
 mod weights;
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 
 pub(crate) use device::check_gpu;
 
-use crate::architecture::{Expert, Heads, Linear, Norm};
-use crate::backend::{Attendance, Backend};
+use crate::architecture::{Expert, Heads, Indexer, Linear, Norm};
+use crate::backend::{Attendance, Backend, Gaze};
 use crate::checkpoint::MappedTensor;
 use crate::inventory::Weight;
+use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
 use crate::{Access, Device, Matrix, Precision, Transfers};
 use attention::{LayerCache, Seating};
@@ -47,6 +50,14 @@ fn wide(tensor: &Tensor) -> Result<Tensor> {
     Ok(tensor.to_dtype(DType::F32)?)
 }
 
+/// A value that is not finite becomes NaN, which candle's own comparisons could lose.
+fn clamped(tensor: &Tensor, [low, high]: [f32; 2]) -> Result<Tensor> {
+    let values = wide(tensor)?;
+    // Bounds made of these cost no transfer.
+    let zeros = (&values * 0.0)?;
+    Ok((values.minimum(&(&zeros + f64::from(high))?)?.maximum(&(&zeros + f64::from(low))?)? + zeros)?)
+}
+
 fn rounded(tensor: &Tensor, precision: Precision) -> Result<Tensor> {
     Ok(tensor.to_dtype(if precision == Precision::Bf16 { DType::BF16 } else { DType::F32 })?)
 }
@@ -67,7 +78,7 @@ impl Backend for Candle {
     }
 
     fn cache_bytes(&self, heads: Heads, positions: usize) -> usize {
-        2 * positions * heads.key_values * heads.size * size_of::<f32>()
+        positions * heads.key_values * (heads.size + heads.value_size) * size_of::<f32>()
     }
 
     fn fork(&self, cache: &LayerCache, positions: usize) -> Result<LayerCache> {
@@ -103,22 +114,40 @@ impl Backend for Candle {
 
     fn norm(&self, input: &Tensor, norm: &Norm, precision: Precision) -> Result<Tensor> {
         let (weight, shape) = (wide(&self.weights.get(&norm.weight)?)?, input.shape());
-        let input = wide(input)?.reshape(((), weight.dim(1)?))?;
+        let mut input = wide(input)?.reshape(((), weight.dim(1)?))?;
+        if norm.bias.is_some() {
+            input = input.broadcast_sub(&input.mean_keepdim(1)?)?;
+        }
         let squares = input.sqr()?.sum_keepdim(1)?;
         let root = squares.affine(1.0 / input.dim(1)? as f64, norm.epsilon.into())?.sqrt()?;
         // An overflow would give a row of zeros, which looks like a result. Infinity less itself is NaN.
         let root = (root + squares.sub(&squares)?)?;
-        rounded(&input.broadcast_div(&root)?.broadcast_mul(&weight)?.reshape(shape)?, precision)
+        let mut output = input.broadcast_div(&root)?.broadcast_mul(&weight)?;
+        if let Some(bias) = &norm.bias {
+            output = output.broadcast_add(&wide(&self.weights.get(bias)?)?)?;
+        }
+        rounded(&output.reshape(shape)?, precision)
     }
 
     fn linear(&self, input: &Tensor, linear: &Linear, precision: Precision) -> Result<Tensor> {
         self.weights.linear(input, linear, precision)
     }
 
-    fn rotate(&self, heads: &mut Tensor, head_size: usize, rotations: &Tensor, precision: Precision) -> Result<()> {
+    fn rotate(
+        &self,
+        heads: &mut Tensor,
+        head_size: usize,
+        rotations: &Tensor,
+        pairing: Pairing,
+        precision: Precision,
+    ) -> Result<()> {
         let (rows, size) = rotations.dims2()?;
         let whole = wide(heads)?.reshape((rows, (), head_size))?;
-        let halves = whole.narrow(2, 0, size)?.reshape((rows, (), 2, size / 2))?;
+        // Neighbours come out as halves, in queries and keys alike, so their products are the same.
+        let halves = match (whole.narrow(2, 0, size)?, pairing) {
+            (turning, Pairing::Halves) => turning.reshape((rows, (), 2, size / 2))?,
+            (turning, Pairing::Neighbours) => turning.reshape((rows, (), size / 2, 2))?.transpose(2, 3)?,
+        };
         let rotations = rotations.reshape((rows, 1, 2, size / 2))?.chunk(2, 2)?;
         let by_cosine = halves.broadcast_mul(&rotations[0])?.chunk(2, 2)?;
         let by_sine = halves.broadcast_mul(&rotations[1])?.chunk(2, 2)?;
@@ -131,12 +160,37 @@ impl Backend for Candle {
         Ok(())
     }
 
+    fn linear_by_head(&self, input: &Tensor, linears: &[Linear], precision: Precision) -> Result<Tensor> {
+        let heads = input.chunk(linears.len(), 1)?.into_iter().zip(linears);
+        let outputs: Vec<Tensor> =
+            heads.map(|(head, linear)| self.weights.linear(&head, linear, precision)).collect::<Result<_>>()?;
+        Ok(Tensor::cat(&outputs, 1)?)
+    }
+
+    fn columns(&self, tensor: &Tensor, head_size: usize, columns: Range<usize>) -> Result<Tensor> {
+        let rows = tensor.dim(0)?;
+        Ok(tensor.reshape((rows, (), head_size))?.narrow(2, columns.start, columns.len())?.reshape((rows, ()))?)
+    }
+
+    fn join(&self, first: &Tensor, second: &Tensor, heads: usize) -> Result<Tensor> {
+        let rows = first.dim(0)?;
+        // They may differ in precision.
+        let parts = [wide(first)?.reshape((rows, heads, ()))?, wide(second)?.reshape((rows, heads, ()))?];
+        Ok(Tensor::cat(&parts, 2)?.reshape((rows, ()))?)
+    }
+
+    fn index(
+        &self,
+        tensors: [&Tensor; 3],
+        indexer: &Indexer,
+        seating: &Seating,
+        caches: &mut [&mut LayerCache],
+    ) -> Result<Vec<Option<Vec<f32>>>> {
+        seating.index(tensors, indexer, caches, &self.link)
+    }
+
     fn clamp(&self, tensor: &mut Tensor, limit: f32, precision: Precision) -> Result<()> {
-        let values = wide(tensor)?;
-        // Scalar bounds would each be a transfer. The zeros are NaN where a value is not finite, and keep that.
-        let zeros = (&values * 0.0)?;
-        let clamped = values.minimum(&(&zeros + f64::from(limit))?)?.maximum(&(&zeros - f64::from(limit))?)?;
-        *tensor = rounded(&(clamped + zeros)?, precision)?;
+        *tensor = rounded(&clamped(tensor, [-limit, limit])?, precision)?;
         Ok(())
     }
 
@@ -145,7 +199,11 @@ impl Backend for Candle {
     }
 
     fn mlp(&self, input: &Tensor, expert: &Expert, gate: Option<&Tensor>, precision: Precision) -> Result<Tensor> {
-        let gated = experts::activate(&experts::gate_and_up(input, expert, precision, &self.weights)?, precision)?;
+        let gated = experts::activate(
+            &experts::gate_and_up(input, expert, precision, &self.weights)?,
+            &expert.gating,
+            precision,
+        )?;
         let output = self.weights.linear(&gated, &expert.down, precision)?;
         let Some(gate) = gate else { return Ok(output) };
         rounded(&wide(&output)?.broadcast_div(&(wide(gate)?.neg()?.exp()? + 1.0)?)?, precision)
@@ -154,12 +212,13 @@ impl Backend for Candle {
     fn attend(
         &self,
         queries_keys_values: [&Tensor; 3],
-        heads: Heads,
+        gaze: Gaze,
         seating: &Seating,
         caches: &mut [&mut LayerCache],
         precision: Precision,
     ) -> Result<Tensor> {
-        seating.attend(queries_keys_values, heads, caches, precision)
+        let sinks = gaze.sinks.map(|sinks| wide(&self.weights.get(sinks)?)).transpose()?;
+        seating.attend(queries_keys_values, gaze, sinks, caches, precision, &self.link)
     }
 
     fn experts(

@@ -11,7 +11,7 @@ use super::{rounded, wide};
 use crate::Precision;
 use crate::architecture::Linear;
 use crate::checkpoint::fp8::{self, Blocks};
-use crate::checkpoint::{MappedTensor, StoredRows};
+use crate::checkpoint::{MappedTensor, StoredRows, mxfp4};
 use crate::inventory::Weight;
 
 /// At most this many weights are widened at a time.
@@ -27,12 +27,25 @@ enum Stored {
         scales: Tensor,
         blocks: Blocks,
     },
+    /// `values` has the two values of each byte, and `powers` the value of each scale.
+    Mxfp4 {
+        codes: Tensor,
+        values: Tensor,
+        scales: Tensor,
+        powers: Tensor,
+    },
 }
 
 impl Stored {
     fn upload(rows: StoredRows, link: &Link) -> Result<Self> {
         Ok(match rows {
             StoredRows::Plain(rows) => Self::Plain(link.upload_weights(rows)?),
+            StoredRows::Mxfp4(mxfp4::Mxfp4Rows { codes, scales, width }) => Self::Mxfp4 {
+                codes: link.upload(codes, (rows.count(), width / 2))?,
+                values: link.upload(&(0..=255).flat_map(mxfp4::widen).collect::<Vec<_>>(), (256, 2))?,
+                scales: link.upload(scales, (rows.count(), width / mxfp4::RUN))?,
+                powers: link.upload(&(0..=255).map(mxfp4::scale).collect::<Vec<_>>(), (256, 1))?,
+            },
             StoredRows::Fp8(fp8::Fp8Rows { codes, width, blocks, scales, .. }) => Self::Fp8 {
                 codes: link.upload(codes, (rows.count(), width))?,
                 values: link.upload(&(0..=255).map(fp8::widen).collect::<Vec<_>>(), 256)?,
@@ -43,15 +56,27 @@ impl Stored {
     }
 
     fn values(&self) -> &Tensor {
-        let (Self::Plain(values) | Self::Fp8 { codes: values, .. }) = self;
+        let (Self::Plain(values) | Self::Fp8 { codes: values, .. } | Self::Mxfp4 { codes: values, .. }) = self;
         values
     }
 
     /// As floats. They lie within one matrix.
     fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
         let stored = self.values().narrow(0, rows.start, rows.len())?;
-        let Self::Fp8 { values, scales, blocks, .. } = self else { return Ok(stored) };
-        let unscaled = values.index_select(&stored.flatten_all()?.to_dtype(DType::U32)?, 0)?.reshape(stored.shape())?;
+        let look_up =
+            |table: &Tensor, bytes: &Tensor| table.index_select(&bytes.flatten_all()?.to_dtype(DType::U32)?, 0);
+        let (values, scales, blocks) = match self {
+            Self::Plain(_) => return Ok(stored),
+            Self::Fp8 { values, scales, blocks, .. } => (values, scales, blocks),
+            Self::Mxfp4 { values, scales, powers, .. } => {
+                let powers = look_up(powers, &scales.narrow(0, rows.start, rows.len())?)?;
+                return Ok(look_up(values, &stored)?
+                    .reshape(((), mxfp4::RUN))?
+                    .broadcast_mul(&powers)?
+                    .reshape((rows.len(), ()))?);
+            }
+        };
+        let unscaled = look_up(values, &stored)?.reshape(stored.shape())?;
         let ([height, width], first) = (blocks.size, blocks.scale_row(rows.start));
         let (down, across) = (blocks.scale_row(rows.end - 1) + 1 - first, scales.dim(1)?);
         let scales = wide(&scales.narrow(0, first, down)?)?.reshape((down, 1, across, 1))?;
@@ -64,7 +89,7 @@ impl Stored {
     /// `input * rows^T`. The layouts are those that cuBLAS takes: dense rows, and the transpose of dense rows.
     fn multiply(&self, input: &Tensor, rows: Range<usize>, precision: Precision) -> Result<Tensor> {
         let input = input.contiguous()?;
-        if input.dtype() == DType::BF16 && self.values().dtype() == DType::BF16 && input.device().supports_bf16() {
+        if is_native(&input, self.values()) {
             return Ok(input.matmul(&self.rows(rows)?.t()?)?);
         }
         let (input, panel) = (wide(&input)?, PANEL_VALUES.div_ceil(self.values().dim(1)?));
@@ -74,6 +99,11 @@ impl Stored {
         };
         Ok(Tensor::cat(&rows.clone().step_by(panel).map(part).collect::<Result<Vec<_>>>()?, 1)?)
     }
+}
+
+/// Whether the device multiplies them in bf16 as they are.
+fn is_native(input: &Tensor, weights: &Tensor) -> bool {
+    input.dtype() == DType::BF16 && weights.dtype() == DType::BF16 && input.device().supports_bf16()
 }
 
 pub(super) struct Weights(Vec<Stored>);
@@ -104,8 +134,18 @@ impl Weights {
         self.0[weight.tensor].rows(weight.rows.clone())
     }
 
-    pub fn linear(&self, input: &Tensor, Linear { weight, bias }: &Linear, precision: Precision) -> Result<Tensor> {
-        let product = self.0[weight.tensor].multiply(&rounded(input, precision)?, weight.rows.clone(), precision)?;
+    pub fn linear(
+        &self,
+        input: &Tensor,
+        Linear { weight, bias, transposed }: &Linear,
+        precision: Precision,
+    ) -> Result<Tensor> {
+        let input = rounded(input, precision)?.contiguous()?;
+        let product = match transposed.then(|| self.get(weight)).transpose()? {
+            Some(weights) if is_native(&input, &weights) => input.matmul(&weights)?,
+            Some(weights) => rounded(&wide(&input)?.matmul(&wide(&weights)?.contiguous()?)?, precision)?,
+            None => self.0[weight.tensor].multiply(&input, weight.rows.clone(), precision)?,
+        };
         let Some(bias) = bias else { return Ok(product) };
         rounded(&wide(&product)?.broadcast_add(&wide(&self.get(bias)?)?)?, precision)
     }

@@ -12,15 +12,18 @@ pub(super) const SCALES_SUFFIX: &str = "_scale_inv";
 /// Rows and columns in a block, if `config` describes an FP8 checkpoint. One scale for a whole matrix is an endless block.
 pub(super) fn block_size(config: &Config) -> Result<Option<[usize; 2]>> {
     let read = |section: Config| {
-        section.required::<String>("quant_method")?;
-        section.allow_only("quant_method", &["fp8"])?;
+        // The tensors of that format say all there is to say.
+        if section.required::<String>("quant_method")? == "mxfp4" {
+            return Ok(None);
+        }
+        section.allow_only("quant_method", &["fp8"]).context("only fp8 and mxfp4 are read")?;
         section.allow_only("fmt", &["e4m3"])?;
         section.allow_only("activation_scheme", &["dynamic"])?;
         let block: [u32; 2] = section.optional("weight_block_size")?.unwrap_or([u32::MAX; 2]);
         ensure!(!block.contains(&0), "weight_block_size holds a 0");
-        Ok(block.map(|size| size as usize))
+        Ok(Some(block.map(|size| size as usize)))
     };
-    config.section("quantization_config")?.map(read).transpose().context("quantization_config")
+    config.section("quantization_config")?.map_or(Ok(None), read).context("quantization_config")
 }
 
 /// Exact. It has no branch, so that a loop over it vectorises.

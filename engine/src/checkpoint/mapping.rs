@@ -10,6 +10,7 @@ use half::f16;
 use memmap2::Mmap;
 
 use super::fp8::{Blocks, Fp8Rows};
+use super::mxfp4::Mxfp4Rows;
 
 #[allow(unsafe_code)]
 pub(super) fn map_file(path: &Path) -> Result<Arc<Mmap>> {
@@ -68,6 +69,7 @@ impl Span {
 pub(super) enum Format {
     Plain(Encoding),
     Fp8 { blocks: Blocks, scales: Span, scale_encoding: Encoding },
+    Mxfp4 { scales: Span },
 }
 
 /// A tensor of a checkpoint, seen as a matrix whose rows run along its last dimension.
@@ -83,6 +85,9 @@ impl MappedTensor {
         let (bytes, width) = (self.span.bytes(), self.width);
         match self.format {
             Format::Plain(encoding) => StoredRows::Plain(WeightRows { bytes, encoding, width }),
+            Format::Mxfp4 { ref scales } => {
+                StoredRows::Mxfp4(Mxfp4Rows { codes: bytes, scales: scales.bytes(), width })
+            }
             Format::Fp8 { blocks, ref scales, scale_encoding } => {
                 let scales = WeightRows {
                     bytes: scales.bytes(),
@@ -113,17 +118,22 @@ impl MappedTensor {
 pub(crate) enum StoredRows<'a> {
     Plain(WeightRows<'a>),
     Fp8(Fp8Rows<'a>),
+    Mxfp4(Mxfp4Rows<'a>),
 }
 
 impl<'a> StoredRows<'a> {
     /// Without any scales.
     pub fn bytes(&self) -> &'a [u8] {
-        let (Self::Plain(WeightRows { bytes, .. }) | Self::Fp8(Fp8Rows { codes: bytes, .. })) = self;
+        let (Self::Plain(WeightRows { bytes, .. })
+        | Self::Fp8(Fp8Rows { codes: bytes, .. })
+        | Self::Mxfp4(Mxfp4Rows { codes: bytes, .. })) = self;
         bytes
     }
 
     pub fn width(&self) -> usize {
-        let (Self::Plain(WeightRows { width, .. }) | Self::Fp8(Fp8Rows { width, .. })) = self;
+        let (Self::Plain(WeightRows { width, .. })
+        | Self::Fp8(Fp8Rows { width, .. })
+        | Self::Mxfp4(Mxfp4Rows { width, .. })) = self;
         *width
     }
 
@@ -131,6 +141,7 @@ impl<'a> StoredRows<'a> {
         match self {
             Self::Plain(rows) => rows.count(),
             Self::Fp8(rows) => rows.codes.len() / rows.width,
+            Self::Mxfp4(rows) => 2 * rows.codes.len() / rows.width,
         }
     }
 
@@ -138,19 +149,32 @@ impl<'a> StoredRows<'a> {
         match self {
             Self::Plain(all) => Self::Plain(all.slice(rows)),
             Self::Fp8(all) => Self::Fp8(all.slice(rows)),
+            Self::Mxfp4(all) => Self::Mxfp4(all.slice(rows)),
         }
     }
 
-    pub fn to_f32(self) -> Vec<f32> {
-        let mut values = vec![0.0; self.count() * self.width()];
-        match self {
-            Self::Plain(rows) => rows.encoding.widen(rows.bytes, &mut values),
-            Self::Fp8(rows) => {
-                let mut widened = vec![[0; 4]; values.len()];
-                rows.widen(&mut widened);
-                Encoding::F32.widen(widened.as_flattened(), &mut values);
-            }
+    /// For a kernel that reads floats. Quantised rows are widened into `room`.
+    #[inline(always)]
+    pub fn floats<'b>(self, room: &'b mut Vec<[u8; 4]>) -> WeightRows<'b>
+    where
+        'a: 'b,
+    {
+        if let Self::Plain(rows) = self {
+            return rows;
         }
+        room.resize(self.count() * self.width(), [0; 4]);
+        match self {
+            Self::Plain(_) => {}
+            Self::Fp8(rows) => rows.widen(room),
+            Self::Mxfp4(rows) => rows.widen(room),
+        }
+        WeightRows { bytes: room.as_flattened(), encoding: Encoding::F32, width: self.width() }
+    }
+
+    pub fn to_f32(self) -> Vec<f32> {
+        let (mut values, mut room) = (vec![0.0; self.count() * self.width()], Vec::new());
+        let floats = self.floats(&mut room);
+        floats.encoding.widen(floats.bytes, &mut values);
         values
     }
 }

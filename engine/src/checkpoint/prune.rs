@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::fp8::SCALES_SUFFIX;
 use super::shards::{Shards, Stored};
-use super::{CONFIG_FILE, Checkpoint, GENERATION_FILE, INDEX_FILE, SINGLE_FILE, describe};
+use super::{CONFIG_FILE, Checkpoint, GENERATION_FILE, INDEX_FILE, SINGLE_FILE, describe, mxfp4};
 use crate::families::{self, Layout};
 use crate::inventory::Role;
 use crate::text::TEXT_FILES;
@@ -100,7 +100,10 @@ impl<'a> Pruned<'a> {
         let mut by_file = BTreeMap::<&str, Vec<_>>::new();
         for (name, stored) in &self.shards.tensors {
             let (mut new_name, mut cut) = (name.clone(), Cut { stored, shape: stored.shape.clone(), kept: None });
-            match roles.get(name.strip_suffix(SCALES_SUFFIX).unwrap_or(name)) {
+            // Scales go the way of their weights.
+            let owner =
+                name.strip_suffix(SCALES_SUFFIX).unwrap_or(name).replace(mxfp4::SCALES_SUFFIX, mxfp4::CODES_SUFFIX);
+            match roles.get(owner.as_str()) {
                 None => continue,
                 Some(Role::Common) => {}
                 Some(Role::Stacked { layer }) => {

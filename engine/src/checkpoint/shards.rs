@@ -9,9 +9,9 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use sha2::{Digest, Sha256};
 
-use super::Config;
 use super::fp8::{Blocks, SCALES_SUFFIX};
 use super::mapping::{Encoding, Format, MappedTensor, Span, map_file};
+use super::{Config, mxfp4};
 use crate::families::Layout;
 use crate::inventory::Inventory;
 
@@ -104,11 +104,30 @@ impl Shards {
     }
 
     pub fn layout(&self) -> Layout {
-        if self.tensors.keys().any(|name| name.ends_with(".experts.gate_up_proj")) {
-            Layout::Fused
-        } else {
-            Layout::PerExpert
+        let has = |ending: &str| self.tensors.keys().any(|name| name.ends_with(ending));
+        match (has(".experts.gate_up_proj_blocks"), has(".experts.gate_up_proj")) {
+            (true, _) => Layout::Mxfp4,
+            (_, true) => Layout::Fused,
+            _ => Layout::PerExpert,
         }
+    }
+
+    /// Returns the name of the scales, and the scales.
+    fn bind_mxfp4(&self, name: &str, codes: &Stored, shape: &[usize]) -> Result<(&String, Span)> {
+        let (scales_name, scales) = self.find(&[name.replace(mxfp4::CODES_SUFFIX, mxfp4::SCALES_SUFFIX)])?;
+        let (&width, rows) = shape.split_last().context("a weight has no shape")?;
+        ensure!(width.is_multiple_of(mxfp4::RUN), "tensor {name} is MXFP4, but config.json implies rows of {width}");
+        let runs = [rows, &[width / mxfp4::RUN]].concat();
+        for (name, stored, expected) in
+            [(name, codes, [&runs[..], &[mxfp4::RUN / 2]].concat()), (scales_name, scales, runs)]
+        {
+            let Stored { file, dtype, shape, .. } = stored;
+            ensure!(
+                (*dtype, shape) == (Dtype::U8, &expected),
+                "tensor {name} in {file} is {dtype:?} {shape:?}, but config.json implies U8 {expected:?}"
+            );
+        }
+        Ok((scales_name, scales.span.clone()))
     }
 
     /// One tensor for each spec. A tensor that no spec asks for is an error too, since it means
@@ -117,13 +136,19 @@ impl Shards {
         let (mut used, mut bound) = (BTreeSet::new(), Vec::new());
         for spec in &inventory.specs {
             let (name, stored) = self.find(&spec.names)?;
-            let Stored { file, shape, .. } = stored;
+            let (Stored { file, shape, .. }, width) = (stored, spec.shape[spec.shape.len() - 1]);
+            used.insert(name);
+            if name.ends_with(mxfp4::CODES_SUFFIX) {
+                let (name, scales) = self.bind_mxfp4(name, stored, &spec.shape)?;
+                used.insert(name);
+                bound.push(MappedTensor { span: stored.span.clone(), format: Format::Mxfp4 { scales }, width });
+                continue;
+            }
             ensure!(
                 *shape == spec.shape,
                 "tensor {name} in {file} has the shape {shape:?}, but config.json implies {:?}",
                 spec.shape
             );
-            used.insert(name);
             let format = match (fp8_block, &shape[..]) {
                 (Some(block), &[ref stack @ .., rows, columns]) if stored.dtype == Dtype::F8_E4M3 => {
                     let (name, scales) = self.find(&[format!("{name}{SCALES_SUFFIX}")])?;
@@ -144,7 +169,7 @@ impl Shards {
                 }
                 _ => Format::Plain(stored.encoding(name)?),
             };
-            bound.push(MappedTensor { span: stored.span.clone(), format, width: shape[shape.len() - 1] });
+            bound.push(MappedTensor { span: stored.span.clone(), format, width });
         }
         let is_skipped = |name: &str| inventory.skipped.iter().any(|start| name.starts_with(start));
         let mut unused = self.tensors.iter().filter(|(name, _)| !used.contains(name) && !is_skipped(name));

@@ -4,14 +4,17 @@
 //! which rows share a tile. Every row takes its own key and value from the batch, not from the
 //! cache: a branch therefore gets the bits that a stored row would.
 
+use std::sync::Arc;
+
 use rayon::prelude::*;
 
 use super::Kernel;
-use super::cache::{BLOCK, LayerCache, value_width};
+use super::cache::{BLOCK, Block, LayerCache, value_width};
 use super::kernels::Strided;
 use crate::Matrix;
 use crate::architecture::Heads;
 use crate::backend::Attendance;
+use crate::batch::Picks;
 
 /// About this many queries share each block of keys while it is in the L1 cache.
 const TILE_QUERIES: usize = 24;
@@ -24,6 +27,9 @@ pub(super) struct Attention<'a> {
     pub heads: Heads,
     pub rows: &'a [Attendance],
     pub window: Option<usize>,
+    /// For each query head, or empty.
+    pub sinks: &'a [f32],
+    pub picks: Option<&'a [Picks]>,
     pub caches: &'a [&'a mut LayerCache],
 }
 
@@ -32,6 +38,14 @@ struct Tile<'a> {
     head: usize,
     rows: &'a [usize],
     outputs: Vec<&'a mut [f32]>,
+}
+
+/// A row for each query of a tile. Positions count from `origin`, the first block that any of them can see.
+struct Scored<'a> {
+    origin: usize,
+    positions: Vec<usize>,
+    blocks: &'a [Arc<Block>],
+    scores: Matrix,
 }
 
 impl Attention<'_> {
@@ -43,9 +57,9 @@ impl Attention<'_> {
     pub fn run(&self) -> Matrix {
         let mut order: Vec<usize> = (0..self.rows.len()).collect();
         order.sort_by_key(|&row| (self.rows[row].cache, self.rows[row].position));
-        let mut output = Matrix::zeros(self.rows.len(), self.queries.width());
+        let mut output = Matrix::zeros(self.rows.len(), self.heads.queries * self.heads.value_size);
         let mut parts: Vec<_> =
-            output.rows_mut().map(|row| row.chunks_exact_mut(self.group() * self.heads.size)).collect();
+            output.rows_mut().map(|row| row.chunks_exact_mut(self.group() * self.heads.value_size)).collect();
 
         let mut tiles = Vec::new();
         for same_cache in order.chunk_by(|&a, &b| self.rows[a].cache == self.rows[b].cache) {
@@ -60,14 +74,25 @@ impl Attention<'_> {
         output
     }
 
-    fn attend(&self, Tile { head, rows, outputs }: Tile) {
-        let (size, group, width) = (self.heads.size, self.group(), value_width(self.heads));
-        // Positions count from the first block that any of the rows can see.
+    /// For one row and a single key-value head: the sum over query heads of `weight * relu(query . key)`.
+    pub fn index(&self, row: usize, weights: &[f32]) -> Vec<f32> {
+        let mut totals = vec![0.0; self.rows[row].position + 1];
+        for (scores, weight) in self.scores(0, &[row]).scores.rows().zip(weights) {
+            // Unlike `max`, this keeps a NaN.
+            totals
+                .iter_mut()
+                .zip(scores)
+                .for_each(|(total, &score)| *total += weight * if score < 0.0 { 0.0 } else { score });
+        }
+        totals
+    }
+
+    fn scores(&self, head: usize, rows: &[usize]) -> Scored<'_> {
+        let (size, group) = (self.heads.size, self.group());
         let skipped = self.rows[rows[0]].first_seen(self.window) / BLOCK;
         let positions: Vec<usize> = rows.iter().map(|&row| self.rows[row].position - skipped * BLOCK).collect();
         let last = positions[positions.len() - 1];
         let blocks = &self.caches[self.rows[rows[0]].cache].blocks[skipped..][..last.div_ceil(BLOCK)];
-        let own = |matrix, row| -> &[f32] { &Matrix::row(matrix, row)[head * size..][..size] };
         let group_queries = |&row: &usize| &self.queries.row(row)[head * group * size..][..group * size];
         let queries = Matrix::from_rows(group * size, rows.iter().map(group_queries));
         let queries = Strided { values: queries.values(), stride: size };
@@ -80,15 +105,30 @@ impl Attention<'_> {
             let out = &mut scores.values_mut()[first * stride + index * BLOCK..];
             self.kernel.add_products(count - first, queries.from(first, 0), block.keys.row(head), BLOCK, out, stride);
         }
+        for (query, scores) in scores.rows_mut().enumerate() {
+            let own_key = &self.keys.row(rows[query / group])[head * size..][..size];
+            scores[positions[query / group]] = self.kernel.ordered_dot(&queries.from(query, 0).values[..size], own_key);
+        }
+        Scored { origin: skipped * BLOCK, positions, blocks, scores }
+    }
+
+    fn attend(&self, Tile { head, rows, outputs }: Tile) {
+        let (size, group, width) = (self.heads.value_size, self.group(), value_width(self.heads));
+        let Scored { origin, positions, blocks, mut scores } = self.scores(head, rows);
+        let (count, stride) = (scores.row_count(), scores.width());
         let mut totals = Vec::with_capacity(count);
         for (query, scores) in scores.rows_mut().enumerate() {
             let (row, position) = (rows[query / group], positions[query / group]);
-            scores[position] = self.kernel.ordered_dot(&queries.from(query, 0).values[..size], own(self.keys, row));
+            if let Some(picks) = self.picks.and_then(|picks| picks[row].as_deref()) {
+                let picked: Vec<f32> = picks.iter().map(|&at| scores[at as usize]).collect();
+                scores.fill(f32::NEG_INFINITY);
+                picks.iter().zip(picked).for_each(|(&at, score)| scores[at as usize] = score);
+            }
             // A share of 0 adds nothing, so it does not matter how many of them a tile has.
-            let (unseen, seen) =
-                scores[..=position].split_at_mut(self.rows[row].first_seen(self.window) - skipped * BLOCK);
+            let (unseen, seen) = scores[..=position].split_at_mut(self.rows[row].first_seen(self.window) - origin);
             unseen.fill(0.0);
-            totals.push(self.kernel.exponentiate(seen, self.heads.scale));
+            let sink = self.sinks.get(head * group + query % group).copied().unwrap_or(f32::NEG_INFINITY);
+            totals.push(self.kernel.exponentiate(seen, self.heads.scale, sink));
         }
 
         let shares = Strided { values: scores.values(), stride };
@@ -117,7 +157,7 @@ impl Attention<'_> {
         }
         let mut own_value = vec![0.0; width];
         for (index, &row) in rows.iter().enumerate() {
-            own_value[..size].copy_from_slice(own(self.values, row));
+            own_value[..size].copy_from_slice(&self.values.row(row)[head * size..][..size]);
             mix(index..index + 1, positions[index], &own_value);
         }
 

@@ -25,7 +25,7 @@ pub(crate) struct LayerCache {
 }
 
 pub(super) fn value_width(heads: Heads) -> usize {
-    heads.size.next_multiple_of(SUMS)
+    heads.value_size.next_multiple_of(SUMS)
 }
 
 pub(super) fn bytes(heads: Heads, positions: usize) -> usize {
@@ -35,7 +35,7 @@ pub(super) fn bytes(heads: Heads, positions: usize) -> usize {
 impl LayerCache {
     /// What the last block holds past `positions` is overwritten before any row can use it.
     pub(super) fn fork(&self, positions: usize) -> Self {
-        Self { blocks: self.blocks[..positions.div_ceil(BLOCK)].to_vec() }
+        Self { blocks: self.blocks.iter().take(positions.div_ceil(BLOCK)).cloned().collect() }
     }
 
     /// All earlier positions must be stored already.
@@ -51,8 +51,8 @@ impl LayerCache {
         for (element, &key) in block.keys.values_mut().chunks_exact_mut(BLOCK).zip(keys) {
             element[offset] = key;
         }
-        for (head, value) in block.values.rows_mut().zip(values.chunks_exact(heads.size)) {
-            head[offset * width..][..heads.size].copy_from_slice(value);
+        for (head, value) in block.values.rows_mut().zip(values.chunks_exact(heads.value_size)) {
+            head[offset * width..][..heads.value_size].copy_from_slice(value);
         }
     }
 }

@@ -2,8 +2,9 @@
 
 use rayon::prelude::*;
 
+use super::kernels::{SUMS, Strided};
 use super::{Kernel, each_row};
-use crate::checkpoint::{Encoding, StoredRows, WeightRows};
+use crate::checkpoint::{StoredRows, WeightRows};
 use crate::precision::bf16_bits;
 use crate::{Matrix, Precision};
 
@@ -45,6 +46,31 @@ pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, p
     })
 }
 
+/// `inputs * weights`, summed term by term, on the calling thread.
+pub(super) fn multiply_transposed(
+    kernel: Kernel,
+    inputs: &[&[f32]],
+    weights: StoredRows,
+    precision: Precision,
+) -> Matrix {
+    let (depth, outputs) = (weights.count(), weights.width());
+    let inputs = copies(inputs, depth, precision, |input, copy| copy.copy_from_slice(input));
+    let (left, width) = (Strided { values: inputs.values(), stride: depth }, outputs.next_multiple_of(SUMS));
+    let terms = (PANEL_BYTES / (width * size_of::<f32>())).clamp(8, 64).min(depth);
+    let (mut sums, mut panel) = (Matrix::zeros(inputs.row_count(), width), Matrix::zeros(terms, width));
+    for first in (0..depth).step_by(terms) {
+        kernel.with_floats(weights.slice(first..depth.min(first + terms)), &mut |rows| {
+            rows.bytes
+                .chunks(rows.row_bytes())
+                .zip(panel.rows_mut())
+                .for_each(|(row, out)| rows.encoding.widen(row, out));
+            let right = &panel.values()[..rows.count() * width];
+            kernel.add_products(inputs.row_count(), left.from(0, first), right, width, sums.values_mut(), width);
+        });
+    }
+    copies(&rows(&sums), outputs, precision, |sums, copy| copy.copy_from_slice(&sums[..outputs]))
+}
+
 fn copies(inputs: &[&[f32]], width: usize, precision: Precision, copy: impl Fn(&[f32], &mut [f32]) + Sync) -> Matrix {
     let mut copies = Matrix::zeros(inputs.len(), width);
     each_row(&mut copies, precision, |index, row| copy(inputs[index], row));
@@ -62,18 +88,6 @@ struct Product<'a> {
 }
 
 impl Product<'_> {
-    /// A quantised panel is widened into the L2 cache.
-    fn with_floats(&self, panel: StoredRows, work: impl FnOnce(WeightRows)) {
-        match panel {
-            StoredRows::Plain(rows) => work(rows),
-            StoredRows::Fp8(rows) => {
-                let mut floats = vec![[0; 4]; rows.codes.len()];
-                self.kernel.widen_fp8(rows, &mut floats);
-                work(WeightRows { bytes: floats.as_flattened(), encoding: Encoding::F32, width: rows.width });
-            }
-        }
-    }
-
     fn run(
         &self,
         inputs: &[&[f32]],
@@ -97,7 +111,8 @@ impl Product<'_> {
             }
             parts.par_chunks_exact_mut(inputs.len()).with_max_len(1).enumerate().for_each(|(index, parts)| {
                 let first = index * panel;
-                self.with_floats(weights.slice(first..outputs.min(first + panel)), |panel| {
+                // A quantised panel is widened into the L2 cache.
+                self.kernel.with_floats(weights.slice(first..outputs.min(first + panel)), &mut |panel| {
                     matmul(panel, inputs, parts)
                 });
                 parts.iter_mut().for_each(|part| self.precision.round(part));

@@ -8,15 +8,18 @@ mod cache;
 mod kernels;
 mod linear;
 
+use std::ops::Range;
+
 use anyhow::Result;
 use rayon::prelude::*;
 
 pub use kernels::Kernel;
 
-use crate::architecture::{Expert, Heads, Linear, Norm};
-use crate::backend::{Attendance, Backend};
+use crate::architecture::{Expert, Gating, Heads, Indexer, Linear, Norm};
+use crate::backend::{Attendance, Backend, Gaze};
 use crate::checkpoint::{MappedTensor, StoredRows};
 use crate::inventory::Weight;
+use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
 use crate::{Access, Matrix, Precision};
 
@@ -41,7 +44,8 @@ impl Cpu {
     }
 
     fn project(&self, inputs: &[&[f32]], linear: &Linear, precision: Precision) -> Matrix {
-        let mut output = linear::multiply(self.kernel, inputs, self.weights(&linear.weight), precision);
+        let multiply = if linear.transposed { linear::multiply_transposed } else { linear::multiply };
+        let mut output = multiply(self.kernel, inputs, self.weights(&linear.weight), precision);
         if let Some(bias) = &linear.bias {
             let bias = self.weights(bias).to_f32();
             each_row(&mut output, precision, |_, row| add(row, &bias));
@@ -57,9 +61,21 @@ impl Cpu {
         weight: impl Fn(usize) -> f32 + Sync,
         precision: Precision,
     ) -> Matrix {
-        let mut gated = self.project(inputs, &expert.gate, precision);
-        let up = self.project(inputs, &expert.up, precision);
-        each_row(&mut gated, precision, |index, row| self.kernel.silu_times(row, up.row(index)));
+        let gated = match &expert.gating {
+            Gating::Silu { gate, up } => {
+                let (mut gated, up) = (self.project(inputs, gate, precision), self.project(inputs, up, precision));
+                each_row(&mut gated, precision, |index, row| self.kernel.silu_times(row, up.row(index)));
+                gated
+            }
+            &Gating::Clamped { ref both, alpha, limit } => {
+                let both = self.project(inputs, both, precision);
+                let mut gated = Matrix::zeros(inputs.len(), both.width() / 2);
+                each_row(&mut gated, precision, |index, row| {
+                    self.kernel.clamped_gate(both.row(index), alpha, limit, row)
+                });
+                gated
+            }
+        };
         let mut output = self.project(&gated.rows().collect::<Vec<_>>(), &expert.down, precision);
         each_row(&mut output, precision, |index, row| scale(row, weight(index)));
         output
@@ -75,6 +91,12 @@ fn each_row(matrix: &mut Matrix, precision: Precision, work: impl Fn(usize, &mut
             work(index, row);
             precision.round(row);
         });
+}
+
+fn store([keys, values]: [&Matrix; 2], heads: Heads, rows: &[Attendance], caches: &mut [&mut cache::LayerCache]) {
+    for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.stored) {
+        caches[row.cache].store(heads, row.position, keys.row(index), values.row(index));
+    }
 }
 
 fn add(total: &mut [f32], addend: &[f32]) {
@@ -127,11 +149,23 @@ impl Backend for Cpu {
     }
 
     fn norm(&self, input: &Matrix, norm: &Norm, precision: Precision) -> Result<Matrix> {
-        let weight = self.weights(&norm.weight).to_f32();
+        let (weight, bias) =
+            (self.weights(&norm.weight).to_f32(), norm.bias.as_ref().map(|bias| self.weights(bias).to_f32()));
         let mut output = Matrix::zeros(input.row_count(), input.width());
         each_row(&mut output, precision, |index, row| {
             for (input, output) in input.row(index).chunks(weight.len()).zip(row.chunks_mut(weight.len())) {
-                self.kernel.rms_norm(input, &weight, norm.epsilon, output);
+                let Some(bias) = &bias else {
+                    self.kernel.rms_norm(input, &weight, norm.epsilon, output);
+                    continue;
+                };
+                let mean = input.iter().sum::<f32>() / input.len() as f32;
+                self.kernel.rms_norm(
+                    &input.iter().map(|value| value - mean).collect::<Vec<_>>(),
+                    &weight,
+                    norm.epsilon,
+                    output,
+                );
+                add(output, bias);
             }
         });
         Ok(output)
@@ -141,9 +175,76 @@ impl Backend for Cpu {
         Ok(self.project(&input.rows().collect::<Vec<_>>(), linear, precision))
     }
 
-    fn rotate(&self, heads: &mut Matrix, head_size: usize, rotations: &Matrix, precision: Precision) -> Result<()> {
-        each_row(heads, precision, |index, row| self.kernel.rotate(row, head_size, rotations.row(index)));
+    fn rotate(
+        &self,
+        heads: &mut Matrix,
+        head_size: usize,
+        rotations: &Matrix,
+        pairing: Pairing,
+        precision: Precision,
+    ) -> Result<()> {
+        let rotate = if pairing == Pairing::Halves { Kernel::rotate } else { Kernel::rotate_neighbours };
+        each_row(heads, precision, |index, row| rotate(self.kernel, row, head_size, rotations.row(index)));
         Ok(())
+    }
+
+    fn linear_by_head(&self, input: &Matrix, linears: &[Linear], precision: Precision) -> Result<Matrix> {
+        let size = input.width() / linears.len();
+        let of_head = |(head, linear): (usize, &Linear)| {
+            self.project(&input.rows().map(|row| &row[head * size..][..size]).collect::<Vec<_>>(), linear, precision)
+        };
+        let heads: Vec<Matrix> = linears.par_iter().enumerate().map(of_head).collect();
+        let mut output = Matrix::zeros(input.row_count(), heads.len() * heads[0].width());
+        each_row(&mut output, Precision::F32, |index, row| {
+            row.chunks_mut(heads[0].width()).zip(&heads).for_each(|(part, head)| part.copy_from_slice(head.row(index)));
+        });
+        Ok(output)
+    }
+
+    fn columns(&self, tensor: &Matrix, head_size: usize, columns: Range<usize>) -> Result<Matrix> {
+        let mut output = Matrix::zeros(tensor.row_count(), tensor.width() / head_size * columns.len());
+        for (part, head) in output.values_mut().chunks_mut(columns.len()).zip(tensor.values().chunks(head_size)) {
+            part.copy_from_slice(&head[columns.clone()]);
+        }
+        Ok(output)
+    }
+
+    fn join(&self, first: &Matrix, second: &Matrix, heads: usize) -> Result<Matrix> {
+        let (mut output, sizes) = (
+            Matrix::zeros(first.row_count(), first.width() + second.width()),
+            [first, second].map(|part| part.width() / heads),
+        );
+        let parts = first.values().chunks(sizes[0]).zip(second.values().chunks(sizes[1]));
+        for (head, (first, second)) in output.values_mut().chunks_mut(sizes[0] + sizes[1]).zip(parts) {
+            head[..sizes[0]].copy_from_slice(first);
+            head[sizes[0]..].copy_from_slice(second);
+        }
+        Ok(output)
+    }
+
+    fn index(
+        &self,
+        [queries, keys, weights]: [&Matrix; 3],
+        indexer: &Indexer,
+        &(ref rows, window): &Self::Seating,
+        caches: &mut [&mut Self::Cache],
+    ) -> Result<Vec<Option<Vec<f32>>>> {
+        let (kernel, heads) = (self.kernel, indexer.heads);
+        store([keys, keys], heads, rows, caches);
+        let attention = attention::Attention {
+            kernel,
+            queries,
+            keys,
+            values: keys,
+            heads,
+            rows,
+            window,
+            sinks: &[],
+            picks: None,
+            caches,
+        };
+        let scores = |row: usize| (rows[row].position >= indexer.top_k).then(|| attention.index(row, weights.row(row)));
+        Ok((0..rows.len()).into_par_iter().map(scores).collect())
     }
 
     fn clamp(&self, tensor: &mut Matrix, limit: f32, precision: Precision) -> Result<()> {
@@ -163,16 +264,15 @@ impl Backend for Cpu {
     fn attend(
         &self,
         [queries, keys, values]: [&Matrix; 3],
-        heads: Heads,
+        Gaze { heads, sinks, picks }: Gaze,
         &(ref rows, window): &Self::Seating,
         caches: &mut [&mut Self::Cache],
         precision: Precision,
     ) -> Result<Matrix> {
-        for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.stored) {
-            caches[row.cache].store(heads, row.position, keys.row(index), values.row(index));
-        }
+        store([keys, values], heads, rows, caches);
+        let (kernel, sinks) = (self.kernel, &sinks.map_or(Vec::new(), |sinks| self.weights(sinks).to_f32()));
         let mut mixed =
-            attention::Attention { kernel: self.kernel, queries, keys, values, heads, rows, window, caches }.run();
+            attention::Attention { kernel, queries, keys, values, heads, rows, window, sinks, picks, caches }.run();
         precision.round(mixed.values_mut());
         Ok(mixed)
     }

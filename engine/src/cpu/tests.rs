@@ -116,6 +116,21 @@ fn products_of_many_inputs() {
 }
 
 #[test]
+fn products_with_a_row_of_weights_for_each_input() {
+    for (depth, outputs, count) in [(1, 1, 1), (7, 17, 2), (64, 16, 7), (65, 33, 13), (130, 15, 6)] {
+        let ((bytes, values), inputs) = (store(&random(1, depth * outputs), Encoding::Bf16), random(2, count * depth));
+        let weights = StoredRows::Plain(WeightRows { bytes: &bytes[1..], encoding: Encoding::Bf16, width: outputs });
+        let inputs: Vec<&[f32]> = inputs.chunks(depth).collect();
+        let column = |output: usize| values.iter().copied().skip(output).step_by(outputs).collect::<Vec<f32>>();
+        let expected: Vec<f64> =
+            inputs.iter().flat_map(|input| (0..outputs).map(|output| dot(input, &column(output)))).collect();
+        check("transposed", &expected, 1e-5, |kernel| {
+            linear::multiply_transposed(kernel, &inputs, weights, Precision::F32).values().to_vec()
+        });
+    }
+}
+
+#[test]
 fn products_in_bf16() {
     let round = |value: f32| bf16::from_f32(value).to_f32();
     let shapes = [1, 2, 30, 31, 32, 34, 66, 130]
@@ -199,7 +214,7 @@ fn elementwise_kernels() {
             expected.push(expected.iter().sum());
             check("softmax", &expected, 5e-7, |kernel| {
                 let mut scores = first.clone();
-                let total = kernel.exponentiate(&mut scores, scale as f32);
+                let total = kernel.exponentiate(&mut scores, scale as f32, f32::NEG_INFINITY);
                 [scores, vec![total]].concat()
             });
         }
@@ -221,7 +236,7 @@ fn elementwise_kernels() {
 #[test]
 fn attention_at_the_edges_of_blocks() {
     for (queries, key_values, size) in [(1, 1, 2), (6, 2, 18), (4, 2, 64), (30, 1, 16)] {
-        let heads = Heads { queries, key_values, size, scale: 0.7 };
+        let heads = Heads { queries, key_values, size, value_size: size, scale: 0.7 };
         let plain = [1, 2, 13, 63, 64, 65, 129].map(|length| (length, None));
         for (length, window) in plain.into_iter().chain([1, 5, 64, 65, 70].map(|window| (200, Some(window)))) {
             let queries = random_matrix(1, length, queries * size);
@@ -253,6 +268,8 @@ fn attention_at_the_edges_of_blocks() {
                     heads,
                     rows: &rows,
                     window,
+                    sinks: &[],
+                    picks: None,
                     caches,
                 }
                 .run()

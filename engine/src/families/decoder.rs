@@ -4,7 +4,9 @@ use anyhow::{Result, bail, ensure};
 
 use super::Layout;
 use crate::Stage;
-use crate::architecture::{Architecture, Attention, Expert, FeedForward, Heads, Layer, ModelInfo, Moe, Norm};
+use crate::architecture::{
+    Architecture, Attention, Expert, FeedForward, Grouped, Heads, Layer, ModelInfo, Moe, Norm, Projections,
+};
 use crate::checkpoint::Config;
 use crate::inventory::{Inventory, Role, Weight};
 use crate::rope::Rope;
@@ -21,6 +23,25 @@ pub(super) struct ExpertNames {
 
 pub(super) const USUAL_NAMES: ExpertNames =
     ExpertNames { blocks: &["mlp"], parts: ["gate_proj", "up_proj", "down_proj"] };
+
+/// The kinds of `layer_types`.
+pub(super) const WINDOWS: [&str; 2] = ["full_attention", "sliding_attention"];
+
+/// How a layer's grouped attention departs from Llama's.
+#[derive(Clone, Copy)]
+pub(super) struct Extras {
+    /// On the three projections in, and on the one out.
+    pub biases: [bool; 2],
+    /// The widths of a norm on the queries and one on the keys.
+    pub norms: Option<[usize; 2]>,
+    pub clip: Option<f32>,
+    pub rotates: bool,
+    pub window: Option<usize>,
+}
+
+impl Extras {
+    pub const NONE: Self = Self { biases: [false; 2], norms: None, clip: None, rotates: true, window: None };
+}
 
 pub(super) struct Decoder<'a> {
     config: &'a Config,
@@ -48,41 +69,37 @@ impl<'a> Decoder<'a> {
         self.tensors.norm(in_layer(layer, names), width, self.epsilon)
     }
 
-    /// Over all earlier positions, with rotation and no norms.
-    pub fn attention(&mut self, layer: usize, heads: Heads, [input_bias, output_bias]: [bool; 2]) -> Attention {
+    pub fn attention(&mut self, layer: usize, heads: Heads, extras: Extras) -> Attention {
         let (hidden, Heads { queries, key_values, size, .. }) = (self.hidden, heads);
+        let Extras { biases: [input_bias, output_bias], norms, clip, rotates, window } = extras;
         let mut projection = |name: &str, shape, bias| {
             self.tensors.linear(&format!("model.layers.{layer}.self_attn.{name}"), shape, bias)
         };
+        let projections = [("q_proj", queries), ("k_proj", key_values), ("v_proj", key_values)]
+            .map(|(name, count)| projection(name, [count * size, hidden], input_bias));
+        let o_proj = projection("o_proj", [hidden, queries * size], output_bias);
+        let norms = norms.map(|[query, key]| {
+            [self.norm(layer, &["self_attn.q_norm"], query), self.norm(layer, &["self_attn.k_norm"], key)]
+        });
         Attention {
-            q_proj: projection("q_proj", [queries * size, hidden], input_bias),
-            k_proj: projection("k_proj", [key_values * size, hidden], input_bias),
-            v_proj: projection("v_proj", [key_values * size, hidden], input_bias),
-            o_proj: projection("o_proj", [hidden, queries * size], output_bias),
+            projections: Projections::Grouped(Grouped { projections, norms, clip, rotates }),
+            o_proj,
             heads,
-            norms: None,
-            clip: None,
-            rotates: true,
-            window: None,
+            sinks: None,
+            window,
         }
     }
 
-    pub fn query_and_key_norms(&mut self, layer: usize, [query_width, key_width]: [usize; 2]) -> [Norm; 2] {
-        [self.norm(layer, &["self_attn.q_norm"], query_width), self.norm(layer, &["self_attn.k_norm"], key_width)]
-    }
-
-    /// Whether each layer slides, by `layer_types` or else by `default`.
-    pub fn sliding_layers(&self, default: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
-        let Some(types) = self.config.optional::<Vec<String>>("layer_types")? else {
+    /// Whether each layer is of the second of two `kinds`, by the list under `key` or else by `default`.
+    pub fn either(&self, key: &str, kinds: [&str; 2], default: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+        let Some(listed) = self.config.optional::<Vec<String>>(key)? else {
             return Ok((0..self.layers).map(default).collect());
         };
-        ensure!(types.len() == self.layers, "layer_types has {} entries for {} layers", types.len(), self.layers);
-        let slides = |kind: String| match kind.as_str() {
-            "sliding_attention" => Ok(true),
-            "full_attention" => Ok(false),
-            _ => bail!("layer_types holds \"{kind}\", which kengine does not implement"),
-        };
-        types.into_iter().map(slides).collect()
+        ensure!(listed.len() == self.layers, "{key} has {} entries for {} layers", listed.len(), self.layers);
+        if let Some(other) = listed.iter().find(|kind| !kinds.contains(&kind.as_str())) {
+            bail!("{key} holds \"{other}\", which kengine does not implement");
+        }
+        Ok(listed.iter().map(|kind| kind == kinds[1]).collect())
     }
 
     /// A dense layer's, or a shared expert.
@@ -90,11 +107,11 @@ impl<'a> Decoder<'a> {
         let mut part =
             |part: &str, shape| self.tensors.linear(&format!("model.layers.{layer}.{name}.{part}"), shape, bias);
         let hidden = self.hidden;
-        Expert {
-            gate: part("gate_proj", [inner, hidden]),
-            up: part("up_proj", [inner, hidden]),
-            down: part("down_proj", [hidden, inner]),
-        }
+        Expert::new(
+            part("gate_proj", [inner, hidden]),
+            part("up_proj", [inner, hidden]),
+            part("down_proj", [hidden, inner]),
+        )
     }
 
     /// A tensor whose first dimension runs over the layer's experts.
@@ -113,10 +130,12 @@ impl<'a> Decoder<'a> {
         let hidden = self.hidden;
         let gate_up = self.stacked(layer, gate_up, &[count, 2 * inner, hidden]);
         let down = self.stacked(layer, down, &[count, hidden, inner]);
-        let expert = |id: usize| Expert {
-            gate: gate_up.slice(2 * id * inner, inner).into(),
-            up: gate_up.slice((2 * id + 1) * inner, inner).into(),
-            down: down.slice(id * hidden, hidden).into(),
+        let expert = |id: usize| {
+            Expert::new(
+                gate_up.slice(2 * id * inner, inner).into(),
+                gate_up.slice((2 * id + 1) * inner, inner).into(),
+                down.slice(id * hidden, hidden).into(),
+            )
         };
         (0..count).map(expert).collect()
     }
@@ -127,7 +146,7 @@ impl<'a> Decoder<'a> {
         let spelt = |name: &str| names.blocks.iter().map(|block| format!("{block}.{name}")).collect::<Vec<_>>();
         let router = self.stacked(layer, &spelt("gate.weight"), &[count, hidden]);
         let experts = match self.layout {
-            Layout::Fused => {
+            Layout::Fused | Layout::Mxfp4 => {
                 self.fused_experts(layer, [&spelt("experts.gate_up_proj"), &spelt("experts.down_proj")], count, inner)
             }
             Layout::PerExpert => {
@@ -135,10 +154,12 @@ impl<'a> Decoder<'a> {
                     let names = in_layer(layer, &spelt(&format!("experts.{expert}.{}.weight", names.parts[part])));
                     self.tensors.add(names, &shape, Role::Single { layer, expert }).into()
                 };
-                let expert = |id| Expert {
-                    gate: part(id, 0, [inner, hidden]),
-                    up: part(id, 1, [inner, hidden]),
-                    down: part(id, 2, [hidden, inner]),
+                let expert = |id| {
+                    Expert::new(
+                        part(id, 0, [inner, hidden]),
+                        part(id, 1, [inner, hidden]),
+                        part(id, 2, [hidden, inner]),
+                    )
                 };
                 (0..count).map(expert).collect()
             }

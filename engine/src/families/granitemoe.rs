@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::Layout;
-use super::decoder::Decoder;
+use super::decoder::{Decoder, Extras};
 use crate::architecture::{Architecture, Heads, Moe};
 use crate::checkpoint::Config;
 use crate::rope::Rope;
@@ -26,7 +26,7 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
             ["output_linear.weight", "experts.down_proj"],
         ]
         .map(|names| names.map(|name| format!("block_sparse_moe.{name}")));
-        let attention = decoder.attention(index, heads, [bias; 2]);
+        let attention = decoder.attention(index, heads, Extras { biases: [bias; 2], ..Extras::NONE });
         let router = decoder.stacked(index, &router, &[rule.experts, decoder.hidden]);
         let experts = decoder.fused_experts(index, [&gate_up, &down], rule.experts, inner);
         decoder.layer(index, attention, Moe::new(router, rule.clone(), experts))

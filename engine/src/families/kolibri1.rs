@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 
 use super::Layout;
-use super::decoder::{Decoder, USUAL_NAMES};
-use crate::architecture::{Architecture, Attention, Layer, Moe};
+use super::decoder::{Decoder, Extras, USUAL_NAMES, WINDOWS};
+use crate::architecture::{Architecture, Layer, Moe};
 use crate::checkpoint::Config;
 use crate::rope::Rope;
 use crate::routing::{Gate, RoutingRule};
@@ -12,19 +12,16 @@ use crate::routing::{Gate, RoutingRule};
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
     let mut decoder = Decoder::new(config, layout, 1e-6)?;
     let (heads, window) = (config.heads_or(Some(128))?, config.window(Some(513))?.context("sliding_window is null")?);
-    let slides = decoder.sliding_layers(|layer| (layer + 1) % 5 != 0)?;
+    let slides = decoder.either("layer_types", WINDOWS, |layer| (layer + 1) % 5 != 0)?;
     let (inner, shared_inner) =
         (config.size("moe_intermediate_size")?, config.size("shared_expert_intermediate_size")?);
     let renormalises = config.flag_or("norm_topk_prob", false)?;
     let rule = RoutingRule::from_config(config, "num_experts", Gate::BiasBeforeSigmoid, renormalises)?;
 
     let layer = |index: usize| {
-        let attention = Attention {
-            norms: Some(decoder.query_and_key_norms(index, [heads.size; 2])),
-            rotates: slides[index],
-            window: slides[index].then_some(window),
-            ..decoder.attention(index, heads, [false; 2])
-        };
+        let (rotates, window) = (slides[index], slides[index].then_some(window));
+        let attention =
+            decoder.attention(index, heads, Extras { norms: Some([heads.size; 2]), rotates, window, ..Extras::NONE });
         // The second name is the one in transformers' own state dict.
         let bias = ["moe.router.expert_bias", "mlp.gate.e_score_correction_bias"];
         let norms = [["post_attn_norm", "post_self_attn_layernorm"], ["post_ffn_norm", "post_mlp_layernorm"]];

@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::Layout;
-use super::decoder::{Decoder, ExpertNames};
-use crate::architecture::{Architecture, Attention};
+use super::decoder::{Decoder, ExpertNames, Extras};
+use crate::architecture::Architecture;
 use crate::checkpoint::Config;
 use crate::rope::Rope;
 use crate::routing::{Gate, RoutingRule};
@@ -16,7 +16,7 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     let (heads, inner, window) = (config.heads()?, config.size("intermediate_size")?, config.window(None)?);
     let rule = RoutingRule::from_config(config, "num_local_experts", Gate::Softmax, true)?;
     let layer = |index: usize| {
-        let attention = Attention { window, ..decoder.attention(index, heads, [false; 2]) };
+        let attention = decoder.attention(index, heads, Extras { window, ..Extras::NONE });
         let moe = decoder.moe(index, NAMES, &rule, inner);
         decoder.layer(index, attention, moe)
     };

@@ -1,7 +1,10 @@
 //! One file for each `model_type`, which says only what is special about it.
 
 mod decoder;
+mod deepseek_v3;
 mod glm4_moe;
+mod glm_moe_dsa;
+mod gpt_oss;
 mod granitemoe;
 mod kolibri1;
 mod llama;
@@ -21,12 +24,17 @@ pub(crate) enum Layout {
     PerExpert,
     /// All of a layer in one tensor for gate and up, and one for down.
     Fused,
+    /// Fused, and in four bits.
+    Mxfp4,
 }
 
 type Describe = fn(&Config, Layout) -> Result<Architecture>;
 
 const FAMILIES: &[(&str, Describe)] = &[
+    ("deepseek_v3", deepseek_v3::describe),
     ("glm4_moe", glm4_moe::describe),
+    ("glm_moe_dsa", glm_moe_dsa::describe),
+    ("gpt_oss", gpt_oss::describe),
     ("granitemoe", granitemoe::describe),
     ("kolibri1", kolibri1::describe),
     ("llama", llama::describe),

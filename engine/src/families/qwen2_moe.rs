@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 
 use super::Layout;
-use super::decoder::{Decoder, USUAL_NAMES};
-use crate::architecture::{Architecture, Attention, FeedForward, Moe};
+use super::decoder::{Decoder, Extras, USUAL_NAMES, WINDOWS};
+use crate::architecture::{Architecture, FeedForward, Moe};
 use crate::checkpoint::Config;
 use crate::rope::Rope;
 use crate::routing::{Gate, RoutingRule};
@@ -13,12 +13,13 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     let mut decoder = Decoder::new(config, layout, 1e-6)?;
     let (heads, bias, window) = (config.heads()?, config.flag_or("qkv_bias", true)?, window(config)?);
     let window_layers = config.optional("max_window_layers")?.unwrap_or(28);
-    let slides = decoder.sliding_layers(|layer| window.is_some() && layer % 2 == 0 && layer < window_layers)?;
+    let slides =
+        decoder.either("layer_types", WINDOWS, |layer| window.is_some() && layer % 2 == 0 && layer < window_layers)?;
     ensure!(window.is_some() || !slides.contains(&true), "layer_types has sliding layers, but there is no window");
     let shared_inner = config.size("shared_expert_intermediate_size")?;
     let layer = |index: usize| {
-        let attention =
-            Attention { window: window.filter(|_| slides[index]), ..decoder.attention(index, heads, [bias, false]) };
+        let window = window.filter(|_| slides[index]);
+        let attention = decoder.attention(index, heads, Extras { biases: [bias, false], window, ..Extras::NONE });
         let mut feed_forward = feed_forward(&mut decoder, config, index)?;
         if let FeedForward::Moe(Moe { shared, shared_gate, .. }) = &mut feed_forward {
             *shared = Some(decoder.mlp(index, "mlp.shared_expert", shared_inner, false));

@@ -3,18 +3,18 @@
 use anyhow::Result;
 
 use super::Layout;
-use super::decoder::Decoder;
+use super::decoder::{Decoder, Extras};
 use super::qwen2_moe::{feed_forward, window};
-use crate::architecture::{Architecture, Attention};
+use crate::architecture::Architecture;
 use crate::checkpoint::Config;
 use crate::rope::Rope;
 
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
     let mut decoder = Decoder::new(config, layout, 1e-6)?;
     let (heads, bias, window) = (config.heads()?, config.flag_or("attention_bias", false)?, window(config)?);
+    let extras = Extras { biases: [bias; 2], norms: Some([heads.size; 2]), window, ..Extras::NONE };
     let layer = |index: usize| {
-        let norms = Some(decoder.query_and_key_norms(index, [heads.size; 2]));
-        let attention = Attention { norms, window, ..decoder.attention(index, heads, [bias; 2]) };
+        let attention = decoder.attention(index, heads, extras);
         let feed_forward = feed_forward(&mut decoder, config, index)?;
         Ok(decoder.layer(index, attention, feed_forward))
     };

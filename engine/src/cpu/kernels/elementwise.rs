@@ -2,7 +2,7 @@
 
 use super::simd::Simd;
 use super::{SUMS, total};
-use crate::checkpoint::fp8::Fp8Rows;
+use crate::checkpoint::{StoredRows, WeightRows};
 
 /// `e^x` to about one unit in the last place. Results below `e^-87` are 0, so that no subnormal
 /// slows a kernel down, and those above `e^88` are infinite.
@@ -56,16 +56,17 @@ pub(super) fn ordered_dot(_: impl Simd, left: &[f32], right: &[f32]) -> f32 {
     sum
 }
 
-/// Turns `scores * scale` into the numerators of their softmax, and returns the denominator.
+/// Turns `scores * scale` into the numerators of their softmax, and returns the denominator, which also has
+/// the share of `sink`.
 #[inline(always)]
-pub(super) fn exponentiate(_: impl Simd, scores: &mut [f32], scale: f32) -> f32 {
+pub(super) fn exponentiate(_: impl Simd, scores: &mut [f32], scale: f32, sink: f32) -> f32 {
     let larger = |a: f32, b: f32| if b > a { b } else { a };
     let largest = interleaved(scores, f32::NEG_INFINITY, |largest, score| larger(largest, score * scale));
-    let largest = largest.into_iter().fold(f32::NEG_INFINITY, larger);
+    let largest = largest.into_iter().fold(sink, larger);
     for score in scores.iter_mut() {
         *score = exp(*score * scale - largest);
     }
-    total(interleaved(scores, 0.0, |sum, share| sum + share))
+    total(interleaved(scores, 0.0, |sum, share| sum + share)) + exp(sink - largest)
 }
 
 /// `gate = silu(gate) * up`.
@@ -103,7 +104,28 @@ pub(super) fn rotate(_: impl Simd, heads: &mut [f32], head_size: usize, rotation
     }
 }
 
+/// As [`rotate`], for pairs of neighbours.
 #[inline(always)]
-pub(super) fn widen_fp8(_: impl Simd, rows: Fp8Rows, out: &mut [[u8; 4]]) {
-    rows.widen(out);
+pub(super) fn rotate_neighbours(_: impl Simd, heads: &mut [f32], head_size: usize, rotation: &[f32]) {
+    let (cosines, sines) = rotation.split_at(rotation.len() / 2);
+    for head in heads.chunks_exact_mut(head_size) {
+        for ([first, second], (cosine, sine)) in head.as_chunks_mut().0.iter_mut().zip(cosines.iter().zip(sines)) {
+            (*first, *second) = (*first * cosine - *second * sine, *second * cosine + *first * sine);
+        }
+    }
+}
+
+/// See [`Gating::Clamped`](crate::architecture::Gating::Clamped).
+#[inline(always)]
+pub(super) fn clamped_gate(_: impl Simd, pairs: &[f32], alpha: f32, limit: f32, output: &mut [f32]) {
+    for (output, &[gate, up]) in output.iter_mut().zip(pairs.as_chunks().0) {
+        let gate = if gate > limit { limit } else { gate };
+        *output = (up.clamp(-limit, limit) + 1.0) * (gate / (1.0 + exp(-alpha * gate)));
+    }
+}
+
+/// Calls `work` with the rows as floats.
+#[inline(always)]
+pub(super) fn with_floats(_: impl Simd, rows: StoredRows, work: &mut dyn FnMut(WeightRows)) {
+    work(rows.floats(&mut Vec::new()));
 }

@@ -25,7 +25,6 @@ use anyhow::{Context, Result};
 pub(super) use packed::Packed;
 pub(super) use products::Strided;
 
-use crate::checkpoint::fp8::Fp8Rows;
 use crate::checkpoint::{Encoding, StoredRows, WeightRows};
 
 /// Term `i` of a long sum goes to partial sum `i % SUMS`.
@@ -177,11 +176,13 @@ dispatch! {
     pub(super) fn matmul::matmul(weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
     pub(super) fn products::add_products(count: usize, left: Strided, right: &[f32], width: usize, out: &mut [f32], out_stride: usize);
     pub(super) fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
-    pub(super) fn elementwise::exponentiate(scores: &mut [f32], scale: f32) -> f32;
+    pub(super) fn elementwise::exponentiate(scores: &mut [f32], scale: f32, sink: f32) -> f32;
     pub(super) fn elementwise::silu_times(gate: &mut [f32], up: &[f32]);
     pub(super) fn elementwise::rms_norm(input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]);
     pub(super) fn elementwise::rotate(heads: &mut [f32], head_size: usize, rotation: &[f32]);
-    pub(super) fn elementwise::widen_fp8(rows: Fp8Rows, out: &mut [[u8; 4]]);
+    pub(super) fn elementwise::rotate_neighbours(heads: &mut [f32], head_size: usize, rotation: &[f32]);
+    pub(super) fn elementwise::clamped_gate(pairs: &[f32], alpha: f32, limit: f32, output: &mut [f32]);
+    pub(super) fn elementwise::with_floats(rows: StoredRows, work: &mut dyn FnMut(WeightRows));
     pub(crate) fn softmax::total_share(logits: &[f32], largest: f64) -> f64;
     pub(crate) fn softmax::expected_lead(logits: &[f32], log_total: f64, others: &[f32]) -> f64;
 }

@@ -1,13 +1,16 @@
 //! The one forward pass: every job, family and backend goes through [`Step::run`].
 
+mod attention;
+
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
 
 use anyhow::{Result, bail};
 
-use crate::architecture::{Architecture, Attention, FeedForward, Moe, Norm};
-use crate::backend::{Attendance, Backend};
+use crate::architecture::{Architecture, FeedForward, Moe, Norm};
+use crate::backend::{Attendance, Backend, LayerCaches};
+use crate::batch::Picks;
 use crate::{Batch, Hooks, LogitsSink, Matrix, Precisions, Row, SavedState, Scores, Seat, Site, Stage};
 
 /// The head runs on this many rows at a time, because a row of logits is large.
@@ -22,7 +25,7 @@ pub(crate) struct Step<'a, B: Backend> {
     pub rows: &'a [Row],
     pub attendance: &'a [Attendance],
     /// For each cache that the batch uses, its layers.
-    pub caches: Vec<&'a mut [B::Cache]>,
+    pub caches: Vec<&'a mut [LayerCaches<B::Cache>]>,
     /// Those of `caches` that end with this batch.
     pub closing: &'a [usize],
 }
@@ -32,13 +35,15 @@ struct Positions<B: Backend> {
     rotations: B::Tensor,
     /// By window.
     seatings: BTreeMap<Option<usize>, B::Seating>,
+    /// For each row, from the last indexer.
+    picks: Vec<Picks>,
 }
 
 impl<B: Backend> Step<'_, B> {
     pub fn run(mut self, batch: Batch, layers: Range<usize>, sink: &mut LogitsSink) -> Result<Option<SavedState>> {
         let Self { backend, architecture, precisions, .. } = self;
-        let mut residual = match batch.resume {
-            Some(state) => backend.upload(state.hidden)?,
+        let (mut residual, picks) = match batch.resume {
+            Some(state) => (backend.upload(state.hidden)?, state.picks),
             None => {
                 let tokens: Vec<u32> = self.rows.iter().map(|row| row.token).collect();
                 let embedded = backend.embed(
@@ -47,21 +52,25 @@ impl<B: Backend> Step<'_, B> {
                     architecture.embedding_multiplier,
                     precisions.residual,
                 )?;
-                self.stage(Stage::Embed, None, embedded)?
+                (self.stage(Stage::Embed, None, embedded)?, vec![None; tokens.len()])
             }
         };
         let rotations = backend.upload(architecture.rope.rotations(self.rows))?;
-        let mut positions = Positions { rotations, seatings: BTreeMap::new() };
+        let mut positions = Positions { rotations, seatings: BTreeMap::new(), picks };
         for window in architecture.layers[layers.clone()].iter().map(|layer| layer.attention.window) {
             if let Entry::Vacant(entry) = positions.seatings.entry(window) {
                 entry.insert(backend.seat(self.attendance, window)?);
             }
         }
         for layer in layers.clone() {
-            residual = self.layer(layer, residual, &positions)?;
+            residual = self.layer(layer, residual, &mut positions)?;
         }
         if batch.pause_before.is_some() {
-            return Ok(Some(SavedState { next_layer: layers.end, hidden: backend.download(residual)? }));
+            return Ok(Some(SavedState {
+                next_layer: layers.end,
+                hidden: backend.download(residual)?,
+                picks: positions.picks,
+            }));
         }
         let normed = backend.norm(&residual, &architecture.final_norm, precisions.norms)?;
         let normed = self.stage(Stage::FinalNorm, None, normed)?;
@@ -69,7 +78,7 @@ impl<B: Backend> Step<'_, B> {
         Ok(None)
     }
 
-    fn layer(&mut self, index: usize, mut residual: B::Tensor, positions: &Positions<B>) -> Result<B::Tensor> {
+    fn layer(&mut self, index: usize, mut residual: B::Tensor, positions: &mut Positions<B>) -> Result<B::Tensor> {
         let (backend, layer) = (self.backend, &self.architecture.layers[index]);
         let (at, multiplier, precisions) = (Some(index), self.architecture.residual_multiplier, self.precisions);
 
@@ -96,41 +105,6 @@ impl<B: Backend> Step<'_, B> {
     fn output_norm(&mut self, stage: Stage, layer: usize, norm: Option<&Norm>, output: B::Tensor) -> Result<B::Tensor> {
         let Some(norm) = norm else { return Ok(output) };
         self.stage(stage, Some(layer), self.backend.norm(&output, norm, self.precisions.norms)?)
-    }
-
-    fn attention(
-        &mut self,
-        layer: usize,
-        attention: &Attention,
-        input: &B::Tensor,
-        Positions { rotations, seatings }: &Positions<B>,
-    ) -> Result<B::Tensor> {
-        let (backend, precision) = (self.backend, self.precisions.attention);
-        let mut queries = backend.linear(input, &attention.q_proj, precision)?;
-        let mut keys = backend.linear(input, &attention.k_proj, precision)?;
-        let mut values = backend.linear(input, &attention.v_proj, precision)?;
-        for (tensor, norm) in [&mut queries, &mut keys].into_iter().zip(attention.norms.iter().flatten()) {
-            *tensor = backend.norm(tensor, norm, self.precisions.norms)?;
-        }
-        if let Some(limit) = attention.clip {
-            [&mut queries, &mut keys, &mut values]
-                .into_iter()
-                .try_for_each(|tensor| backend.clamp(tensor, limit, precision))?;
-        }
-        if attention.rotates {
-            backend.rotate(&mut queries, attention.heads.size, rotations, precision)?;
-            backend.rotate(&mut keys, attention.heads.size, rotations, precision)?;
-        }
-        let mut caches: Vec<&mut B::Cache> = self.caches.iter_mut().map(|layers| &mut layers[layer]).collect();
-        let mixed = backend.attend(
-            [&queries, &keys, &values],
-            attention.heads,
-            &seatings[&attention.window],
-            &mut caches,
-            precision,
-        )?;
-        self.closing.iter().for_each(|&cache| *caches[cache] = B::Cache::default());
-        backend.linear(&mixed, &attention.o_proj, precision)
     }
 
     fn moe(&mut self, layer: usize, moe: &Moe, input: &B::Tensor) -> Result<B::Tensor> {

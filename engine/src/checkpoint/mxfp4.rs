@@ -1,0 +1,76 @@
+//! MXFP4 weights: two E2M1 codes in a byte, and a power of two for each run of 32.
+
+use std::ops::Range;
+
+/// End the names of the two tensors that make one.
+pub(crate) const CODES_SUFFIX: &str = "_blocks";
+pub(super) const SCALES_SUFFIX: &str = "_scales";
+pub(crate) const RUN: usize = 32;
+
+/// The values of a byte's low half and then its high one.
+#[inline(always)]
+pub(crate) fn widen(byte: u8) -> [f32; 2] {
+    [byte & 15, byte >> 4].map(|code| {
+        let (sign, magnitude) = (u32::from(code >> 3) << 31, u32::from(code & 7));
+        let bits = if magnitude < 2 { magnitude * 0.5f32.to_bits() } else { (magnitude + 2 * (127 - 1)) << 22 };
+        f32::from_bits(sign | bits)
+    })
+}
+
+/// `2^(exponent - 127)`, except that 255 is NaN.
+#[inline(always)]
+pub(crate) fn scale(exponent: u8) -> f32 {
+    match exponent {
+        0 => f32::MIN_POSITIVE / 2.0,
+        255 => f32::NAN,
+        _ => f32::from_bits(u32::from(exponent) << 23),
+    }
+}
+
+/// Consecutive rows of MXFP4 weights.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mxfp4Rows<'a> {
+    pub codes: &'a [u8],
+    pub scales: &'a [u8],
+    pub width: usize,
+}
+
+impl Mxfp4Rows<'_> {
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        let part =
+            |values_in_byte: usize| rows.start * self.width / values_in_byte..rows.end * self.width / values_in_byte;
+        Self { codes: &self.codes[part(2)], scales: &self.scales[part(RUN)], ..*self }
+    }
+
+    /// To little-endian f32.
+    #[inline(always)]
+    pub fn widen(&self, out: &mut [[u8; 4]]) {
+        let runs = self.codes.as_chunks::<{ RUN / 2 }>().0.iter().zip(out.as_chunks_mut::<RUN>().0);
+        for ((codes, out), &exponent) in runs.zip(self.scales) {
+            for (&byte, out) in codes.iter().zip(out.as_chunks_mut::<2>().0) {
+                let [low, high] = widen(byte);
+                *out = [(low * scale(exponent)).to_le_bytes(), (high * scale(exponent)).to_le_bytes()];
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_code_and_scale_has_the_value_that_the_format_defines() {
+        let value = |code: u8| {
+            [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code % 8)] * [1.0, -1.0][usize::from(code / 8)]
+        };
+        for byte in 0..=255 {
+            assert_eq!(widen(byte), [value(byte % 16), value(byte / 16)]);
+            assert!(if byte == 255 {
+                scale(byte).is_nan()
+            } else {
+                f64::from(scale(byte)) == 2f64.powi(i32::from(byte) - 127)
+            });
+        }
+    }
+}

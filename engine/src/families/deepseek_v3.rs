@@ -1,0 +1,114 @@
+//! DeepSeek-V3 and R1: latent attention, dense first layers, biased sigmoids in competing groups, and shared experts.
+
+use anyhow::{Result, ensure};
+
+use super::Layout;
+use super::decoder::{Decoder, USUAL_NAMES};
+use crate::architecture::{Architecture, Attention, FeedForward, Heads, Latent, Linear, Moe, Projections, Sparsity};
+use crate::checkpoint::Config;
+use crate::rope::{Pairing, Rope};
+use crate::routing::{Gate, RoutingRule};
+
+/// Of the norms inside the attention, whatever `rms_norm_eps` says.
+const LATENT_EPSILON: f32 = 1e-6;
+
+pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
+    let mut decoder = Decoder::new(config, layout, 1e-6)?;
+    decoder.skip_prediction_layers()?;
+    let (rope, rule) = (rope(config)?, routing_rule(config, 2.5, [8, 4])?);
+    let dense_layers = config.optional("first_k_dense_replace")?.unwrap_or(3);
+    let layer = |index: usize| {
+        let attention = latent_attention(&mut decoder, config, index, &rope, Sparsity::None)?;
+        let feed_forward = feed_forward(&mut decoder, config, index, (index >= dense_layers).then_some(&rule))?;
+        Ok(decoder.layer(index, attention, feed_forward))
+    };
+    let layers = (0..config.layers()?).map(layer).collect::<Result<_>>()?;
+    decoder.finish(layers, rope, 4096)
+}
+
+pub(super) fn rope(config: &Config) -> Result<Rope> {
+    let mut rope = Rope::whole(config, config.size("qk_rope_head_dim")?, 1e4)?;
+    rope.pairing = if config.flag_or("rope_interleave", true)? { Pairing::Neighbours } else { Pairing::Halves };
+    Ok(rope)
+}
+
+pub(super) fn routing_rule(config: &Config, default_scale: f32, [groups, kept]: [usize; 2]) -> Result<RoutingRule> {
+    config.allow_only("scoring_func", &["sigmoid"])?;
+    config.allow_only("topk_method", &["noaux_tc"])?;
+    config.allow_only_number("moe_layer_freq", 1.0)?;
+    let renormalises = config.flag_or("norm_topk_prob", true)?;
+    let mut rule = RoutingRule::from_config(config, "n_routed_experts", Gate::BiasAfterSigmoid, renormalises)?;
+    rule.scale = config.number_or("routed_scaling_factor", default_scale)?;
+    rule.limit_to_groups(
+        config.optional_size("n_group")?.unwrap_or(groups),
+        config.optional_size("topk_group")?.unwrap_or(kept),
+    )?;
+    Ok(rule)
+}
+
+/// Dense without a `rule`.
+pub(super) fn feed_forward(
+    decoder: &mut Decoder,
+    config: &Config,
+    layer: usize,
+    rule: Option<&RoutingRule>,
+) -> Result<FeedForward> {
+    let Some(rule) = rule else {
+        return Ok(decoder.mlp(layer, "mlp", config.size("intermediate_size")?, false).into());
+    };
+    let (inner, shared) =
+        (config.size("moe_intermediate_size")?, usize::from(config.optional::<u16>("n_shared_experts")?.unwrap_or(1)));
+    Ok(FeedForward::Moe(Moe {
+        bias: Some(decoder.stacked(layer, &["mlp.gate.e_score_correction_bias"], &[rule.experts])),
+        shared: (shared > 0).then(|| decoder.mlp(layer, "mlp.shared_experts", shared * inner, false)),
+        ..decoder.moe(layer, USUAL_NAMES, rule, inner)
+    }))
+}
+
+pub(super) fn latent_attention(
+    decoder: &mut Decoder,
+    config: &Config,
+    layer: usize,
+    rope: &Rope,
+    sparsity: Sparsity,
+) -> Result<Attention> {
+    let (heads, rank, value_size) =
+        (config.size("num_attention_heads")?, config.size("kv_lora_rank")?, config.size("v_head_dim")?);
+    let (plain_size, rotated_size) = (config.size("qk_nope_head_dim")?, config.size("qk_rope_head_dim")?);
+    ensure!(heads <= 4096, "num_attention_heads is {heads}, but the limit is 4096");
+    let (bias, hidden, tensors) = (config.flag_or("attention_bias", false)?, decoder.hidden, &mut decoder.tensors);
+    let name = |part: &str| format!("model.layers.{layer}.self_attn.{part}");
+
+    let query_rank = config.optional_size("q_lora_rank")?;
+    let query_compression = query_rank.map(|rank| {
+        (
+            tensors.linear(&name("q_a_proj"), [rank, hidden], bias),
+            tensors.norm([name("q_a_layernorm")], rank, LATENT_EPSILON),
+        )
+    });
+    let q_shape = [heads * (plain_size + rotated_size), query_rank.unwrap_or(hidden)];
+    // For each head, the rows that make its key and then those that make its value.
+    let expansion = tensors.linear(&name("kv_b_proj"), [heads * (plain_size + value_size), rank], false).weight;
+    let of_head =
+        |head: usize, first, count| Linear::from(expansion.slice(head * (plain_size + value_size) + first, count));
+    let latent = Latent {
+        query_compression,
+        q_proj: tensors.linear(&name(if query_rank.is_some() { "q_b_proj" } else { "q_proj" }), q_shape, false),
+        kv_proj: tensors.linear(&name("kv_a_proj_with_mqa"), [rank + rotated_size, hidden], bias),
+        kv_norm: tensors.norm([name("kv_a_layernorm")], rank, LATENT_EPSILON),
+        queries_in: (0..heads).map(|head| Linear { transposed: true, ..of_head(head, 0, plain_size) }).collect(),
+        values_out: (0..heads).map(|head| of_head(head, plain_size, value_size)).collect(),
+        plain_size,
+        rotated_size,
+        rank,
+        sparsity,
+    };
+    let scale = (rope.latent_gain / ((plain_size + rotated_size) as f64).sqrt()) as f32;
+    Ok(Attention {
+        projections: Projections::Latent(latent),
+        o_proj: tensors.linear(&name("o_proj"), [hidden, heads * value_size], bias),
+        heads: Heads { queries: heads, key_values: 1, size: rank + rotated_size, value_size: rank, scale },
+        sinks: None,
+        window: None,
+    })
+}

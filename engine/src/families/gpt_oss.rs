@@ -1,0 +1,61 @@
+//! gpt-oss: attention sinks, biases everywhere, and experts whose gates alternate with their up projections.
+
+use anyhow::{Result, ensure};
+
+use super::Layout;
+use super::decoder::{Decoder, Extras, WINDOWS};
+use crate::architecture::{Architecture, Attention, Expert, Gating, Linear, Moe};
+use crate::checkpoint::{Config, mxfp4};
+use crate::inventory::Role;
+use crate::rope::Rope;
+use crate::routing::{Gate, RoutingRule};
+
+pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
+    ensure!(
+        ["rope_scaling", "rope_parameters"].iter().any(|key| config.value(key).is_some()),
+        "rope_scaling is missing"
+    );
+    let mut decoder = Decoder::new(config, layout, 1e-5)?;
+    let (heads, window) = (config.heads_or(Some(64))?, config.window(Some(128))?);
+    let slides = decoder.either("layer_types", WINDOWS, |layer| layer % 2 == 0)?;
+    ensure!(window.is_some() || !slides.contains(&true), "there are sliding layers, but sliding_window is null");
+    let (inner, hidden, biases) =
+        (config.size("intermediate_size")?, decoder.hidden, [config.flag_or("attention_bias", true)?; 2]);
+    let (alpha, limit) = (config.number_or("swiglu_alpha", 1.702)?, config.number_or("swiglu_limit", 7.0)?);
+    ensure!(limit > 0.0, "swiglu_limit must be positive");
+    let rule = RoutingRule::from_config(config, "num_local_experts", Gate::SoftmaxOfChosen, true)?;
+    let count = rule.experts;
+
+    let layer = |index: usize| {
+        let sinks = Some(decoder.tensors.add(
+            vec![format!("model.layers.{index}.self_attn.sinks")],
+            &[heads.queries],
+            Role::Common,
+        ));
+        let extras = Extras { biases, window: window.filter(|_| slides[index]), ..Extras::NONE };
+        let attention = Attention { sinks, ..decoder.attention(index, heads, extras) };
+
+        // As floats a matrix has a row for each input, and in MXFP4 one for each output.
+        let transposed = !matches!(layout, Layout::Mxfp4);
+        let [both, down] =
+            [("gate_up_proj", 2 * inner, hidden), ("down_proj", hidden, inner)].map(|(name, outputs, inputs)| {
+                let (suffix, rows, columns) =
+                    if transposed { ("", inputs, outputs) } else { (mxfp4::CODES_SUFFIX, outputs, inputs) };
+                let weights = decoder.stacked(index, &[format!("mlp.experts.{name}{suffix}")], &[count, rows, columns]);
+                let biases = decoder.stacked(index, &[format!("mlp.experts.{name}_bias")], &[count, outputs]);
+                move |id: usize| Linear {
+                    weight: weights.slice(id * rows, rows),
+                    bias: Some(biases.slice(id, 1)),
+                    transposed,
+                }
+            });
+        let experts =
+            (0..count).map(|id| Expert { gating: Gating::Clamped { both: both(id), alpha, limit }, down: down(id) });
+        let mut moe =
+            Moe::new(decoder.stacked(index, &["mlp.router.weight"], &[count, hidden]), rule.clone(), experts.collect());
+        moe.router.bias = Some(decoder.stacked(index, &["mlp.router.bias"], &[count]));
+        decoder.layer(index, attention, moe)
+    };
+    let layers = (0..config.layers()?).map(layer).collect();
+    decoder.finish(layers, Rope::whole(config, heads.size, 150_000.0)?, 131_072)
+}

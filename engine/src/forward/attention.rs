@@ -1,0 +1,148 @@
+//! A layer's attention, in each of its kinds.
+
+use anyhow::Result;
+use rayon::prelude::*;
+
+use super::{Positions, Step};
+use crate::architecture::{Attention, Grouped, Indexer, Latent, Projections, Sparsity};
+use crate::backend::{Backend, Gaze};
+use crate::batch::Picks;
+use crate::top;
+
+impl<B: Backend> Step<'_, B> {
+    pub(super) fn attention(
+        &mut self,
+        layer: usize,
+        attention: &Attention,
+        input: &B::Tensor,
+        positions: &mut Positions<B>,
+    ) -> Result<B::Tensor> {
+        let (backend, precision) = (self.backend, self.precisions.attention);
+        let (projected, sparse) = match &attention.projections {
+            Projections::Grouped(grouped) => (self.grouped(grouped, attention.heads.size, input, positions)?, false),
+            Projections::Latent(latent) => {
+                (self.latent(layer, latent, input, positions)?, !matches!(latent.sparsity, Sparsity::None))
+            }
+        };
+        let gaze = Gaze {
+            heads: attention.heads,
+            sinks: attention.sinks.as_ref(),
+            picks: sparse.then_some(&positions.picks[..]),
+        };
+        let mut caches: Vec<&mut B::Cache> =
+            self.caches.iter_mut().map(|layers| &mut layers[layer].attention).collect();
+        let mut mixed = backend.attend(
+            projected.each_ref(),
+            gaze,
+            &positions.seatings[&attention.window],
+            &mut caches,
+            precision,
+        )?;
+        self.closing.iter().for_each(|&cache| self.caches[cache][layer] = Default::default());
+        if let Projections::Latent(latent) = &attention.projections {
+            mixed = backend.linear_by_head(&mixed, &latent.values_out, precision)?;
+        }
+        backend.linear(&mixed, &attention.o_proj, precision)
+    }
+
+    /// Queries, keys and values.
+    fn grouped(
+        &self,
+        grouped: &Grouped,
+        head_size: usize,
+        input: &B::Tensor,
+        positions: &Positions<B>,
+    ) -> Result<[B::Tensor; 3]> {
+        let (backend, precision) = (self.backend, self.precisions.attention);
+        let [queries, keys, values] =
+            grouped.projections.each_ref().map(|linear| backend.linear(input, linear, precision));
+        let mut projected = [queries?, keys?, values?];
+        for (tensor, norm) in projected.iter_mut().zip(grouped.norms.iter().flatten()) {
+            *tensor = backend.norm(tensor, norm, self.precisions.norms)?;
+        }
+        if let Some(limit) = grouped.clip {
+            projected.iter_mut().try_for_each(|tensor| backend.clamp(tensor, limit, precision))?;
+        }
+        for tensor in projected[..2].iter_mut().filter(|_| grouped.rotates) {
+            self.rotate(tensor, head_size, positions)?;
+        }
+        Ok(projected)
+    }
+
+    /// The queries are moved into the latent space, so that all heads share one small cached key, in prefill too.
+    fn latent(
+        &mut self,
+        layer: usize,
+        latent: &Latent,
+        input: &B::Tensor,
+        positions: &mut Positions<B>,
+    ) -> Result<[B::Tensor; 3]> {
+        let (backend, precision, norms) = (self.backend, self.precisions.attention, self.precisions.norms);
+        let &Latent { plain_size, rotated_size, rank, .. } = latent;
+        let compressed = (latent.query_compression.as_ref())
+            .map(|(linear, norm)| backend.norm(&backend.linear(input, linear, precision)?, norm, norms))
+            .transpose()?;
+        let query_input = compressed.as_ref().unwrap_or(input);
+        if let Sparsity::Own(indexer) = &latent.sparsity {
+            positions.picks = self.pick(layer, indexer, [input, query_input], positions)?;
+        }
+
+        let split = |tensor: &B::Tensor, first: usize| {
+            let mut rotated = backend.columns(tensor, first + rotated_size, first..first + rotated_size)?;
+            self.rotate(&mut rotated, rotated_size, positions)?;
+            anyhow::Ok((backend.columns(tensor, first + rotated_size, 0..first)?, rotated))
+        };
+        let (plain, rotated) = split(&backend.linear(query_input, &latent.q_proj, precision)?, plain_size)?;
+        let queries = backend.join(
+            &backend.linear_by_head(&plain, &latent.queries_in, precision)?,
+            &rotated,
+            latent.queries_in.len(),
+        )?;
+        let (values, rotated) = split(&backend.linear(input, &latent.kv_proj, precision)?, rank)?;
+        let values = backend.norm(&values, &latent.kv_norm, norms)?;
+        Ok([queries, backend.join(&values, &rotated, 1)?, values])
+    }
+
+    /// Like routing, the choice is made on the host, so that ties fall the same way on every backend.
+    fn pick(
+        &mut self,
+        layer: usize,
+        indexer: &Indexer,
+        [input, query_input]: [&B::Tensor; 2],
+        positions: &Positions<B>,
+    ) -> Result<Vec<Picks>> {
+        let (backend, precision) = (self.backend, self.precisions.attention);
+        let mut queries = backend.linear(query_input, &indexer.q_proj, precision)?;
+        let mut keys = backend.norm(
+            &backend.linear(input, &indexer.k_proj, precision)?,
+            &indexer.k_norm,
+            self.precisions.norms,
+        )?;
+        [&mut queries, &mut keys]
+            .into_iter()
+            .try_for_each(|tensor| self.rotate(tensor, indexer.heads.size, positions))?;
+        let weights = backend.linear(input, &indexer.head_weights, crate::Precision::F32)?;
+
+        let mut caches: Vec<&mut B::Cache> = self.caches.iter_mut().map(|layers| &mut layers[layer].indexer).collect();
+        let scores = backend.index([&queries, &keys, &weights], indexer, &positions.seatings[&None], &mut caches)?;
+        let pick = |(scores, row): (Option<Vec<f32>>, &crate::Row)| {
+            let Some(scores) = scores.filter(|scores| scores.len() > indexer.top_k) else { return Ok(None) };
+            anyhow::ensure!(
+                scores.iter().all(|score| score.is_finite()),
+                "the indexer of layer {layer} gives NaN or infinity at {row}"
+            );
+            Ok(Some(top(&scores, indexer.top_k).into_iter().map(|(_, position)| position).collect()))
+        };
+        scores.into_par_iter().zip(self.rows).map(pick).collect()
+    }
+
+    fn rotate(&self, heads: &mut B::Tensor, head_size: usize, positions: &Positions<B>) -> Result<()> {
+        self.backend.rotate(
+            heads,
+            head_size,
+            &positions.rotations,
+            self.architecture.rope.pairing,
+            self.precisions.attention,
+        )
+    }
+}
