@@ -22,7 +22,7 @@ from harness import ROOT, Outcome, kengine, tokens
 from safetensors.torch import load, load_file, save_file
 from transformers import AutoModelForCausalLM, GraniteMoeConfig
 
-sys.path.append(str(ROOT / "tests/oracle"))
+sys.path.insert(0, str(ROOT / "tests/oracle"))
 import checkpoints
 import interventions
 import precision

@@ -12,7 +12,7 @@ use kengine_study::{
     Settings,
 };
 
-const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 const DEFAULT_BATCH_TOKENS: usize = 512;
 const MAX_THREADS: u64 = 1024;
 const MAX_BATCH_TOKENS: u64 = 1 << 20;
@@ -24,7 +24,7 @@ pub fn count(range: impl std::ops::RangeBounds<u64>) -> RangedU64ValueParser<usi
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArguments {
-    /// A folder, or a hub id with an optional @REVISION [default: ibm-granite/granite-3.1-1b-a400m-instruct]
+    /// A folder, a GGUF file, or a hub id with an optional @REVISION [default: ibm-granite/granite-3.1-1b-a400m-instruct]
     #[arg(long)]
     pub model: Option<String>,
     /// f32 or bf16, then any exceptions for residual, norms, attention, router, experts or head: bf16,router=f32
@@ -128,6 +128,7 @@ impl OutputArguments {
             TableFormat::Csv => Format::Csv,
         };
         let mut inputs = vec![Path::new(&model.name).join("config.json")];
+        inputs.extend(Some(PathBuf::from(&model.name)).filter(|path| path.is_file()));
         if let InputSource::File(path) = &input.source {
             inputs.push(path.clone());
         }

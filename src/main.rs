@@ -13,6 +13,13 @@ use terminal::Terminal;
 
 const ERROR: u8 = 2;
 
+/// The exit code of a command that ran to its end.
+#[derive(Clone, Copy)]
+enum Outcome {
+    Success = 0,
+    FailedGate = 1,
+}
+
 /// Runs Mixture-of-Experts language models with sandboxed WASM probes.
 #[derive(Parser)]
 #[command(name = "kengine", version, max_term_width = 120)]
@@ -33,6 +40,9 @@ enum Command {
     Sweep(commands::sweep::Arguments),
     /// Write a smaller checkpoint, without the experts that a sweep ranks lowest
     Prune(commands::prune::Arguments),
+    /// Show what a model is and what it needs
+    #[command(subcommand)]
+    Model(commands::model::Command),
     /// Show the built-in probes, or what a probe offers
     #[command(subcommand)]
     Probe(commands::probe::Command),
@@ -47,24 +57,32 @@ fn main() -> ExitCode {
         typed.insert(typed.len().min(1), "ablate".into());
     }
     let outcome = match Arguments::try_parse_from(typed).map(|arguments| arguments.command) {
-        Ok(Command::Run(arguments)) => commands::run::run(arguments, &terminal),
-        Ok(Command::Score(arguments)) => commands::score::run(arguments, &terminal),
-        Ok(Command::Ablate(arguments)) => commands::ablate::run(arguments, &terminal),
-        Ok(Command::Sweep(arguments)) => commands::sweep::run(arguments, &terminal),
-        Ok(Command::Prune(arguments)) => commands::prune::run(arguments, &terminal),
-        Ok(Command::Probe(command)) => commands::probe::run(command, &terminal),
+        Ok(command) => dispatch(command, &terminal),
         Err(error) if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             error.exit()
         }
         Err(error) => Err(anyhow::anyhow!(one_line(&error))),
     };
-    match outcome.and_then(|()| terminal.check_output()) {
-        Ok(()) => ExitCode::SUCCESS,
+    match outcome.and_then(|outcome| terminal.check_output().map(|()| outcome)) {
+        Ok(outcome) => ExitCode::from(outcome as u8),
         Err(error) => {
             terminal.fail(&format!("{error:#}"));
             ExitCode::from(ERROR)
         }
     }
+}
+
+fn dispatch(command: Command, terminal: &Terminal) -> anyhow::Result<Outcome> {
+    match command {
+        Command::Run(arguments) => commands::run::run(arguments, terminal)?,
+        Command::Score(arguments) => commands::score::run(arguments, terminal)?,
+        Command::Ablate(arguments) => commands::ablate::run(arguments, terminal)?,
+        Command::Sweep(arguments) => commands::sweep::run(arguments, terminal)?,
+        Command::Prune(arguments) => commands::prune::run(arguments, terminal)?,
+        Command::Probe(command) => commands::probe::run(command, terminal)?,
+        Command::Model(command) => return commands::model::run(command, terminal),
+    }
+    Ok(Outcome::Success)
 }
 
 /// clap's message and its tips, without the usage.

@@ -232,6 +232,13 @@ pub(crate) struct Architecture {
 }
 
 impl Architecture {
+    /// Of every cache that a sequence has.
+    pub fn cached_heads(&self) -> impl Iterator<Item = Heads> {
+        let heads =
+            |Layer { attention, .. }: &Layer| [Some(attention.heads), attention.indexer().map(|indexer| indexer.heads)];
+        self.layers.iter().flat_map(heads).flatten()
+    }
+
     /// The weights that a token is multiplied by, from the start of `first_layer` to its logits.
     pub fn weights_per_token(&self, first_layer: usize) -> usize {
         let size = |linear: &Linear| self.tensors.size(&linear.weight);

@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::{Context as _, Result, ensure};
 use rayon::ThreadPool;
 
-use crate::architecture::{Architecture, Layer};
+use crate::architecture::Architecture;
 use crate::backend::{Attendance, Backend, LayerCaches};
 use crate::forward::Step;
 use crate::{Batch, CacheId, Context, Hooks, Matrix, ModelInfo, Precisions, Row, SavedState};
@@ -104,15 +104,7 @@ impl<B: Backend> Model for Loaded<B> {
     }
 
     fn cache_bytes(&self, positions: usize) -> usize {
-        let heads =
-            |Layer { attention, .. }: &Layer| [Some(attention.heads), attention.indexer().map(|indexer| indexer.heads)];
-        self.architecture
-            .layers
-            .iter()
-            .flat_map(heads)
-            .flatten()
-            .map(|heads| self.backend.cache_bytes(heads, positions))
-            .sum()
+        self.architecture.cached_heads().map(|heads| self.backend.cache_bytes(heads, positions)).sum()
     }
 
     fn weights_per_token(&self, first_layer: usize) -> usize {

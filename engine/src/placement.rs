@@ -76,7 +76,8 @@ impl Placement {
         Ok(match self.device {
             Device::Cpu => Box::new(Loaded::new(Cpu::new(tensors, self.kernel), architecture, self.precisions, pool)),
             device => {
-                let backend = Candle::new(&tensors, device).with_context(|| format!("--device {device}"))?;
+                let backend = Candle::new(&tensors, &architecture.tensors.specs, device)
+                    .with_context(|| format!("--device {device}"))?;
                 Box::new(Loaded::new(backend, architecture, self.precisions, pool))
             }
         })

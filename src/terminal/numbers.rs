@@ -17,6 +17,14 @@ pub fn figure(value: impl Into<Option<f64>>) -> String {
     }
 }
 
+/// To three significant digits, in `units` that each are a thousand of the one before.
+pub fn scaled(count: usize, units: [&str; 5]) -> String {
+    let power = (count.max(1).ilog10() as usize / 3).min(units.len() - 1);
+    let value = count as f64 / 1e3f64.powi(power as i32);
+    let decimals = if power == 0 { 0 } else { usize::from(value < 10.0) + usize::from(value < 100.0) };
+    format!("{value:.decimals$}{}", units[power])
+}
+
 pub fn percent(share: impl Into<Option<f64>>) -> String {
     share.into().map_or(NOT_MEASURED.into(), |share| format!("{:.1}%", 100.0 * share))
 }

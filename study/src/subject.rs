@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use kengine_engine::{ChatTemplate, Checkpoint, Identity, Model, ModelInfo, Tokenizer, hub};
+use kengine_engine::{ChatTemplate, Checkpoint, Identity, Inspection, Model, ModelInfo, TextSource, Tokenizer, hub};
 use kengine_host::ModelView;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
@@ -31,7 +31,7 @@ impl ModelRecord {
         match &self.revision {
             Some(revision) => format!("{}@{revision}", self.name.split_once('@').map_or(&*self.name, |(id, _)| id)),
             // A folder that is gone must not be taken for a hub id.
-            None if Path::new(&self.name).is_dir() => self.name.clone(),
+            None if Path::new(&self.name).exists() => self.name.clone(),
             None => Path::new(".").join(&self.name).display().to_string(),
         }
     }
@@ -41,11 +41,16 @@ impl ModelRecord {
     }
 }
 
+pub fn inspect_model(name: &str, reporter: &dyn Reporter) -> Result<Inspection> {
+    kengine_engine::inspect(name, &mut DownloadProgress(reporter))
+}
+
 pub(crate) struct Subject {
     pub settings: ModelSettings,
     pub model: Box<dyn Model>,
     pub view: ModelView,
-    pub folder: PathBuf,
+    pub path: PathBuf,
+    text: TextSource,
     pub identity: Identity,
     pub end_tokens: Vec<u32>,
     revision: Option<String>,
@@ -56,15 +61,19 @@ pub(crate) struct Subject {
 impl Subject {
     pub fn open(settings: &ModelSettings, reporter: &dyn Reporter) -> Result<Self> {
         settings.placement.device.check()?;
-        let hub::Located { folder, revision } = hub::locate(&settings.name, &mut DownloadProgress(reporter))?;
-        let checkpoint = Checkpoint::open(&folder)?;
+        let hub::Located { path, revision } = hub::locate(&settings.name, &mut DownloadProgress(reporter))?;
+        let checkpoint = Checkpoint::open(&path)?;
         Ok(Self {
             settings: settings.clone(),
-            view: ModelView { info: checkpoint.info().clone(), tokenizer: Tokenizer::open(&folder)?.map(Arc::new) },
+            view: ModelView {
+                info: checkpoint.info().clone(),
+                tokenizer: checkpoint.text().tokenizer()?.map(Arc::new),
+            },
             identity: checkpoint.identity().clone(),
             end_tokens: checkpoint.end_tokens().to_vec(),
+            text: checkpoint.text().clone(),
             model: settings.placement.load(checkpoint)?,
-            folder,
+            path,
             revision,
             template: OnceCell::new(),
         })
@@ -79,14 +88,14 @@ impl Subject {
         self.view
             .tokenizer
             .as_deref()
-            .with_context(|| format!("{name} has no tokenizer.json, so it takes only input_ids"))
+            .with_context(|| format!("{name} has {}, so it takes only input_ids", self.text.instead_of_tokenizer()))
     }
 
     pub fn template(&self) -> Result<Option<&ChatTemplate>> {
         if let Some(template) = self.template.get() {
             return Ok(template.as_ref());
         }
-        let template = ChatTemplate::open(&self.folder, self.settings.date)?;
+        let template = self.text.template(self.settings.date)?;
         Ok(self.template.get_or_init(|| template).as_ref())
     }
 

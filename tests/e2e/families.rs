@@ -13,7 +13,7 @@ also_on_candle!(
 );
 
 const NLL_TOLERANCE: f64 = 1e-4;
-const MODES: [(&str, &str); 4] =
+pub const MODES: [(&str, &str); 4] =
     [("zero", "1:2,2:0,2:3"), ("route-around", "1:2,2:0,2:3"), ("swap", "1:2:0,2:0:5,2:3:5"), ("mask", "1:2,2:0,2:3")];
 
 /// With the oracle's tokens in `in.jsonl`, and each checkpoint's name and facts.
@@ -32,18 +32,18 @@ fn moe_models() -> (Scratch, Vec<(String, Json)>) {
     (scratch, models)
 }
 
-fn nlls(scratch: &Scratch, flags: &str) -> Vec<f64> {
+pub fn nlls(scratch: &Scratch, flags: &str) -> Vec<f64> {
     scratch.job(&format!("score --input in.jsonl {flags}")).succeeds();
     scratch.table("tokens").iter().map(|row| number(&row["nll"])).collect()
 }
 
 #[track_caller]
-fn assert_nlls(got: &[f64], expected: &Rows, case: &str) {
+pub fn assert_nlls(got: &[f64], expected: &Rows, case: &str) {
     assert_eq!(got.len(), expected[0].len(), "{case}");
     got.iter().zip(&expected[0]).for_each(|(&got, &expected)| assert_near(got, expected.into(), NLL_TOLERANCE, case));
 }
 
-fn ablation(mode: &str, cells: &str) -> String {
+pub fn ablation(mode: &str, cells: &str) -> String {
     format!("--probe ablate --set ablate.mode={mode} --set ablate.cells={cells}")
 }
 

@@ -130,3 +130,25 @@ fn a_refusal_says_what_to_do() {
     scratch.write("hf/token", "secret\n");
     hub.run(&scratch, "tiny").succeeds();
 }
+
+#[test]
+fn inspecting_a_model_fetches_none_of_its_weights() {
+    let (scratch, hub) = (Scratch::new(), Hub::new(Mood::Sound));
+    let online = |line: &str| scratch.kengine(line).env("HF_ENDPOINT", &hub.endpoint).env("HF_HUB_OFFLINE", "0");
+    for model in ["tiny", "tiny-f16-shards"] {
+        scratch.add_model(model);
+        let [remote, local] = ["owner/", ""].map(|owner| online(&format!("model inspect {owner}{model}")).summary());
+        assert!(remote["tensors"].is_null() && remote["revision"] == COMMIT);
+        ["supported", "parameters", "stages"].iter().for_each(|field| assert_eq!(remote[field], local[field]));
+        assert!(remote["weights_bytes"].as_u64() >= local["weights_bytes"].as_u64());
+    }
+    assert!(
+        !hub.turn(Mood::Sound).iter().any(|request| request.starts_with("get") && request.contains(".safetensors "))
+    );
+
+    let file = "owner/gguf/olmoe.gguf";
+    assert!(online(&format!("model inspect {file}")).summary()["tensors"].is_null());
+    assert!(!scratch.path("hf/hub/models--owner--gguf/blobs").exists());
+    online(&format!("run --model {file} --prompt the --max-tokens 1")).succeeds();
+    assert!(scratch.kengine(&format!("model inspect {file}")).summary()["tensors"].is_array());
+}

@@ -143,7 +143,7 @@ impl Launch {
     }
 
     #[track_caller]
-    fn exits_with(mut self, code: i32) -> Printed {
+    pub fn exits_with(mut self, code: i32) -> Printed {
         let output = self.0.output().unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         assert_eq!(output.status.code(), Some(code), "{:?}\nstdout: {stdout}\nstderr: {stderr}", self.0);

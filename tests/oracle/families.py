@@ -101,15 +101,19 @@ VARIANTS = {
 BLOCK = [8, 6]
 
 
-def write_checkpoint(name, folder):
-    torch.manual_seed(len(name))
-    config = AutoConfig.for_model(name.split("-")[0], **json.loads(json.dumps(COMMON | VARIANTS[name])))
-    model = AutoModelForCausalLM.from_config(config)
+def randomise(model):
     for key, weights in model.named_parameters():
         if "norm" in key:
             weights.uniform_(0.5, 1.5)
         else:
             weights.normal_(0, (0.6 if "embed" in key else 1.5) / weights.shape[-1] ** 0.5)
+
+
+def write_checkpoint(name, folder):
+    torch.manual_seed(len(name))
+    config = AutoConfig.for_model(name.split("-")[0], **json.loads(json.dumps(COMMON | VARIANTS[name])))
+    model = AutoModelForCausalLM.from_config(config)
+    randomise(model)
     model.to(torch.bfloat16)
     for module in model.modules():
         if hasattr(module, "e_score_correction_bias"):

@@ -2,12 +2,15 @@
 
 pip install -r tests/oracle/requirements.txt
 python tests/oracle/write_fixtures.py [PART ...]
+
+The part `gguf` also needs the llama.cpp that bench/setup builds.
 """
 
 import sys
 
 import families
 import generation
+import llama_cpp
 import measurement
 import precision
 import torch
@@ -21,6 +24,7 @@ PARTS = {
     "manifest": measurement.write_manifest,
     "precision": precision.write_precision,
     "families": families.write_families,
+    "gguf": llama_cpp.write_gguf,
     "smol": families.write_smol,
 }
 

@@ -3,8 +3,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::Result;
+use candle_core::quantized::ggml_file::qtensor_from_ggml;
+use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Device, Shape, Tensor};
 
+use crate::checkpoint::gguf::{BlockRows, Quantisation};
 use crate::checkpoint::{Encoding, WeightRows};
 use crate::{Matrix, Transfers};
 
@@ -32,6 +35,21 @@ impl Link {
             Encoding::F32 => DType::F32,
         };
         Ok(Tensor::from_raw_buffer(weights.bytes, dtype, &[weights.count(), weights.width], &self.device)?)
+    }
+
+    pub fn upload_blocks(&self, rows: BlockRows) -> Result<QTensor> {
+        self.to_device.fetch_add(1, Relaxed);
+        let dtype = match rows.quantisation {
+            Quantisation::Q4_0 => GgmlDType::Q4_0,
+            Quantisation::Q4_1 => GgmlDType::Q4_1,
+            Quantisation::Q5_0 => GgmlDType::Q5_0,
+            Quantisation::Q5_1 => GgmlDType::Q5_1,
+            Quantisation::Q8_0 => GgmlDType::Q8_0,
+            Quantisation::Q4_K => GgmlDType::Q4K,
+            Quantisation::Q5_K => GgmlDType::Q5K,
+            Quantisation::Q6_K => GgmlDType::Q6K,
+        };
+        Ok(qtensor_from_ggml(dtype, rows.bytes, vec![rows.bytes.len() / rows.row_bytes(), rows.width], &self.device)?)
     }
 
     pub fn upload<T: candle_core::WithDType>(&self, values: &[T], shape: impl Into<Shape>) -> Result<Tensor> {

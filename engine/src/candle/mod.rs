@@ -19,7 +19,7 @@ pub(crate) use device::check_gpu;
 use crate::architecture::{Expert, Heads, Indexer, Linear, Norm};
 use crate::backend::{Attendance, Backend, Gaze};
 use crate::checkpoint::MappedTensor;
-use crate::inventory::Weight;
+use crate::inventory::{TensorSpec, Weight};
 use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
 use crate::{Access, Device, Matrix, Precision, Transfers};
@@ -34,9 +34,9 @@ pub(crate) struct Candle {
 }
 
 impl Candle {
-    pub fn new(tensors: &[MappedTensor], device: Device) -> Result<Self> {
+    pub fn new(tensors: &[MappedTensor], specs: &[TensorSpec], device: Device) -> Result<Self> {
         let link = Link::new(device::open(device, weights::distinct_bytes(tensors))?);
-        let weights = Weights::upload(tensors, &link).context("cannot upload the weights")?;
+        let weights = Weights::upload(tensors, specs, &link).context("cannot upload the weights")?;
         link.wait().map(|()| Self { link, weights })
     }
 

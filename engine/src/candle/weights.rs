@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
+use candle_core::quantized::QTensor;
 use candle_core::{DType, Tensor};
 
 use super::link::Link;
@@ -12,7 +14,7 @@ use crate::Precision;
 use crate::architecture::Linear;
 use crate::checkpoint::fp8::{self, Blocks};
 use crate::checkpoint::{MappedTensor, StoredRows, mxfp4};
-use crate::inventory::Weight;
+use crate::inventory::{TensorSpec, Weight};
 
 /// At most this many weights are widened at a time.
 const PANEL_VALUES: usize = if cfg!(test) { 100 } else { 1 << 24 };
@@ -34,12 +36,20 @@ enum Stored {
         scales: Tensor,
         powers: Tensor,
     },
+    /// In parts of equal height, but for the last, since candle widens only a whole one.
+    Blocks(Arc<[QTensor]>),
 }
 
 impl Stored {
-    fn upload(rows: StoredRows, link: &Link) -> Result<Self> {
+    fn upload(rows: StoredRows, spec: &TensorSpec, link: &Link) -> Result<Self> {
         Ok(match rows {
             StoredRows::Plain(rows) => Self::Plain(link.upload_weights(rows)?),
+            StoredRows::Blocks(blocks) => {
+                let height =
+                    if let [_, height, _] = spec.shape[..] { height } else { PANEL_VALUES.div_ceil(blocks.width) };
+                let part = |first: usize| link.upload_blocks(blocks.slice(first..rows.count().min(first + height)));
+                Self::Blocks((0..rows.count()).step_by(height).map(part).collect::<Result<_>>()?)
+            }
             StoredRows::Mxfp4(mxfp4::Mxfp4Rows { codes, scales, width }) => Self::Mxfp4 {
                 codes: link.upload(codes, (rows.count(), width / 2))?,
                 values: link.upload(&(0..=255).flat_map(mxfp4::widen).collect::<Vec<_>>(), (256, 2))?,
@@ -55,25 +65,23 @@ impl Stored {
         })
     }
 
-    fn values(&self) -> &Tensor {
-        let (Self::Plain(values) | Self::Fp8 { codes: values, .. } | Self::Mxfp4 { codes: values, .. }) = self;
-        values
-    }
-
     /// As floats. They lie within one matrix.
     fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
-        let stored = self.values().narrow(0, rows.start, rows.len())?;
+        let narrow = |tensor: &Tensor| tensor.narrow(0, rows.start, rows.len());
         let look_up =
             |table: &Tensor, bytes: &Tensor| table.index_select(&bytes.flatten_all()?.to_dtype(DType::U32)?, 0);
-        let (values, scales, blocks) = match self {
-            Self::Plain(_) => return Ok(stored),
-            Self::Fp8 { values, scales, blocks, .. } => (values, scales, blocks),
-            Self::Mxfp4 { values, scales, powers, .. } => {
-                let powers = look_up(powers, &scales.narrow(0, rows.start, rows.len())?)?;
-                return Ok(look_up(values, &stored)?
-                    .reshape(((), mxfp4::RUN))?
-                    .broadcast_mul(&powers)?
-                    .reshape((rows.len(), ()))?);
+        let (stored, values, scales, blocks) = match self {
+            Self::Plain(values) => return Ok(narrow(values)?),
+            Self::Fp8 { codes, values, scales, blocks } => (narrow(codes)?, values, scales, blocks),
+            Self::Mxfp4 { codes, values, scales, powers } => {
+                let runs = look_up(values, &narrow(codes)?)?.reshape(((), mxfp4::RUN))?;
+                return Ok(runs.broadcast_mul(&look_up(powers, &narrow(scales)?)?)?.reshape((rows.len(), ()))?);
+            }
+            Self::Blocks(parts) => {
+                let height = parts[0].shape().dims()[0];
+                let parts = parts[rows.start / height..rows.end.div_ceil(height)].iter();
+                let widened = parts.map(|part| part.dequantize(&part.device())).collect::<Result<Vec<_>, _>>()?;
+                return Ok(Tensor::cat(&widened, 0)?.narrow(0, rows.start % height, rows.len())?);
             }
         };
         let unscaled = look_up(values, &stored)?.reshape(stored.shape())?;
@@ -89,10 +97,10 @@ impl Stored {
     /// `input * rows^T`. The layouts are those that cuBLAS takes: dense rows, and the transpose of dense rows.
     fn multiply(&self, input: &Tensor, rows: Range<usize>, precision: Precision) -> Result<Tensor> {
         let input = input.contiguous()?;
-        if is_native(&input, self.values()) {
+        if matches!(self, Self::Plain(weights) if is_native(&input, weights)) {
             return Ok(input.matmul(&self.rows(rows)?.t()?)?);
         }
-        let (input, panel) = (wide(&input)?, PANEL_VALUES.div_ceil(self.values().dim(1)?));
+        let (input, panel) = (wide(&input)?, PANEL_VALUES.div_ceil(input.dim(1)?));
         let part = |first: usize| {
             let widened = wide(&self.rows(first..rows.end.min(first + panel))?)?;
             rounded(&input.matmul(&widened.t()?)?, precision)
@@ -120,14 +128,14 @@ pub(super) fn distinct_bytes(tensors: &[MappedTensor]) -> usize {
 }
 
 impl Weights {
-    pub fn upload(tensors: &[MappedTensor], link: &Link) -> Result<Self> {
+    pub fn upload(tensors: &[MappedTensor], specs: &[TensorSpec], link: &Link) -> Result<Self> {
         let mut uploaded = HashMap::<usize, Stored>::new();
-        let upload = |rows: StoredRows| {
-            let stored = uploaded.get(&identity(rows)).cloned().map_or_else(|| Stored::upload(rows, link), Ok)?;
+        let upload = |(rows, spec): (StoredRows, &TensorSpec)| {
+            let stored = uploaded.get(&identity(rows)).cloned().map_or_else(|| Stored::upload(rows, spec, link), Ok)?;
             uploaded.insert(identity(rows), stored.clone());
             Ok(stored)
         };
-        tensors.iter().map(MappedTensor::all).map(upload).collect::<Result<_>>().map(Self)
+        tensors.iter().map(MappedTensor::all).zip(specs).map(upload).collect::<Result<_>>().map(Self)
     }
 
     pub fn get(&self, weight: &Weight) -> Result<Tensor> {

@@ -35,7 +35,17 @@ impl From<Config> for Value {
     }
 }
 
+impl From<Map<String, Value>> for Config {
+    fn from(fields: Map<String, Value>) -> Self {
+        Self(fields)
+    }
+}
+
 impl Config {
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
+
     pub fn read(path: &Path) -> Result<Option<Self>> {
         let Some(text) = read_text(path)? else { return Ok(None) };
         let fields = serde_json::from_str(&text).with_context(|| format!("{} is not a JSON object", path.display()))?;
@@ -110,7 +120,7 @@ impl Config {
     }
 
     pub fn allow_only_keys(&self, allowed: &[&str]) -> Result<()> {
-        self.0.keys().filter(|key| !allowed.contains(&key.as_str())).try_for_each(|key| self.refuse(key))
+        self.keys().filter(|key| !allowed.contains(&key.as_str())).try_for_each(|key| self.refuse(key))
     }
 
     /// The same config with another number of experts in a layer, and without layers for drafting tokens.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 
+use super::unpacked::{GROUP, Unpacked};
 use super::{Config, WeightRows};
 
 /// Ends the name of a tensor's scales. For all that, they multiply.
@@ -65,6 +66,26 @@ impl Fp8Rows<'_> {
     pub fn slice(&self, rows: Range<usize>) -> Self {
         let codes = &self.codes[rows.start * self.width..rows.end * self.width];
         Self { codes, first_row: self.first_row + rows.start, ..*self }
+    }
+
+    pub fn has_whole_groups(&self) -> bool {
+        self.width.is_multiple_of(GROUP) && self.blocks.size[1].is_multiple_of(GROUP)
+    }
+
+    /// Moved up by seven bits, a code is the f16 of a 256th of its value. It needs whole groups.
+    #[inline(always)]
+    pub fn unpack(&self, row: usize, out: &mut Unpacked) {
+        for (&code, out) in self.slice(row..row + 1).codes.iter().zip(out.codes.as_chunks_mut().0) {
+            let (sign, magnitude) = (u16::from(code & 0x80), u16::from(code & 0x7f));
+            let not_a_number = (magnitude + 1) & 0x80;
+            *out = (sign << 8 | (magnitude | not_a_number) << 7).to_le_bytes();
+        }
+        // This format has no offsets, so their room is free.
+        let (scale_row, scales) = (self.blocks.scale_row(self.first_row + row), &mut out.offsets[..self.scales.width]);
+        self.scales.encoding.widen(self.scales.slice(scale_row..scale_row + 1).bytes, scales);
+        for (out, scale) in out.scales.chunks_mut(self.blocks.size[1] / GROUP).zip(scales) {
+            out.fill(*scale * 256.0);
+        }
     }
 
     /// Each weight is its code times its scale, rounded once to a little-endian f32.

@@ -1,13 +1,17 @@
-//! A model folder in the Hugging Face layout.
+//! A model's files: a folder in the Hugging Face layout, or GGUF.
 
 mod config;
 pub(crate) mod fp8;
+pub(crate) mod gguf;
 mod mapping;
 pub(crate) mod mxfp4;
 mod prune;
+mod rows;
 mod shards;
+pub(crate) mod unpacked;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
@@ -15,21 +19,24 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 pub(crate) use config::{Config, read_text};
-pub(crate) use mapping::{Encoding, MappedTensor, StoredRows, WeightRows};
+pub(crate) use mapping::MappedTensor;
 pub use prune::Pruned;
+pub(crate) use rows::{Encoding, StoredRows, WeightRows};
 use shards::Shards;
-pub(crate) use shards::{INDEX_FILE, SINGLE_FILE, shard_names};
+pub(crate) use shards::{INDEX_FILE, SINGLE_FILE, indexed_bytes, shard_names};
 
 use crate::architecture::{Architecture, FeedForward};
 use crate::families::Layout;
-use crate::{ModelInfo, families};
+use crate::{ModelInfo, TextSource, families};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
 pub(crate) const GENERATION_FILE: &str = "generation_config.json";
+const DOWNLOAD_AGAIN: &str = "delete it and download it again";
 
 /// Tells one checkpoint from another.
 #[derive(Clone, Debug)]
 pub struct Identity {
+    /// For GGUF, of the config that its metadata stands for.
     pub config_sha256: String,
     /// Over the tensors' names, types and shapes, and a sample of their values.
     pub weights_fingerprint: String,
@@ -38,9 +45,9 @@ pub struct Identity {
     pub modified: Vec<Option<SystemTime>>,
 }
 
-/// A folder whose config we implement and whose tensors match it. Only headers and router biases have been read.
+/// A model whose config we implement and whose tensors match it. Only headers and router biases have been read.
 pub struct Checkpoint {
-    folder: PathBuf,
+    text: TextSource,
     identity: Identity,
     end_tokens: Vec<u32>,
     pub(crate) architecture: Architecture,
@@ -48,28 +55,66 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn open(folder: &Path) -> Result<Self> {
+    /// `path` is a folder or a GGUF file.
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() { Self::open_folder(path) } else { Self::open_gguf(path) }
+    }
+
+    fn open_folder(folder: &Path) -> Result<Self> {
         let (config, architecture) = describe(folder, Layout::Fused)?;
         let shards = Shards::open(folder)?;
-        let mut architecture = match shards.layout() {
+        let architecture = match shards.layout() {
             Layout::Fused => architecture,
             layout => families::describe(&config, layout)?,
         };
-        let in_folder = || folder.display().to_string();
-        let tensors = shards.bind(&architecture.tensors, fp8::block_size(&config)?).with_context(in_folder)?;
-        read_biases(&mut architecture, &tensors).with_context(in_folder)?;
+        let (end_tokens, spelt) = (end_tokens(folder, &config)?, std::fs::read(folder.join(CONFIG_FILE))?);
+        let text = TextSource { path: folder.to_owned(), gguf: None };
+        Self::bind(architecture, shards, fp8::block_size(&config)?, &spelt, end_tokens, text)
+            .with_context(|| folder.display().to_string())
+    }
+
+    fn open_gguf(file: &Path) -> Result<Self> {
+        let (header, shards) = gguf::open(file)?;
+        let bind = || {
+            let ((config, architecture), end_tokens) = (gguf::describe(&header)?, gguf::end_tokens(&header.metadata)?);
+            let text = TextSource { path: file.to_owned(), gguf: Some(Arc::new(header.metadata)) };
+            Self::bind(
+                architecture,
+                shards,
+                None,
+                serde_json::Value::from(config).to_string().as_bytes(),
+                end_tokens,
+                text,
+            )
+        };
+        bind().with_context(|| file.display().to_string())
+    }
+
+    fn bind(
+        mut architecture: Architecture,
+        shards: Shards,
+        fp8_block: Option<[usize; 2]>,
+        config: &[u8],
+        end_tokens: Vec<u32>,
+        text: TextSource,
+    ) -> Result<Self> {
+        let tensors = shards.bind(&architecture.tensors, fp8_block)?;
+        read_biases(&mut architecture, &tensors)?;
         let identity = Identity {
-            config_sha256: hex(&Sha256::digest(std::fs::read(folder.join(CONFIG_FILE))?)),
+            config_sha256: hex(&Sha256::digest(config)),
             weights_fingerprint: hex(&shards.fingerprint().finalize()),
             weights_bytes: shards.bytes(),
             modified: shards.modified,
         };
-        let end_tokens = end_tokens(folder, &config)?;
-        Ok(Self { folder: folder.to_owned(), identity, end_tokens, architecture, tensors })
+        Ok(Self { text, identity, end_tokens, architecture, tensors })
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    fn path(&self) -> &Path {
+        &self.text.path
+    }
+
+    pub fn text(&self) -> &TextSource {
+        &self.text
     }
 
     pub fn info(&self) -> &ModelInfo {
@@ -99,8 +144,19 @@ fn read_biases(architecture: &mut Architecture, tensors: &[MappedTensor]) -> Res
 }
 
 /// Fails unless we implement all that the folder's config asks for.
-pub(crate) fn check_config(folder: &Path) -> Result<()> {
-    describe(folder, Layout::Fused).map(drop)
+pub(crate) fn describe_folder(folder: &Path) -> Result<Architecture> {
+    Ok(describe(folder, Layout::Fused)?.1)
+}
+
+/// Fails unless we implement all that the header asks for.
+pub(crate) fn describe_gguf(header: &gguf::Header) -> Result<Architecture> {
+    header.tensors.iter().try_for_each(|tensor| tensor.storage().map(drop))?;
+    Ok(gguf::describe(header)?.1)
+}
+
+fn refuse_lfs_pointer(file: &[u8]) -> Result<()> {
+    ensure!(!file.starts_with(b"version "), "this is a Git LFS pointer: run `git lfs pull`");
+    Ok(())
 }
 
 fn describe(folder: &Path, layout: Layout) -> Result<(Config, Architecture)> {

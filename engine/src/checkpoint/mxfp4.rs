@@ -2,19 +2,24 @@
 
 use std::ops::Range;
 
+use super::unpacked::{GROUP, Unpacked};
+
 /// End the names of the two tensors that make one.
 pub(crate) const CODES_SUFFIX: &str = "_blocks";
 pub(super) const SCALES_SUFFIX: &str = "_scales";
 pub(crate) const RUN: usize = 32;
 
-/// The values of a byte's low half and then its high one.
+/// Twice a code's value, as an i8.
 #[inline(always)]
+fn doubled(code: u8) -> u8 {
+    let step = code & 7;
+    let magnitude = step + step.saturating_sub(4) + 2 * step.saturating_sub(6);
+    if code < 8 { magnitude } else { magnitude.wrapping_neg() }
+}
+
+/// The values of a byte's low half and then its high one.
 pub(crate) fn widen(byte: u8) -> [f32; 2] {
-    [byte & 15, byte >> 4].map(|code| {
-        let (sign, magnitude) = (u32::from(code >> 3) << 31, u32::from(code & 7));
-        let bits = if magnitude < 2 { magnitude * 0.5f32.to_bits() } else { (magnitude + 2 * (127 - 1)) << 22 };
-        f32::from_bits(sign | bits)
-    })
+    [byte & 15, byte >> 4].map(|code| f32::from(doubled(code).cast_signed()) / 2.0)
 }
 
 /// `2^(exponent - 127)`, except that 255 is NaN.
@@ -42,15 +47,18 @@ impl Mxfp4Rows<'_> {
         Self { codes: &self.codes[part(2)], scales: &self.scales[part(RUN)], ..*self }
     }
 
-    /// To little-endian f32.
+    /// Twice a value is a whole number, so the codes are doubled and the scales halved.
     #[inline(always)]
-    pub fn widen(&self, out: &mut [[u8; 4]]) {
-        let runs = self.codes.as_chunks::<{ RUN / 2 }>().0.iter().zip(out.as_chunks_mut::<RUN>().0);
-        for ((codes, out), &exponent) in runs.zip(self.scales) {
-            for (&byte, out) in codes.iter().zip(out.as_chunks_mut::<2>().0) {
-                let [low, high] = widen(byte);
-                *out = [(low * scale(exponent)).to_le_bytes(), (high * scale(exponent)).to_le_bytes()];
+    pub fn unpack(&self, row: usize, out: &mut Unpacked) {
+        let Self { codes, scales, .. } = self.slice(row..row + 1);
+        for (bytes, out) in codes.as_chunks::<{ RUN / 2 }>().0.iter().zip(out.codes.as_chunks_mut::<RUN>().0) {
+            let nibbles: [u8; RUN] = std::array::from_fn(|at| bytes[at / 2] >> (at % 2 * 4) & 15);
+            for (out, code) in out.iter_mut().zip(nibbles) {
+                *out = doubled(code);
             }
+        }
+        for (&exponent, out) in scales.iter().zip(out.scales.as_chunks_mut::<{ RUN / GROUP }>().0) {
+            out.fill(scale(exponent) / 2.0);
         }
     }
 }

@@ -60,6 +60,10 @@ impl View for Cut<'_> {
 
 impl<'a> Pruned<'a> {
     pub fn new(source: &'a Checkpoint, kept: &'a BTreeMap<usize, Vec<usize>>) -> Result<Self> {
+        ensure!(
+            source.path().is_dir(),
+            "prune writes safetensors, and so cannot read GGUF: prune the original checkpoint, and convert the result"
+        );
         let info = source.info();
         let experts = kept.values().next().map_or(0, Vec::len);
         let is_sound = |ids: &Vec<usize>| {
@@ -78,10 +82,10 @@ impl<'a> Pruned<'a> {
             kept.values().all(is_even),
             "the model's experts compete in {groups} groups, so each group must keep as many"
         );
-        let config = describe(source.folder(), Layout::Fused)?.0.with_experts(experts);
+        let config = describe(source.path(), Layout::Fused)?.0.with_experts(experts);
         families::describe(&config, Layout::Fused).context("the pruned model would not be valid")?;
 
-        let shards = Shards::open(source.folder())?;
+        let shards = Shards::open(source.path())?;
         for spec in source.architecture.tensors.specs.iter().filter(|spec| matches!(spec.role, Role::Stacked { .. })) {
             let (name, stored) = shards.find(&spec.names)?;
             ensure!(
@@ -125,7 +129,7 @@ impl<'a> Pruned<'a> {
 
     fn copied_files(&self) -> impl Iterator<Item = &'static str> {
         let names = [GENERATION_FILE].into_iter().chain(TEXT_FILES).chain(FURTHER_FILES);
-        names.filter(|name| self.source.folder().join(name).is_file())
+        names.filter(|name| self.source.path().join(name).is_file())
     }
 
     /// All that it writes, and what a loader would read in their place if an older model had left it.
@@ -165,7 +169,7 @@ impl<'a> Pruned<'a> {
             write(INDEX_FILE, format!("{index:#}\n").as_bytes())?;
         }
         for name in self.copied_files() {
-            let path = self.source.folder().join(name);
+            let path = self.source.path().join(name);
             write(name, &fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?)?;
         }
         write(CONFIG_FILE, format!("{:#}\n", self.config).as_bytes())?;

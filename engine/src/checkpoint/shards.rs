@@ -1,4 +1,4 @@
-//! The safetensors files of a checkpoint, and the match of their tensors to what a family needs.
+//! The weight files of a checkpoint, and the match of their tensors to what a family needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
@@ -10,8 +10,9 @@ use safetensors::tensor::Metadata;
 use sha2::{Digest, Sha256};
 
 use super::fp8::{Blocks, SCALES_SUFFIX};
-use super::mapping::{Encoding, Format, MappedTensor, Span, map_file};
-use super::{Config, mxfp4};
+use super::gguf::Quantisation;
+use super::mapping::{Format, MappedTensor, Span, map_file};
+use super::{CONFIG_FILE, Config, DOWNLOAD_AGAIN, Encoding, mxfp4, refuse_lfs_pointer};
 use crate::families::Layout;
 use crate::inventory::Inventory;
 
@@ -27,8 +28,10 @@ const SPREAD_SAMPLES: usize = 2048;
 
 pub(super) struct Stored {
     pub file: String,
-    span: Span,
+    pub span: Span,
     pub dtype: Dtype,
+    /// Of a GGUF tensor in blocks, whose `dtype` is U8.
+    pub quantisation: Option<Quantisation>,
     pub shape: Vec<usize>,
 }
 
@@ -54,6 +57,8 @@ pub(super) struct Shards {
     pub tensors: BTreeMap<String, Stored>,
     /// When each file was last written.
     pub modified: Vec<Option<SystemTime>>,
+    /// Where the model's settings are, for messages.
+    pub described_by: &'static str,
 }
 
 /// The files that an index names.
@@ -65,6 +70,11 @@ pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
         ensure!(stays_inside, "{} names \"{file}\", which lies outside its folder", index.display());
     }
     Ok(files.into_values().collect())
+}
+
+/// The size of all weights, if the index says.
+pub(crate) fn indexed_bytes(index: &Path) -> Option<usize> {
+    Config::read(index).ok()??.section("metadata").ok()??.optional("total_size").ok()?
 }
 
 impl Shards {
@@ -95,12 +105,13 @@ impl Shards {
                         bytes: data_start + info.data_offsets.0..data_start + info.data_offsets.1,
                     },
                     dtype: info.dtype,
+                    quantisation: None,
                     shape: info.shape.clone(),
                 };
                 tensors.insert(name, stored);
             }
         }
-        Ok(Self { tensors, modified })
+        Ok(Self { tensors, modified, described_by: CONFIG_FILE })
     }
 
     pub fn layout(&self) -> Layout {
@@ -137,16 +148,26 @@ impl Shards {
         for spec in &inventory.specs {
             let (name, stored) = self.find(&spec.names)?;
             let (Stored { file, shape, .. }, width) = (stored, spec.shape[spec.shape.len() - 1]);
+            let stored_name = name.clone();
             used.insert(name);
             if name.ends_with(mxfp4::CODES_SUFFIX) {
                 let (name, scales) = self.bind_mxfp4(name, stored, &spec.shape)?;
                 used.insert(name);
-                bound.push(MappedTensor { span: stored.span.clone(), format: Format::Mxfp4 { scales }, width });
+                bound.push(MappedTensor {
+                    name: stored_name,
+                    span: stored.span.clone(),
+                    format: Format::Mxfp4 { scales },
+                    width,
+                });
                 continue;
             }
+            // GGUF leaves out leading dimensions of 1.
             ensure!(
-                *shape == spec.shape,
-                "tensor {name} in {file} has the shape {shape:?}, but config.json implies {:?}",
+                spec.shape
+                    .strip_suffix(&shape[..])
+                    .is_some_and(|rest| !shape.is_empty() && rest.iter().all(|&size| size == 1)),
+                "tensor {name} in {file} has the shape {shape:?}, but {} implies {:?}",
+                self.described_by,
                 spec.shape
             );
             let format = match (fp8_block, &shape[..]) {
@@ -167,16 +188,19 @@ impl Shards {
                     let blocks = Blocks { matrix_rows: rows, size: [block[0].min(rows), block[1].min(columns)] };
                     Format::Fp8 { blocks, scales: scales.span.clone(), scale_encoding: scales.encoding(name)? }
                 }
-                _ => Format::Plain(stored.encoding(name)?),
+                _ => stored
+                    .quantisation
+                    .map_or_else(|| stored.encoding(name).map(Format::Plain), |kind| Ok(Format::Blocks(kind)))?,
             };
-            bound.push(MappedTensor { span: stored.span.clone(), format, width });
+            bound.push(MappedTensor { name: stored_name, span: stored.span.clone(), format, width });
         }
         let is_skipped = |name: &str| inventory.skipped.iter().any(|start| name.starts_with(start));
         let mut unused = self.tensors.iter().filter(|(name, _)| !used.contains(name) && !is_skipped(name));
         if let Some((name, stored)) = unused.next() {
             bail!(
-                "tensor {name} in {} is unused by the model that config.json describes ({} unused in all)",
+                "tensor {name} in {} is unused by the model that {} describes ({} unused in all)",
                 stored.file,
+                self.described_by,
                 1 + unused.count()
             );
         }
@@ -199,6 +223,8 @@ impl Shards {
     /// sharded. Hashing all values would mean reading a model that may be larger than memory.
     pub fn fingerprint(&self) -> Sha256 {
         let mut hash = Sha256::new();
+        let files: BTreeMap<&str, &Span> = self.tensors.values().map(|stored| (&*stored.file, &stored.span)).collect();
+        files.values().for_each(|file| file.expect_scattered_reads(true));
         let stride = self.tensors.len().div_ceil(SAMPLED_TENSORS);
         let (spacing, mut passed) = ((self.bytes() / SPREAD_SAMPLES).max(SAMPLE_BYTES), 0usize);
         for (index, (name, stored)) in self.tensors.iter().enumerate() {
@@ -210,24 +236,25 @@ impl Shards {
             }
             passed += values.len();
         }
+        files.values().for_each(|file| file.expect_scattered_reads(false));
         hash
     }
 }
 
 /// Where the data starts, and the header.
 fn read_header(file: &[u8]) -> Result<(usize, Metadata)> {
-    const ADVICE: &str = "delete it and download it again";
     let size = file.len();
-    ensure!(!file.starts_with(b"version https://git-lfs"), "this is a Git LFS pointer: run `git lfs pull`");
-    let (length, rest) = file.split_first_chunk().with_context(|| format!("truncated at {size} bytes: {ADVICE}"))?;
+    refuse_lfs_pointer(file)?;
+    let (length, rest) =
+        file.split_first_chunk().with_context(|| format!("truncated at {size} bytes: {DOWNLOAD_AGAIN}"))?;
     let length = u64::from_le_bytes(*length);
     ensure!(length <= MAX_HEADER_BYTES, "not a safetensors file");
-    let header = rest.get(..length as usize).with_context(|| format!("truncated at {size} bytes: {ADVICE}"))?;
+    let header = rest.get(..length as usize).with_context(|| format!("truncated at {size} bytes: {DOWNLOAD_AGAIN}"))?;
     // Parsing also checks that the offsets are contiguous and fit the shapes.
     let header: Metadata = serde_json::from_slice(header).context("damaged safetensors header")?;
     let data_start = 8 + length as usize;
     let expected = data_start.saturating_add(header.data_len());
-    ensure!(size >= expected, "truncated at {size} of {expected} bytes: {ADVICE}");
-    ensure!(size == expected, "{size} bytes long, but its header describes {expected}: {ADVICE}");
+    ensure!(size >= expected, "truncated at {size} of {expected} bytes: {DOWNLOAD_AGAIN}");
+    ensure!(size == expected, "{size} bytes long, but its header describes {expected}: {DOWNLOAD_AGAIN}");
     Ok((data_start, header))
 }

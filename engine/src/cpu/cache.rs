@@ -28,8 +28,8 @@ pub(super) fn value_width(heads: Heads) -> usize {
     heads.value_size.next_multiple_of(SUMS)
 }
 
-pub(super) fn bytes(heads: Heads, positions: usize) -> usize {
-    positions.next_multiple_of(BLOCK) * heads.key_values * (heads.size + value_width(heads)) * size_of::<f32>()
+pub(crate) fn bytes_per_token(heads: Heads) -> usize {
+    heads.key_values * (heads.size + value_width(heads)) * size_of::<f32>()
 }
 
 impl LayerCache {

@@ -18,6 +18,9 @@ pub(super) const BLOCK_ROWS: usize = 192;
 #[cfg(target_arch = "x86_64")]
 const PACKED_BLOCK_ROWS: usize = 4 * BLOCK_ROWS;
 
+/// With more inputs it pays to widen quantised weights once for all.
+const QUANTISED_INPUTS: usize = 2;
+
 /// `inputs * weights^T`.
 pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, precision: Precision) -> Matrix {
     let product = Product { kernel, weights, precision };
@@ -41,9 +44,13 @@ pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, p
     let rounded = (precision == Precision::Bf16)
         .then(|| copies(inputs, weights.width(), precision, |input, copy| copy.copy_from_slice(input)));
     let rounded = rounded.as_ref().map(rows);
-    product.run(rounded.as_deref().unwrap_or(inputs), BLOCK_ROWS, |weights, inputs, outputs| {
-        kernel.matmul(weights, inputs, outputs)
-    })
+    let inputs = rounded.as_deref().unwrap_or(inputs);
+    if let Some(codes) = weights.codes().filter(|_| inputs.len() <= QUANTISED_INPUTS) {
+        return product.run_stored(inputs, BLOCK_ROWS, weights.width(), |weights, inputs, outputs| {
+            kernel.matmul_quantised(weights, codes, inputs, outputs)
+        });
+    }
+    product.run(inputs, BLOCK_ROWS, |weights, inputs, outputs| kernel.matmul(weights, inputs, outputs))
 }
 
 /// `inputs * weights`, summed term by term, on the calling thread.
@@ -94,9 +101,22 @@ impl Product<'_> {
         most_rows: usize,
         matmul: impl Fn(WeightRows, &[&[f32]], &mut [&mut [f32]]) + Sync,
     ) -> Matrix {
+        let value_bytes =
+            if let StoredRows::Plain(rows) = self.weights { rows.encoding.bytes() } else { size_of::<f32>() };
+        self.run_stored(inputs, most_rows, value_bytes * self.weights.width(), |panel, inputs, outputs| {
+            self.kernel.with_floats(panel, &mut |panel| matmul(panel, inputs, outputs))
+        })
+    }
+
+    /// `row_bytes` is the room that a row of weights takes in the cache.
+    fn run_stored(
+        &self,
+        inputs: &[&[f32]],
+        most_rows: usize,
+        row_bytes: usize,
+        matmul: impl Fn(StoredRows, &[&[f32]], &mut [&mut [f32]]) + Sync,
+    ) -> Matrix {
         let (weights, outputs) = (self.weights, self.weights.count());
-        let row_bytes =
-            if let StoredRows::Plain(rows) = weights { rows.row_bytes() } else { weights.width() * size_of::<f32>() };
         let panel = (PANEL_BYTES / row_bytes).max(1).next_multiple_of(PANEL_MULTIPLE);
         // Blocks of even size, since a last one of a few rows would read all weights for little.
         let block_rows = inputs.len().div_ceil(inputs.len().div_ceil(most_rows).max(1)).max(1);
@@ -111,10 +131,7 @@ impl Product<'_> {
             }
             parts.par_chunks_exact_mut(inputs.len()).with_max_len(1).enumerate().for_each(|(index, parts)| {
                 let first = index * panel;
-                // A quantised panel is widened into the L2 cache.
-                self.kernel.with_floats(weights.slice(first..outputs.min(first + panel)), &mut |panel| {
-                    matmul(panel, inputs, parts)
-                });
+                matmul(weights.slice(first..outputs.min(first + panel)), inputs, parts);
                 parts.iter_mut().for_each(|part| self.precision.round(part));
             });
         });

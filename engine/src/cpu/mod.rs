@@ -13,6 +13,7 @@ use std::ops::Range;
 use anyhow::Result;
 use rayon::prelude::*;
 
+pub(crate) use cache::bytes_per_token as cache_bytes_per_token;
 pub use kernels::Kernel;
 
 use crate::architecture::{Expert, Gating, Heads, Indexer, Linear, Norm};
@@ -114,7 +115,7 @@ impl Backend for Cpu {
     type Mixture = Vec<Matrix>;
 
     fn cache_bytes(&self, heads: Heads, positions: usize) -> usize {
-        cache::bytes(heads, positions)
+        positions.next_multiple_of(cache::BLOCK) * cache::bytes_per_token(heads)
     }
 
     fn fork(&self, cache: &Self::Cache, positions: usize) -> Result<Self::Cache> {

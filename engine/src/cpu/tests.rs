@@ -10,6 +10,9 @@ use super::kernels::Strided;
 use super::{Kernel, linear};
 use crate::architecture::Heads;
 use crate::backend::Attendance;
+use crate::checkpoint::fp8::{Blocks, Fp8Rows};
+use crate::checkpoint::gguf::{BlockRows, Quantisation};
+use crate::checkpoint::mxfp4::Mxfp4Rows;
 use crate::checkpoint::{Encoding, StoredRows, WeightRows};
 use crate::{Matrix, Precision};
 
@@ -112,6 +115,59 @@ fn products_of_many_inputs() {
             let outputs: &[usize] = if cfg!(miri) { &[17] } else { &[1, 8, 15, 16, 17, 33] };
             outputs.iter().for_each(|&outputs| check_product(encoding, count, outputs, width));
         }
+    }
+}
+
+/// What the codes of each format stand for is tested against llama.cpp and transformers, end to end.
+#[test]
+fn products_of_quantised_weights_have_the_bits_of_their_values() {
+    use Quantisation::*;
+    let noise = |count: usize, mask: u8| {
+        random(7, count).iter().map(|value| (value.to_bits() >> 9) as u8 & mask).collect::<Vec<_>>()
+    };
+    for &(outputs, width) in
+        if cfg!(miri) { &[(5, 256)][..] } else { &[(1, 256), (4, 512), (5, 256), (7, 768), (150, 1024)] }
+    {
+        // The masks keep the scales finite, and most FP8 codes.
+        let (bytes, mut codes) = (noise(2 * outputs * width, 0xbf), noise(outputs * width, 0xff));
+        codes.iter_mut().filter(|code| **code & 0x7f == 0x7f).for_each(|code| *code = 0);
+        let exponents: Vec<u8> = noise(outputs * width / 32, 7).iter().map(|low| 122 + low).collect();
+        let (scales, _) = store(&random(3, outputs * width), Encoding::F32);
+        let fp8 = |columns: usize| {
+            let scales = WeightRows { bytes: &scales[1..], encoding: Encoding::F32, width: width.div_ceil(columns) };
+            let blocks = Blocks { matrix_rows: outputs, size: [3, columns] };
+            StoredRows::Fp8(Fp8Rows { codes: &codes, width, first_row: 0, blocks, scales })
+        };
+        let blocks = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K]
+            .map(|quantisation| StoredRows::Blocks(BlockRows { bytes: &bytes, quantisation, width }).slice(0..outputs));
+        let mxfp4 = StoredRows::Mxfp4(Mxfp4Rows { codes: &codes[..outputs * width / 2], scales: &exponents, width });
+        for (format, weights) in blocks.into_iter().chain([mxfp4, fp8(16), fp8(96), fp8(40)]).enumerate() {
+            let (bytes, _) = store(&weights.to_f32(), Encoding::F32);
+            let values = StoredRows::Plain(WeightRows { bytes: &bytes[1..], encoding: Encoding::F32, width });
+            for (kernel, count) in
+                Kernel::available().into_iter().flat_map(|kernel| [1, 2, 3, 25].map(|count| (kernel, count)))
+            {
+                let inputs = random(5, if cfg!(miri) { count.min(3) } else { count } * width);
+                let inputs: Vec<&[f32]> = inputs.chunks(width).collect();
+                let [got, expected] =
+                    [weights, values].map(|weights| linear::multiply(kernel, &inputs, weights, Precision::F32));
+                assert!(
+                    got.values() == expected.values(),
+                    "format {format}, {count} x {width} by {outputs}, {}",
+                    kernel.name()
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_fp8_code_for_nan_stays_nan() {
+    let scales = WeightRows { bytes: &1f32.to_le_bytes(), encoding: Encoding::F32, width: 1 };
+    for (kernel, code) in Kernel::available().into_iter().flat_map(|kernel| [(kernel, 0x7f), (kernel, 0xff)]) {
+        let blocks = Blocks { matrix_rows: 1, size: [1, 16] };
+        let weights = StoredRows::Fp8(Fp8Rows { codes: &[code; 16], width: 16, first_row: 0, blocks, scales });
+        assert!(linear::multiply(kernel, &[&[1.0; 16]], weights, Precision::F32).values()[0].is_nan());
     }
 }
 

@@ -128,12 +128,19 @@ impl<'a> Decoder<'a> {
         inner: usize,
     ) -> Vec<Expert> {
         let hidden = self.hidden;
-        let gate_up = self.stacked(layer, gate_up, &[count, 2 * inner, hidden]);
+        let (gate, up, stride) = if let Layout::Stacked = self.layout {
+            let [gate, up] = ["gate", "up"]
+                .map(|part| self.stacked(layer, &[format!("mlp.experts.{part}_proj")], &[count, inner, hidden]));
+            (gate, up, inner)
+        } else {
+            let both = self.stacked(layer, gate_up, &[count, 2 * inner, hidden]);
+            (both.clone(), both.slice(inner, both.rows.len() - inner), 2 * inner)
+        };
         let down = self.stacked(layer, down, &[count, hidden, inner]);
         let expert = |id: usize| {
             Expert::new(
-                gate_up.slice(2 * id * inner, inner).into(),
-                gate_up.slice((2 * id + 1) * inner, inner).into(),
+                gate.slice(id * stride, inner).into(),
+                up.slice(id * stride, inner).into(),
                 down.slice(id * hidden, hidden).into(),
             )
         };
@@ -146,7 +153,7 @@ impl<'a> Decoder<'a> {
         let spelt = |name: &str| names.blocks.iter().map(|block| format!("{block}.{name}")).collect::<Vec<_>>();
         let router = self.stacked(layer, &spelt("gate.weight"), &[count, hidden]);
         let experts = match self.layout {
-            Layout::Fused | Layout::Mxfp4 => {
+            Layout::Fused | Layout::Mxfp4 | Layout::Stacked => {
                 self.fused_experts(layer, [&spelt("experts.gate_up_proj"), &spelt("experts.down_proj")], count, inner)
             }
             Layout::PerExpert => {

@@ -26,6 +26,8 @@ pub(crate) enum Layout {
     Fused,
     /// Fused, and in four bits.
     Mxfp4,
+    /// All of a layer in one tensor for each of the three.
+    Stacked,
 }
 
 type Describe = fn(&Config, Layout) -> Result<Architecture>;

@@ -1,9 +1,8 @@
 //! A checkpoint's chat template, rendered as transformers renders it but on a fixed date.
 
 use std::io;
-use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use jiff::civil::Date;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
@@ -12,41 +11,23 @@ use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 use serde_json::{Value as Json, json};
 
-use super::{SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOKENIZER_CONFIG_FILE};
-use crate::checkpoint::{Config, read_text};
-
 const NAME: &str = "chat template";
-const SPECIAL_TOKENS: [&str; 7] =
-    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 /// Instructions for one conversation. It ends a template that would loop for ever.
 const FUEL: u64 = 200_000_000;
 
 pub struct ChatTemplate(Environment<'static>);
 
 impl ChatTemplate {
-    /// `None` if the checkpoint has no template. `today` is the date that the template sees.
-    pub fn open(folder: &Path, today: Date) -> Result<Option<Self>> {
-        let config_path = folder.join(TOKENIZER_CONFIG_FILE);
-        let config = Config::read(&config_path)?.unwrap_or_default();
-        let (path, source) = match read_text(&folder.join(TEMPLATE_FILE))? {
-            Some(source) => (folder.join(TEMPLATE_FILE), Some(source)),
-            None => {
-                (config_path.clone(), default_template(&config).with_context(|| config_path.display().to_string())?)
-            }
-        };
-        let Some(source) = source else { return Ok(None) };
-
+    /// `tokens` are the names and texts of the special ones.
+    pub(super) fn parse<'a>(
+        source: &str,
+        tokens: impl Iterator<Item = (&'static str, &'a str)>,
+        today: Date,
+    ) -> Result<Self> {
         let mut environment = environment(today)?;
-        let token_map = Config::read(&folder.join(SPECIAL_TOKENS_FILE))?.unwrap_or_default();
-        for name in SPECIAL_TOKENS {
-            let token = config.value(name).or(token_map.value(name));
-            if let Some(text) = token.and_then(|token| token.get("content").unwrap_or(token).as_str()) {
-                environment.add_global(name, text.to_owned());
-            }
-        }
-        (environment.add_template_owned(NAME, without_generation_tags(&source)))
-            .map_err(|error| anyhow!("{}: {error}", path.display()))?;
-        Ok(Some(Self(environment)))
+        tokens.for_each(|(name, text)| environment.add_global(name, text.to_owned()));
+        environment.add_template_owned(NAME, without_generation_tags(source)).map_err(|error| anyhow!("{error}"))?;
+        Ok(Self(environment))
     }
 
     /// With `open_answer`, the text ends where the assistant's next message begins.
@@ -57,18 +38,6 @@ impl ChatTemplate {
             .and_then(|template| template.render(Serde(&context)))
             .map_err(|error| anyhow!("the chat template failed: {error}"))
     }
-}
-
-fn default_template(config: &Config) -> Result<Option<String>> {
-    let source = match config.value("chat_template") {
-        None => return Ok(None),
-        Some(Json::Array(named)) => {
-            named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
-        }
-        other => other,
-    };
-    let Some(Json::String(source)) = source else { bail!("chat_template holds no default template") };
-    Ok(Some(source.clone()))
 }
 
 fn environment(today: Date) -> Result<Environment<'static>> {

@@ -1,9 +1,12 @@
 //! Between text and tokens.
 
 mod chat;
+mod gguf;
+mod source;
 mod tokenizer;
 
 pub use chat::ChatTemplate;
+pub use source::TextSource;
 pub use tokenizer::{TextStream, Tokenizer};
 
 const TOKENIZER_FILE: &str = "tokenizer.json";

@@ -1,24 +1,15 @@
 //! A checkpoint's `tokenizer.json`.
 
-use std::path::Path;
-
 use anyhow::{Result, anyhow};
-
-use super::TOKENIZER_FILE;
-use crate::checkpoint::read_text;
 
 pub struct Tokenizer(tokenizers::Tokenizer);
 
 impl Tokenizer {
-    /// `None` if the checkpoint has no tokenizer.
-    pub fn open(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join(TOKENIZER_FILE);
-        let Some(text) = read_text(&path)? else { return Ok(None) };
-        let damaged = |error| anyhow!("{} is damaged: {error}", path.display());
-        let mut tokenizer: tokenizers::Tokenizer = text.parse().map_err(damaged)?;
+    pub(super) fn parse(json: &str) -> Result<Self> {
+        let mut tokenizer: tokenizers::Tokenizer = json.parse().map_err(|error| anyhow!("{error}"))?;
         // Training leaves these in some files, and they would alter a prompt without a word.
-        tokenizer.with_padding(None).with_truncation(None).map_err(damaged)?;
-        Ok(Some(Self(tokenizer)))
+        tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
+        Ok(Self(tokenizer))
     }
 
     /// With whatever special tokens the tokenizer adds by default.

@@ -73,10 +73,10 @@ pub fn prune(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
     let is_kept = |layer, expert| removed.binary_search(&Cell { layer, expert, replacement: None }).is_err();
     let kept_in = |&layer: &usize| (layer, (0..info.experts).filter(|&expert| is_kept(layer, expert)).collect());
     let kept: BTreeMap<usize, Vec<usize>> = info.expert_layers.iter().map(kept_in).collect();
-    let checkpoint = Checkpoint::open(&subject.folder)?;
+    let checkpoint = Checkpoint::open(&subject.path)?;
     let pruned = Pruned::new(&checkpoint, &kept)?;
 
-    for (role, folder) in [("model", &subject.folder), ("sweep", &plan.sweep)] {
+    for (role, folder) in [("model", &subject.path), ("sweep", &plan.sweep)] {
         let is_same = plan.out.canonicalize().is_ok_and(|out| folder.canonicalize().is_ok_and(|folder| folder == out));
         ensure!(!is_same, "--out {} is the folder of the {role}: choose another", plan.out.display());
     }

@@ -83,6 +83,18 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn widen_bytes(self, from: *const i8) -> __m256 {
+        // SAFETY: `self` proves the instructions, and the caller promises the bytes.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))) }
+    }
+
+    #[inline(always)]
+    fn half(self, bits: u16) -> f32 {
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(bits.into()))) }
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32, vector: __m256) {
         // SAFETY: `self` proves the instruction, and the caller promises the room.
         unsafe { _mm256_storeu_ps(to, vector) }

@@ -76,6 +76,18 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn widen_bytes(self, from: *const i8) -> __m512 {
+        // SAFETY: `self` proves the instructions, and the caller promises the bytes.
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
+    fn half(self, bits: u16) -> f32 {
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(bits.into()))) }
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32, vector: __m512) {
         // SAFETY: `self` proves the instruction, and the caller promises the room.
         unsafe { _mm512_storeu_ps(to, vector) }

@@ -2,7 +2,6 @@
 
 use super::simd::Simd;
 use super::{SUMS, total};
-use crate::checkpoint::{StoredRows, WeightRows};
 
 /// `e^x` to about one unit in the last place. Results below `e^-87` are 0, so that no subnormal
 /// slows a kernel down, and those above `e^88` are infinite.
@@ -122,10 +121,4 @@ pub(super) fn clamped_gate(_: impl Simd, pairs: &[f32], alpha: f32, limit: f32, 
         let gate = if gate > limit { limit } else { gate };
         *output = (up.clamp(-limit, limit) + 1.0) * (gate / (1.0 + exp(-alpha * gate)));
     }
-}
-
-/// Calls `work` with the rows as floats.
-#[inline(always)]
-pub(super) fn with_floats(_: impl Simd, rows: StoredRows, work: &mut dyn FnMut(WeightRows)) {
-    work(rows.floats(&mut Vec::new()));
 }

@@ -16,6 +16,7 @@ mod packed;
 mod pairs;
 mod portable;
 mod products;
+mod quantised;
 mod simd;
 mod softmax;
 
@@ -25,6 +26,7 @@ use anyhow::{Context, Result};
 pub(super) use packed::Packed;
 pub(super) use products::Strided;
 
+use crate::checkpoint::unpacked::Codes;
 use crate::checkpoint::{Encoding, StoredRows, WeightRows};
 
 /// Term `i` of a long sum goes to partial sum `i % SUMS`.
@@ -182,7 +184,8 @@ dispatch! {
     pub(super) fn elementwise::rotate(heads: &mut [f32], head_size: usize, rotation: &[f32]);
     pub(super) fn elementwise::rotate_neighbours(heads: &mut [f32], head_size: usize, rotation: &[f32]);
     pub(super) fn elementwise::clamped_gate(pairs: &[f32], alpha: f32, limit: f32, output: &mut [f32]);
-    pub(super) fn elementwise::with_floats(rows: StoredRows, work: &mut dyn FnMut(WeightRows));
+    pub(super) fn quantised::matmul_quantised(weights: StoredRows, codes: Codes, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
+    pub(super) fn quantised::with_floats(rows: StoredRows, work: &mut dyn FnMut(WeightRows));
     pub(crate) fn softmax::total_share(logits: &[f32], largest: f64) -> f64;
     pub(crate) fn softmax::expected_lead(logits: &[f32], log_total: f64, others: &[f32]) -> f64;
 }

@@ -69,6 +69,17 @@ impl<S: Simd, D: DotPairs<S>> Simd for Paired<S, D> {
     }
 
     #[inline(always)]
+    unsafe fn widen_bytes(self, from: *const i8) -> S::Vector {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.0.widen_bytes(from) }
+    }
+
+    #[inline(always)]
+    fn half(self, bits: u16) -> f32 {
+        self.0.half(bits)
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32, vector: S::Vector) {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.0.store(to, vector) }

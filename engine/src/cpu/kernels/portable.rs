@@ -46,8 +46,19 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    unsafe fn widen_bytes(self, from: *const i8) -> Self::Vector {
+        // SAFETY: the caller promises that these bytes are readable.
+        unsafe { from.cast::<[i8; LANES]>().read() }.map(f32::from)
+    }
+
+    #[inline(always)]
+    fn half(self, bits: u16) -> f32 {
+        half::f16::from_bits(bits).to_f32()
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32, vector: Self::Vector) {
         // SAFETY: the caller promises that these values are writable.
-        unsafe { to.cast::<Self::Vector>().write(vector) }
+        unsafe { to.cast::<Self::Vector>().write_unaligned(vector) }
     }
 }

@@ -32,7 +32,14 @@ pub(super) trait Simd: Copy {
     unsafe fn widen(self, encoding: Encoding, from: *const u8) -> Self::Vector;
 
     /// # Safety
-    /// `LANES` values must be writable at `to`.
+    /// `LANES` values must be readable at `from`.
+    unsafe fn widen_bytes(self, from: *const i8) -> Self::Vector;
+
+    /// The value of an f16.
+    fn half(self, bits: u16) -> f32;
+
+    /// # Safety
+    /// `LANES` values must be writable at `to`, which need not be aligned.
     unsafe fn store(self, to: *mut f32, vector: Self::Vector);
 
     /// A hint: `address` may be anything.

@@ -1,0 +1,146 @@
+//! What can be said of a model without reading or downloading its weights.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::architecture::{Architecture, Expert, Gating, Layer, Linear, Projections};
+use crate::hub::{self, Preview, Progress};
+use crate::inventory::Weight;
+use crate::{Checkpoint, Stage, checkpoint, cpu};
+
+#[derive(Serialize)]
+pub struct Inspection {
+    pub revision: Option<String>,
+    pub supported: bool,
+    /// Why not.
+    pub reason: Option<String>,
+    #[serde(flatten)]
+    pub overview: Option<Overview>,
+}
+
+#[derive(Serialize)]
+pub struct Overview {
+    pub family: String,
+    pub layers: usize,
+    pub expert_layers: Vec<usize>,
+    pub experts: usize,
+    pub top_k: usize,
+    pub expert_groups: usize,
+    pub renormalises: bool,
+    /// Inner widths.
+    pub expert_size: Option<usize>,
+    pub shared_expert_size: Option<usize>,
+    pub hidden_size: usize,
+    pub vocab_size: usize,
+    pub context_length: usize,
+    pub query_heads: usize,
+    /// As they are cached.
+    pub key_value_heads: usize,
+    pub head_size: usize,
+    pub latent_attention: bool,
+    pub window: Option<usize>,
+    pub windowed_layers: usize,
+    pub stages: Vec<&'static str>,
+    pub parameters: usize,
+    /// Those that one token is multiplied by.
+    pub active_parameters: usize,
+    pub weights_bytes: Option<usize>,
+    /// Of the routed experts, which need not stay in memory.
+    pub expert_bytes: Option<usize>,
+    /// In f32.
+    pub cache_bytes_per_token: usize,
+    /// `None` unless the weights are here, in which case they have been checked against the config.
+    pub tensors: Option<Vec<TensorGroup>>,
+}
+
+/// Tensors that differ only in the numbers in their names, which read `N`.
+#[derive(Serialize)]
+pub struct TensorGroup {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub format: String,
+    pub count: usize,
+}
+
+/// Fails only if the model cannot be found.
+pub fn inspect(model: &str, progress: &mut dyn Progress) -> Result<Inspection> {
+    let (revision, preview) = hub::preview(model, progress)?;
+    let overview = match preview {
+        Preview::Whole(path) => Checkpoint::open(&path).map(|checkpoint| with_tensors(&checkpoint)),
+        Preview::Config { folder, weights_bytes } => {
+            checkpoint::describe_folder(&folder).map(|architecture| overview(&architecture, weights_bytes))
+        }
+        Preview::Gguf { header, weights_bytes } => {
+            checkpoint::describe_gguf(&header).map(|architecture| overview(&architecture, Some(weights_bytes)))
+        }
+    };
+    let reason = overview.as_ref().err().map(|error| format!("{error:#}"));
+    Ok(Inspection { revision, supported: reason.is_none(), reason, overview: overview.ok() })
+}
+
+fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Overview {
+    let Architecture { info, layers, tensors, .. } = architecture;
+    let (attention, moe) = (&layers[0].attention, layers.iter().find_map(Layer::moe));
+    let inner = |expert: &Expert| match &expert.gating {
+        Gating::Silu { gate, .. } => tensors.size(&gate.weight) / info.hidden_size,
+        Gating::Clamped { both, .. } => tensors.size(&both.weight) / info.hidden_size / 2,
+    };
+    // A head that may be tied counts once, until the tensors say otherwise.
+    let is_tied = |tensor: usize| tensor == architecture.head.weight.tensor && tensors.specs[tensor].names.len() > 1;
+    let sizes = tensors.specs.iter().enumerate().filter(|&(index, _)| !is_tied(index));
+    Overview {
+        family: info.family.clone(),
+        layers: info.layers,
+        expert_layers: info.expert_layers.clone(),
+        experts: info.experts,
+        top_k: info.top_k,
+        expert_groups: info.expert_groups,
+        renormalises: info.renormalises,
+        expert_size: moe.map(|moe| inner(&moe.experts[0])),
+        shared_expert_size: moe.and_then(|moe| moe.shared.as_ref()).map(inner),
+        hidden_size: info.hidden_size,
+        vocab_size: info.vocab_size,
+        context_length: info.context_length,
+        query_heads: attention.heads.queries,
+        key_value_heads: attention.heads.key_values,
+        head_size: attention.heads.size,
+        latent_attention: matches!(attention.projections, Projections::Latent(_)),
+        window: layers.iter().find_map(|layer| layer.attention.window),
+        windowed_layers: layers.iter().filter(|layer| layer.attention.window.is_some()).count(),
+        stages: info.stages.iter().copied().map(Stage::name).collect(),
+        parameters: sizes.map(|(_, spec)| spec.shape.iter().product::<usize>()).sum(),
+        active_parameters: architecture.weights_per_token(0),
+        weights_bytes,
+        expert_bytes: None,
+        cache_bytes_per_token: architecture.cached_heads().map(cpu::cache_bytes_per_token).sum(),
+        tensors: None,
+    }
+}
+
+fn with_tensors(checkpoint: &Checkpoint) -> Overview {
+    let Checkpoint { architecture, tensors, .. } = checkpoint;
+    let (mut groups, mut seen, mut parameters) = (BTreeMap::new(), BTreeSet::new(), 0);
+    for (spec, tensor) in architecture.tensors.specs.iter().zip(tensors).filter(|(_, tensor)| seen.insert(&tensor.name))
+    {
+        let parts: Vec<&str> = tensor.name.split('.').map(|part| part.parse::<usize>().map_or(part, |_| "N")).collect();
+        *groups.entry((parts.join("."), spec.shape.clone(), tensor.format_name())).or_insert(0) += 1;
+        parameters += spec.shape.iter().product::<usize>();
+    }
+    let bytes = |Linear { weight: Weight { tensor, rows }, .. }: &Linear| {
+        tensors[*tensor].all().slice(rows.clone()).bytes().len()
+    };
+    let experts = architecture.layers.iter().filter_map(Layer::moe).flat_map(|moe| &moe.experts);
+    Overview {
+        parameters,
+        expert_bytes: Some(experts.flat_map(Expert::parts).map(bytes).sum()),
+        tensors: Some(
+            groups
+                .into_iter()
+                .map(|((name, shape, format), count)| TensorGroup { name, shape, format, count })
+                .collect(),
+        ),
+        ..overview(architecture, Some(checkpoint.identity().weights_bytes))
+    }
+}

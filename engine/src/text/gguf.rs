@@ -1,0 +1,138 @@
+//! The `tokenizer.json` that a GGUF file's vocabulary stands for.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value as Json, json};
+
+use crate::checkpoint::Config;
+
+const NORMAL: i32 = 1;
+const UNKNOWN: i32 = 2;
+const CONTROL: i32 = 3;
+const USER_DEFINED: i32 = 4;
+/// SentencePiece's letter for a space.
+const SPACE: &str = "\u{2581}";
+
+/// How a byte-level tokenizer cuts text into words. A file gives only the rule's name.
+#[derive(Clone, Copy)]
+enum Words {
+    Gpt2 { composes: bool },
+    SingleDigits,
+    Qwen2,
+    Llama3,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Recipe(Option<Words>);
+
+impl Recipe {
+    /// Or why the file has no tokenizer that we can rebuild.
+    pub fn of(metadata: &Config) -> Result<Self, String> {
+        let text = |key: &str| metadata.value(key).and_then(Json::as_str).unwrap_or("none");
+        Ok(Self(Some(match (text("tokenizer.ggml.model"), text("tokenizer.ggml.pre")) {
+            ("llama", _) => return Ok(Self(None)),
+            // llama.cpp takes Granite's for Refact's and splits off digits, which Granite's own does not.
+            ("gpt2", "gpt-2" | "refact") => Words::Gpt2 { composes: false },
+            ("gpt2", "olmo") => Words::Gpt2 { composes: true },
+            ("gpt2", "smollm" | "starcoder") => Words::SingleDigits,
+            ("gpt2", "qwen2" | "deepseek-r1-qwen") => Words::Qwen2,
+            ("gpt2", "llama-bpe" | "llama3") => Words::Llama3,
+            ("none" | "no_vocab", _) => return Err("no vocabulary".into()),
+            (model, words) => return Err(format!("a tokenizer that kengine does not implement ({model}, {words})")),
+        })))
+    }
+
+    pub fn tokenizer_json(self, metadata: &Config) -> Result<Json> {
+        let tokens: Vec<String> = metadata.required("tokenizer.ggml.tokens")?;
+        let kinds: Vec<i32> =
+            metadata.optional("tokenizer.ggml.token_type")?.unwrap_or_else(|| vec![NORMAL; tokens.len()]);
+        ensure!(kinds.len() == tokens.len(), "tokenizer.ggml.token_type does not have an entry for each token");
+        let ids: HashMap<&str, usize> =
+            tokens.iter().enumerate().rev().map(|(id, token)| (token.as_str(), id)).collect();
+        let added = (kinds.iter().enumerate()).filter(|(_, kind)| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind)).map(|(id, &kind)| {
+            let special = kind != USER_DEFINED;
+            json!({"id": id, "content": tokens[id], "special": special, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false})
+        });
+        let mut tokenizer = match self.0 {
+            Some(words) => byte_level(words, metadata)?,
+            None => sentence_piece(metadata, &tokens, &kinds, &ids)?,
+        };
+        (tokenizer["model"]["type"], tokenizer["model"]["vocab"]) = (json!("BPE"), json!(ids));
+        tokenizer["added_tokens"] = added.collect();
+        tokenizer["post_processor"] = self.frame(metadata, &tokens)?;
+        Ok(tokenizer)
+    }
+
+    /// The tokens that go before and after a text.
+    fn frame(self, metadata: &Config, tokens: &[String]) -> Result<Json> {
+        let (mut single, mut special) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], json!({}));
+        for (kind, default) in [("bos", matches!(self.0, None | Some(Words::Llama3))), ("eos", false)] {
+            if metadata.flag_or(&format!("tokenizer.ggml.add_{kind}_token"), default)? {
+                let id: usize = metadata.required(&format!("tokenizer.ggml.{kind}_token_id"))?;
+                let text = tokens.get(id).with_context(|| format!("the {kind} token is outside the vocabulary"))?;
+                special[kind] = json!({"id": kind, "ids": [id], "tokens": [text]});
+                single.insert(
+                    if kind == "bos" { 0 } else { single.len() },
+                    json!({"SpecialToken": {"id": kind, "type_id": 0}}),
+                );
+            }
+        }
+        Ok(json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": special}))
+    }
+}
+
+fn byte_level(words: Words, metadata: &Config) -> Result<Json> {
+    let prefix = metadata.flag_or("tokenizer.ggml.add_space_prefix", false)?;
+    let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": false, "use_regex": splits});
+    let split = |digits: &str| {
+        let pattern = format!(
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        );
+        json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
+    };
+    let steps = match words {
+        Words::Gpt2 { .. } => vec![bytes(true)],
+        Words::SingleDigits => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
+        Words::Qwen2 => vec![split(""), bytes(false)],
+        Words::Llama3 => vec![split("{1,3}"), bytes(false)],
+    };
+    Ok(json!({
+        "normalizer": matches!(words, Words::Gpt2 { composes: true } | Words::Qwen2).then(|| json!({"type": "NFC"})),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": bytes(true),
+        "model": {"merges": metadata.required::<Vec<String>>("tokenizer.ggml.merges")?, "ignore_merges": matches!(words, Words::Llama3)},
+    }))
+}
+
+/// Any two pieces that spell a third merge into it, the best-scoring first.
+fn sentence_piece(metadata: &Config, tokens: &[String], kinds: &[i32], ids: &HashMap<&str, usize>) -> Result<Json> {
+    let mut scores: Vec<f32> = metadata.required("tokenizer.ggml.scores")?;
+    ensure!(scores.len() == tokens.len(), "tokenizer.ggml.scores does not have an entry for each token");
+    // A vocabulary from a tokenizer.json has no scores, but is in their order.
+    if scores.iter().all(|&score| score == scores[0]) {
+        scores = (0..tokens.len()).map(|id| -(id as f32)).collect();
+    }
+    let mut merges: Vec<(f32, &str, &str)> = (tokens.iter().zip(kinds).zip(scores))
+        .filter(|((_, kind), _)| **kind == NORMAL)
+        .flat_map(|((token, _), score)| {
+            token.char_indices().skip(1).map(move |(at, _)| (score, &token[..at], &token[at..]))
+        })
+        .filter(|(_, left, right)| ids.contains_key(left) && ids.contains_key(right))
+        .collect();
+    // Among equals SentencePiece merges the leftmost, so a run of spaces grows from its start.
+    merges.sort_by(|a, b| b.0.total_cmp(&a.0).then((b.1.len(), b.2.len()).cmp(&(a.1.len(), a.2.len()))));
+    let merges: Vec<[&str; 2]> = merges.into_iter().map(|(_, left, right)| [left, right]).collect();
+    let prefix = metadata.flag_or("tokenizer.ggml.add_space_prefix", true)?;
+    let unknown = kinds.iter().position(|&kind| kind == UNKNOWN).map(|id| &tokens[id]);
+    Ok(json!({
+        "pre_tokenizer": {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": if prefix { "first" } else { "never" }, "split": false},
+        "decoder": {"type": "Sequence", "decoders": [
+            {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+            {"type": "Strip", "content": " ", "start": u8::from(prefix), "stop": 0},
+        ]},
+        "model": {"merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown},
+    }))
+}

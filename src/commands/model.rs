@@ -1,0 +1,103 @@
+use anyhow::Result;
+use kengine_study::{Overview, counted, inspect_model, printable};
+
+use crate::Outcome;
+use crate::arguments::DEFAULT_MODEL;
+use crate::terminal::{Terminal, columns, numbers};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show a model's shapes, stages and memory needs without downloading its weights. Exits with 1 if kengine cannot run it
+    Inspect {
+        /// A folder, a GGUF file or a hub id [default: ibm-granite/granite-3.1-1b-a400m-instruct]
+        #[arg(value_name = "MODEL", conflicts_with = "model")]
+        name: Option<String>,
+        /// The same, as in other commands
+        #[arg(long)]
+        model: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub fn run(Command::Inspect { name, model, json }: Command, terminal: &Terminal) -> Result<Outcome> {
+    let name = name.or(model).unwrap_or_else(|| DEFAULT_MODEL.into());
+    let inspection = inspect_model(&name, &*terminal.reporter())?;
+    match (&inspection.overview, &inspection.reason) {
+        _ if json => terminal.print_json(&inspection)?,
+        (Some(overview), _) => terminal.print(&format!("{} is supported.\n\n{}", printable(&name), describe(overview))),
+        (_, reason) => {
+            terminal.print(&printable(&format!("{name} is not supported. {}", reason.as_deref().unwrap_or_default())))
+        }
+    }
+    Ok(if inspection.supported { Outcome::Success } else { Outcome::FailedGate })
+}
+
+fn describe(model: &Overview) -> String {
+    let bytes = |count: usize| numbers::scaled(count, [" B", " kB", " MB", " GB", " TB"]);
+    let parameters = |count: usize| numbers::scaled(count, ["", " thousand", " million", " billion", " trillion"]);
+    let weights = match (model.weights_bytes, model.expert_bytes) {
+        (None, _) => "of unknown size".into(),
+        (Some(all), Some(experts @ 1..)) => format!("{}, of which {} are routed experts", bytes(all), bytes(experts)),
+        (Some(all), _) => bytes(all),
+    };
+    let cache = model.cache_bytes_per_token;
+    let facts = [
+        ("family", model.family.clone()),
+        ("layers", format!("{}, {} with experts", model.layers, model.expert_layers.len())),
+        ("experts", experts(model)),
+        ("hidden size", model.hidden_size.to_string()),
+        ("attention", attention(model)),
+        ("vocabulary", model.vocab_size.to_string()),
+        ("context", model.context_length.to_string()),
+        ("stages", model.stages.join(" ")),
+        (
+            "parameters",
+            format!("{}, and {} for each token", parameters(model.parameters), parameters(model.active_parameters)),
+        ),
+        ("weights", weights + ". On a CPU they are mapped and need not fit in memory; on a GPU they must"),
+        ("cache", format!("{} a token, {} for 4096", bytes(cache), bytes(cache.saturating_mul(4096)))),
+    ];
+    let tensors = model.tensors.as_ref().map_or(
+        "The weights are not here yet, so their tensors have not been checked.".into(),
+        |groups| {
+            let rows = groups.iter().map(|group| {
+                let shape: Vec<String> = group.shape.iter().map(usize::to_string).collect();
+                [group.name.clone(), shape.join(" x "), group.format.clone(), group.count.to_string()]
+            });
+            columns(
+                &[["tensor", "shape", "format", "count"].map(str::to_owned)]
+                    .into_iter()
+                    .chain(rows)
+                    .collect::<Vec<_>>(),
+                "<<<>",
+            )
+        },
+    );
+    format!("{}\n\n{tensors}", columns(&facts.map(|(name, fact)| [name.to_owned(), fact]), "<<"))
+}
+
+fn experts(model: &Overview) -> String {
+    let Some(size) = model.expert_size else { return "none".into() };
+    let parts = [
+        Some(format!("top {} of {}, {size} wide", model.top_k, model.experts)),
+        (model.expert_groups > 1).then(|| format!("in {} groups", model.expert_groups)),
+        Some(if model.renormalises { "renormalised" } else { "not renormalised" }.into()),
+        model.shared_expert_size.map(|size| format!("and a shared one, {size} wide")),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn attention(model: &Overview) -> String {
+    let keys =
+        if model.latent_attention { "one latent key".into() } else { counted(model.key_value_heads, "key-value head") };
+    let window =
+        model.window.map(|size| format!(", a window of {size} in {}", counted(model.windowed_layers, "layer")));
+    format!(
+        "{} on {keys} of {}{}",
+        counted(model.query_heads, "query head"),
+        model.head_size,
+        window.unwrap_or_default()
+    )
+}
