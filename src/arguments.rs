@@ -122,18 +122,32 @@ pub struct OutputArguments {
 
 impl OutputArguments {
     pub fn settle(self, input: &Input, model: &ModelSettings) -> Destination {
+        let mut inputs = model_files(model);
+        if let InputSource::File(path) = &input.source {
+            inputs.push(path.clone());
+        }
+        self.reading(inputs)
+    }
+
+    /// A folder among `inputs` is a run folder.
+    pub fn reading(self, inputs: Vec<PathBuf>) -> Destination {
         let format = match self.format {
             TableFormat::Parquet => Format::Parquet,
             TableFormat::Jsonl => Format::Jsonl,
             TableFormat::Csv => Format::Csv,
         };
-        let mut inputs = vec![Path::new(&model.name).join("config.json")];
-        inputs.extend(Some(PathBuf::from(&model.name)).filter(|path| path.is_file()));
-        if let InputSource::File(path) = &input.source {
-            inputs.push(path.clone());
-        }
-        Destination { out: self.out, force: self.force, format, inputs }
+        Destination { out: self.out, force: self.force, format, inputs: inputs.into_iter().map(guarded).collect() }
     }
+}
+
+/// The file that stands for an input, which every job that replaces a run folder rewrites.
+fn guarded(input: PathBuf) -> PathBuf {
+    if input.is_dir() { input.join("run.json") } else { input }
+}
+
+pub fn model_files(model: &ModelSettings) -> Vec<PathBuf> {
+    let path = Path::new(&model.name);
+    vec![if path.is_file() { path.into() } else { path.join("config.json") }]
 }
 
 /// Those of a job that scores text.
@@ -188,9 +202,8 @@ impl JobArguments {
         let mut destination = self.output.settle(input, &model);
         // Each may be a file: whole, or after its equals sign.
         let values = self.probe.iter().chain(&self.set).filter_map(|text| Some(text.split_once('=')?.1));
-        destination.inputs.extend(
-            self.probe.iter().map(String::as_str).chain(values).map(PathBuf::from).filter(|path| path.is_file()),
-        );
+        let paths = self.probe.iter().map(String::as_str).chain(values).map(PathBuf::from);
+        destination.inputs.extend(paths.map(guarded).filter(|path| path.is_file()));
         let probes = ProbeRequests { probes: self.probe, options: self.set, limits: self.limits.settle() };
         Ok(Settings { command: typed_command(), model, probes, destination })
     }
@@ -200,6 +213,32 @@ impl JobArguments {
 pub fn typed_command() -> Vec<String> {
     let arguments = std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
     std::iter::once("kengine".into()).chain(arguments).collect()
+}
+
+const EXAMPLE_PROMPT: &str = "In two sentences, why is the sky blue?";
+
+/// Those of a job that generates.
+#[derive(Args)]
+pub struct PromptArguments {
+    /// The text to continue [default: an example question]
+    #[arg(long, value_name = "TEXT", conflicts_with = "input", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A JSON Lines file of items, or - for stdin
+    #[arg(long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// Send the text as a user's message, through the model's chat template
+    #[arg(long)]
+    chat: bool,
+}
+
+impl PromptArguments {
+    pub fn settle(self) -> Input {
+        let source = match self.prompt {
+            Some(text) => InputSource::Prompt(text),
+            None => self.input.map_or(InputSource::Example(EXAMPLE_PROMPT), input_source),
+        };
+        Input { source, chat: self.chat }
+    }
 }
 
 pub fn input_source(path: PathBuf) -> InputSource {

@@ -40,6 +40,12 @@ enum Command {
     Sweep(commands::sweep::Arguments),
     /// Write a smaller checkpoint, without the experts that a sweep ranks lowest
     Prune(commands::prune::Arguments),
+    /// Save a greedy run with its logits, routes and stages, or walk another run's tokens
+    Record(commands::record::Arguments),
+    /// Find where two runs diverge, and whether it matters. Exits with 1 unless the gate passes
+    Compare(commands::compare::Arguments),
+    /// Find which operation causes a divergence, and which repair would clear it
+    Explain(commands::explain::Arguments),
     /// Show what a model is and what it needs
     #[command(subcommand)]
     Model(commands::model::Command),
@@ -79,6 +85,9 @@ fn dispatch(command: Command, terminal: &Terminal) -> anyhow::Result<Outcome> {
         Command::Ablate(arguments) => commands::ablate::run(arguments, terminal)?,
         Command::Sweep(arguments) => commands::sweep::run(arguments, terminal)?,
         Command::Prune(arguments) => commands::prune::run(arguments, terminal)?,
+        Command::Record(arguments) => commands::record::run(arguments, terminal)?,
+        Command::Compare(arguments) => return commands::compare::run(arguments, terminal),
+        Command::Explain(arguments) => commands::explain::run(arguments, terminal)?,
         Command::Probe(command) => commands::probe::run(command, terminal)?,
         Command::Model(command) => return commands::model::run(command, terminal),
     }

@@ -214,6 +214,18 @@ impl Layer {
         let FeedForward::Moe(moe) = &self.feed_forward else { return None };
         Some(moe)
     }
+
+    /// In the order of computation.
+    pub fn stages(&self) -> Vec<Stage> {
+        let has_stage = |stage: &Stage| match stage {
+            Stage::AttnPicks => self.attention.indexer().is_some(),
+            Stage::Router => self.moe().is_some(),
+            Stage::MoeShared => self.moe().is_some_and(|moe| moe.shared.is_some()),
+            Stage::AttnPost | Stage::MoePost => self.output_norms.is_some(),
+            _ => stage.is_in_layer(),
+        };
+        Stage::ALL.into_iter().filter(has_stage).collect()
+    }
 }
 
 #[derive(Debug)]
@@ -278,4 +290,6 @@ pub struct ModelInfo {
     /// The number of positions that the model is made for.
     pub context_length: usize,
     pub stages: Vec<Stage>,
+    /// Those of `stages` that each layer has.
+    pub layer_stages: Vec<Vec<Stage>>,
 }

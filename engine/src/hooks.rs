@@ -5,10 +5,12 @@ use anyhow::Result;
 use crate::{Matrix, Routing, Row, Scores};
 
 /// A named tensor of the forward pass, in the order of computation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Stage {
     Embed,
     AttnIn,
+    /// The positions that an indexer picks, ascending, with -1 in the places left over.
+    AttnPicks,
     AttnOut,
     AttnPost,
     ResidMid,
@@ -22,9 +24,10 @@ pub enum Stage {
 }
 
 impl Stage {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Embed,
         Self::AttnIn,
+        Self::AttnPicks,
         Self::AttnOut,
         Self::AttnPost,
         Self::ResidMid,
@@ -37,10 +40,11 @@ impl Stage {
         Self::FinalNorm,
     ];
 
-    pub fn name(self) -> &'static str {
+    pub const fn name(self) -> &'static str {
         match self {
             Self::Embed => "embed",
             Self::AttnIn => "attn_in",
+            Self::AttnPicks => "attn_picks",
             Self::AttnOut => "attn_out",
             Self::AttnPost => "attn_post",
             Self::ResidMid => "resid_mid",

@@ -37,7 +37,7 @@ pub use matrix::Matrix;
 pub use model::{LogitsSink, Model, Transfers};
 pub use overview::{Inspection, Overview, inspect};
 pub use placement::{Device, Placement};
-pub use precision::{Precision, Precisions};
+pub use precision::{Operation, Precision, Precisions};
 pub use ranking::{argmax, largest, top};
 pub use routing::{Routing, Scores, Slot};
 pub use sampling::{Sampler, Sampling};

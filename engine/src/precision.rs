@@ -38,6 +38,41 @@ pub(crate) fn bf16_bits(value: f32) -> u32 {
     rounded & 0xffff_0000
 }
 
+/// The kinds whose precision can be set apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Operation {
+    Residual,
+    Norms,
+    Attention,
+    Router,
+    Experts,
+    Head,
+}
+
+impl Operation {
+    pub const ALL: [Self; 6] = [Self::Residual, Self::Norms, Self::Attention, Self::Router, Self::Experts, Self::Head];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Residual => "residual",
+            Self::Norms => "norms",
+            Self::Attention => "attention",
+            Self::Router => "router",
+            Self::Experts => "experts",
+            Self::Head => "head",
+        }
+    }
+}
+
+impl FromStr for Operation {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let known = Self::ALL.into_iter().find(|kind| kind.name() == name);
+        known.with_context(|| format!("\"{name}\" is not one of {}", Self::ALL.map(Self::name).join(", ")))
+    }
+}
+
 /// Written as a precision and then any exceptions, such as `bf16,router=f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Precisions {
@@ -59,16 +94,19 @@ impl Precisions {
         Self { residual: each, norms: each, attention: each, router: each, experts: each, head: each }
     }
 
-    fn kinds(&mut self) -> [(&'static str, &mut Precision); 6] {
-        let Self { residual, norms, attention, router, experts, head } = self;
-        [
-            ("residual", residual),
-            ("norms", norms),
-            ("attention", attention),
-            ("router", router),
-            ("experts", experts),
-            ("head", head),
-        ]
+    pub fn of(mut self, kind: Operation) -> Precision {
+        *self.of_mut(kind)
+    }
+
+    pub fn of_mut(&mut self, kind: Operation) -> &mut Precision {
+        match kind {
+            Operation::Residual => &mut self.residual,
+            Operation::Norms => &mut self.norms,
+            Operation::Attention => &mut self.attention,
+            Operation::Router => &mut self.router,
+            Operation::Experts => &mut self.experts,
+            Operation::Head => &mut self.head,
+        }
     }
 }
 
@@ -80,9 +118,7 @@ impl FromStr for Precisions {
         let (mut precisions, mut seen) = (Self::all(Precision::named(parts.next().unwrap_or_default())?), Vec::new());
         for part in parts {
             let (kind, name) = part.split_once('=').with_context(|| format!("\"{part}\" is not KIND=PRECISION"))?;
-            let known = precisions.kinds().map(|(kind, _)| kind).join(", ");
-            let found = precisions.kinds().into_iter().find(|(known, _)| *known == kind);
-            *found.with_context(|| format!("\"{kind}\" is not one of {known}"))?.1 = Precision::named(name)?;
+            *precisions.of_mut(kind.parse()?) = Precision::named(name)?;
             ensure!(!seen.contains(&kind), "{kind} is given twice");
             seen.push(kind);
         }
@@ -93,7 +129,7 @@ impl FromStr for Precisions {
 /// One spelling for each setting: the commoner precision comes first.
 impl fmt::Display for Precisions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kinds = { *self }.kinds().map(|(kind, precision)| (kind, *precision));
+        let kinds = Operation::ALL.map(|kind| (kind.name(), self.of(kind)));
         let rounded = kinds.iter().filter(|(_, precision)| *precision == Precision::Bf16).count();
         let usual = if 2 * rounded > kinds.len() { Precision::Bf16 } else { Precision::F32 };
         f.write_str(usual.name())?;
@@ -120,7 +156,9 @@ mod tests {
     fn every_setting_survives_its_spelling() {
         for choice in 0..64 {
             let mut precisions = Precisions::F32;
-            (0..).zip(precisions.kinds()).for_each(|(bit, (_, kind))| *kind = Precision::ALL[choice >> bit & 1]);
+            (0..)
+                .zip(Operation::ALL)
+                .for_each(|(bit, kind)| *precisions.of_mut(kind) = Precision::ALL[choice >> bit & 1]);
             assert_eq!(precisions.to_string().parse::<Precisions>().unwrap(), precisions);
         }
         let parsed: Precisions = "bf16, router=f32".parse().unwrap();

@@ -8,7 +8,7 @@ wasmtime::component::bindgen!({
 });
 
 pub(crate) use exports::kengine::probe as hooks;
-pub(crate) use kengine::probe::{host, model, output, types};
+pub(crate) use kengine::probe::{host, model, output, recordings, types};
 
 /// The version of the WIT that this host implements.
 pub(crate) const WIT_VERSION: [u32; 3] = [0, 1, 0];

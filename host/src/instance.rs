@@ -149,7 +149,10 @@ impl Instance {
 
     pub fn start(probe: &Probe, model: &ModelView, outputs: Box<dyn Outputs>) -> Result<Self> {
         probe.settings.check_required(None)?;
-        let state = State::new(probe.limits, probe.settings.clone(), Some(model.clone()), outputs);
+        let mut state = State::new(probe.limits, probe.settings.clone(), Some(model.clone()), outputs);
+        for (key, open) in &probe.settings.recordings {
+            state.recordings.insert(key.clone(), open(&model.info).with_context(|| format!("{}.{key}", probe.name()))?);
+        }
         let mut instance =
             Self::new(&probe.component, probe.limits, state).with_context(|| format!("probe {}", probe.name()))?;
         let Self { sandbox, exports } = &mut instance;

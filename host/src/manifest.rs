@@ -102,7 +102,7 @@ impl Manifest {
 fn check_option(option: &OptionSpec) -> Result<()> {
     let is_text = matches!(option.kind, OptionKind::Text | OptionKind::Texts);
     ensure!(is_text || option.choices.is_empty(), "only text can have choices");
-    if option.kind == OptionKind::File {
+    if matches!(option.kind, OptionKind::File | OptionKind::Recording) {
         ensure!(!option.per_pass && option.fallback.is_none(), "a file can neither be per pass nor have a fallback");
     }
     option.fallback.as_ref().map_or(Ok(()), |fallback| option.check(fallback).context("its fallback"))

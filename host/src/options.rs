@@ -19,6 +19,7 @@ impl OptionKind {
             Self::Numbers => "numbers",
             Self::Texts => "texts",
             Self::File => "file",
+            Self::Recording => "recording",
         }
     }
 }
@@ -52,7 +53,8 @@ impl Value {
 
 impl OptionSpec {
     pub(crate) fn check(&self, value: &Value) -> Result<()> {
-        ensure!(value.kind() == self.kind, "it is {}, not {}", value.kind().name(), self.kind.name());
+        let kind = if self.kind == OptionKind::Recording { OptionKind::File } else { self.kind };
+        ensure!(value.kind() == kind, "it is {}, not {}", value.kind().name(), self.kind.name());
         let texts = match value {
             Value::Text(text) => std::slice::from_ref(text),
             Value::Texts(texts) => texts,
@@ -73,7 +75,7 @@ impl OptionSpec {
             OptionKind::Integers => Value::Integers(parse_integers(text)?),
             OptionKind::Numbers => Value::Numbers(elements(text).map(number).collect::<Result<_>>()?),
             OptionKind::Texts => Value::Texts(elements(text).map(str::to_owned).collect()),
-            OptionKind::File => Value::File(text.to_owned()),
+            OptionKind::File | OptionKind::Recording => Value::File(text.to_owned()),
         };
         self.check(&value).map(|()| value)
     }

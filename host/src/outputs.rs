@@ -24,8 +24,8 @@ pub trait TableWriter: Send {
 pub trait TensorWriter: Send {
     /// `values` are whole rows.
     fn append(&mut self, name: &str, width: usize, values: &[f32]) -> Result<()>;
-    /// To a tensor of one dimension.
-    fn append_integers(&mut self, name: &str, values: &[i64]) -> Result<()>;
+    /// Without a width, the tensor has one dimension.
+    fn append_integers(&mut self, name: &str, width: Option<usize>, values: &[i64]) -> Result<()>;
     fn close(self: Box<Self>) -> Result<()>;
 }
 
@@ -65,7 +65,7 @@ impl TensorWriter for Discard {
         Ok(())
     }
 
-    fn append_integers(&mut self, _: &str, _: &[i64]) -> Result<()> {
+    fn append_integers(&mut self, _: &str, _: Option<usize>, _: &[i64]) -> Result<()> {
         Ok(())
     }
 

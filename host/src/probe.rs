@@ -14,7 +14,7 @@ use crate::instance::Instance;
 use crate::manifest::check_probe_name;
 use crate::source::read_limited;
 use crate::state::State;
-use crate::{Limits, Manifest, Pass, PassOption, Runtime, Source, Value};
+use crate::{Limits, Manifest, OptionKind, Pass, PassOption, RecordingOpener, Runtime, Source, Value};
 
 const MAX_FILE_MIB: u64 = 1024;
 
@@ -26,6 +26,7 @@ pub(crate) struct Settings {
     pub manifest: Manifest,
     values: BTreeMap<String, Value>,
     pub files: BTreeMap<String, Arc<Vec<u8>>>,
+    pub recordings: BTreeMap<String, RecordingOpener>,
     /// The options that some pass sets.
     pub varying: BTreeSet<String>,
 }
@@ -90,18 +91,27 @@ impl Probe {
     }
 
     /// Sets an option for the whole run, from its text on the command line.
+    /// A recording also needs [`Probe::attach`].
     pub fn set(&mut self, key: &str, text: &str) -> Result<()> {
         let settings = &mut self.settings;
         ensure!(!settings.values.contains_key(key), "the option is set twice");
-        let mut value = settings.manifest.option(key)?.parse(text)?;
+        let spec = settings.manifest.option(key)?;
+        let mut value = spec.parse(text)?;
         if let Value::File(name) = &mut value {
             let path = Path::new(text);
-            settings.files.insert(key.to_owned(), Arc::new(read_limited(path, MAX_FILE_MIB)?));
+            if spec.kind == OptionKind::File {
+                settings.files.insert(key.to_owned(), Arc::new(read_limited(path, MAX_FILE_MIB)?));
+            }
             // The folder could tell a stranger's probe who the user is.
             *name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         }
         settings.values.insert(key.to_owned(), value);
         Ok(())
+    }
+
+    /// Says what an option of the kind `recording` stands for.
+    pub fn attach(&mut self, key: &str, opener: RecordingOpener) {
+        self.settings.recordings.insert(key.to_owned(), opener);
     }
 
     /// Tells the probe, before it starts, that some pass will set this option.

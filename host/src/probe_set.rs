@@ -40,6 +40,11 @@ impl ProbeSet {
         self.0.iter_mut().try_for_each(|instance| instance.pass(pass, false))
     }
 
+    /// Takes out the probes from the place `first` on.
+    pub fn split_off(&mut self, first: usize) -> Self {
+        Self(self.0.split_off(first))
+    }
+
     pub fn finish(mut self) -> Result<()> {
         self.0.iter_mut().try_for_each(Instance::finish)
     }

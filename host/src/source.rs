@@ -10,11 +10,13 @@ use anyhow::{Context, Result, ensure};
 /// A Python probe takes about 18 MiB.
 const MAX_COMPONENT_MIB: u64 = 512;
 
-const BUILT_IN: [(&str, &[u8]); 4] = [
+const BUILT_IN: [(&str, &[u8]); 6] = [
     ("ablate", include_bytes!("../../probes/dist/ablate.wasm")),
     ("expert-stats", include_bytes!("../../probes/dist/expert-stats.wasm")),
     ("route-dump", include_bytes!("../../probes/dist/route-dump.wasm")),
+    ("route-replay", include_bytes!("../../probes/dist/route-replay.wasm")),
     ("stage-dump", include_bytes!("../../probes/dist/stage-dump.wasm")),
+    ("stage-patch", include_bytes!("../../probes/dist/stage-patch.wasm")),
 ];
 
 pub fn built_in_names() -> impl Iterator<Item = &'static str> {

@@ -1,5 +1,8 @@
 //! The host's side of one probe instance: what its calls to the host can reach.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use kengine_engine::{Access, Matrix, Routing, Row, Scores};
 use wasmtime::component::ResourceTable;
@@ -10,7 +13,7 @@ use crate::limits::Quota;
 use crate::log::Log;
 use crate::probe::Settings;
 use crate::subscriptions::Subscriptions;
-use crate::{Limits, ModelView, Outputs, Pass, wasi};
+use crate::{Limits, ModelView, Outputs, Pass, Recording, wasi};
 
 /// What the current call was lent. The engine's values are moved in for the call and out again,
 /// so a handle needs no contents, and none can outlive what it stands for.
@@ -32,6 +35,8 @@ pub(crate) struct State {
     pub settings: Settings,
     /// `None` while the probe describes itself.
     pub model: Option<ModelView>,
+    /// By option.
+    pub recordings: BTreeMap<String, Arc<dyn Recording>>,
     pub outputs: OpenOutputs,
     pub subscriptions: Subscriptions,
     pub lent: Lent,
@@ -49,6 +54,7 @@ impl State {
             log,
             settings,
             model,
+            recordings: BTreeMap::new(),
             outputs: OpenOutputs::new(outputs, Quota::output(limits)),
             subscriptions: Subscriptions::default(),
             lent: Lent::Nothing,

@@ -1,26 +1,15 @@
-use std::path::PathBuf;
-
 use anyhow::Result;
 use kengine_study::run::{self, Audience, LayerLoad, Plan, Summary};
-use kengine_study::{Input, InputSource, Reporter, Sampling, printable};
+use kengine_study::{Reporter, Sampling, printable};
 
-use crate::arguments::{JobArguments, input_source};
+use crate::arguments::{JobArguments, PromptArguments};
 use crate::terminal::numbers::{BARS, MAX_BARS};
 use crate::terminal::{Terminal, columns};
 
-const EXAMPLE_PROMPT: &str = "In two sentences, why is the sky blue?";
-
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The text to continue [default: an example question]
-    #[arg(long, value_name = "TEXT", conflicts_with = "input", allow_hyphen_values = true)]
-    prompt: Option<String>,
-    /// A JSON Lines file of items, or - for stdin
-    #[arg(long, value_name = "FILE")]
-    input: Option<PathBuf>,
-    /// Send the text as a user's message, through the model's chat template
-    #[arg(long)]
-    chat: bool,
+    #[command(flatten)]
+    prompts: PromptArguments,
     /// The most tokens to generate for an item; 0 only reads the prompt [default: 256]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -45,13 +34,9 @@ pub struct Arguments {
 
 impl Arguments {
     fn settle(self) -> Result<Plan> {
-        let Self { prompt, input, chat, max_tokens, ignore_eos, temperature, top_k, top_p, seed, job } = self;
-        let source = match prompt {
-            Some(text) => InputSource::Prompt(text),
-            None => input.map_or(InputSource::Example(EXAMPLE_PROMPT), input_source),
-        };
+        let Self { prompts, max_tokens, ignore_eos, temperature, top_k, top_p, seed, job } = self;
         let sampling = Sampling { temperature, top_k, top_p, seed };
-        let input = Input { source, chat };
+        let input = prompts.settle();
         Ok(Plan { settings: job.settle(&input)?, input, max_tokens, ignore_eos, sampling })
     }
 }

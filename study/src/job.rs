@@ -7,6 +7,7 @@ use serde_json::{Value as Json, json};
 use crate::folder::{LOG_FILE, RunFolder};
 use crate::input::{Corpus, Purpose};
 use crate::passes::{ITEMS, PASSES};
+use crate::probes::OwnProbe;
 use crate::subject::Subject;
 use crate::{Input, Reporter, Settings, probes};
 
@@ -16,6 +17,7 @@ pub(crate) struct Outline<'a> {
     pub purpose: Purpose,
     /// What it writes besides the tables `items` and `passes` and the probes' outputs.
     pub files: &'a [String],
+    pub own_probes: &'a [OwnProbe],
     /// Its own fields of `run.json`.
     pub record: Json,
 }
@@ -29,7 +31,7 @@ pub(crate) struct Job {
 impl Job {
     /// The quick checks come first. Earlier results are not touched.
     pub fn check(settings: &Settings, input: &Input, outline: &Outline, reporter: &dyn Reporter) -> Result<Self> {
-        let mut probes = settings.probes.load()?;
+        let mut probes = settings.probes.load(outline.own_probes)?;
         settings.destination.check(&entries(settings, outline, &probes))?;
 
         let input = input.open()?;

@@ -1,10 +1,14 @@
 //! From `--probe` and `--set` to loaded probes, and what users are shown about one.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, bail, ensure};
 use kengine_engine::Access;
-use kengine_host::{Limits, Probe, Runtime, Source, Value, built_in_names};
+use kengine_host::{Limits, OptionKind, Probe, Runtime, Source, Value, built_in_names};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
+
+use crate::recording;
 
 #[derive(Clone, Debug)]
 pub struct ProbeRequests {
@@ -15,20 +19,43 @@ pub struct ProbeRequests {
     pub limits: Limits,
 }
 
+/// A built-in probe that a job starts by itself.
+pub(crate) struct OwnProbe {
+    pub name: &'static str,
+    pub options: Vec<(&'static str, String)>,
+}
+
+impl OwnProbe {
+    pub fn load(&self, runtime: &Runtime) -> Result<Probe> {
+        let mut probe = load_built_in(runtime, self.name)?;
+        self.options.iter().try_for_each(|(key, value)| probe.set(key, value))?;
+        Ok(probe)
+    }
+}
+
 impl ProbeRequests {
-    pub(crate) fn load(&self) -> Result<Vec<Probe>> {
+    /// The job's `own` built-in probes go last, even if the user names them too.
+    pub(crate) fn load(&self, own: &[OwnProbe]) -> Result<Vec<Probe>> {
         let mut probes: Vec<Probe> = Vec::new();
-        if !self.probes.is_empty() {
+        if !self.probes.is_empty() || !own.is_empty() {
             let runtime = Runtime::new(self.limits)?;
             for request in &self.probes {
                 let probe = load_one(&runtime, request)?;
                 let name = probe.name();
+                if own.iter().any(|own| own.name == name) {
+                    ensure!(
+                        probe.file.is_none() && probe.manifest().name == name,
+                        "this job has a probe {name} of its own: rename yours with --probe ALIAS=FILE"
+                    );
+                    continue;
+                }
                 ensure!(
                     probes.iter().all(|other| other.name() != name),
                     "two probes are named {name}: rename one with --probe ALIAS={request}"
                 );
                 probes.push(probe);
             }
+            own.iter().try_for_each(|own| own.load(&runtime).map(|probe| probes.push(probe)))?;
         }
         for option in &self.options {
             set(&mut probes, option).with_context(|| format!("--set {option}"))?;
@@ -40,7 +67,7 @@ impl ProbeRequests {
 fn load_one(runtime: &Runtime, request: &str) -> Result<Probe> {
     // A file's own name may hold an equals sign.
     let (alias, name) = match request.split_once('=') {
-        Some((alias, name)) if !std::path::Path::new(request).is_file() => (Some(alias), name),
+        Some((alias, name)) if !Path::new(request).is_file() => (Some(alias), name),
         _ => (None, request),
     };
     Source::find(name).and_then(|source| Probe::load(runtime, source, alias)).with_context(|| format!("probe {name}"))
@@ -55,7 +82,11 @@ fn set(probes: &mut [Probe], option: &str) -> Result<()> {
     let parts = option.split_once('=').and_then(|(path, value)| Some((path.split_once('.')?, value)));
     let ((name, key), value) = parts.context("expected PROBE.KEY=VALUE")?;
     if let Some(probe) = probes.iter_mut().find(|probe| probe.name() == name) {
-        return probe.set(key, value);
+        probe.set(key, value)?;
+        if probe.manifest().options.iter().any(|option| option.name == key && option.kind == OptionKind::Recording) {
+            probe.attach(key, recording::opener(Path::new(value))?);
+        }
+        return Ok(());
     }
     let names: Vec<&str> = probes.iter().map(Probe::name).collect();
     if names.is_empty() {

@@ -60,9 +60,17 @@ pub(crate) struct Subject {
 
 impl Subject {
     pub fn open(settings: &ModelSettings, reporter: &dyn Reporter) -> Result<Self> {
+        Self::open_edited(settings, reporter, Ok)
+    }
+
+    pub fn open_edited(
+        settings: &ModelSettings,
+        reporter: &dyn Reporter,
+        edit: impl FnOnce(Checkpoint) -> Result<Checkpoint>,
+    ) -> Result<Self> {
         settings.placement.device.check()?;
         let hub::Located { path, revision } = hub::locate(&settings.name, &mut DownloadProgress(reporter))?;
-        let checkpoint = Checkpoint::open(&path)?;
+        let checkpoint = edit(Checkpoint::open(&path)?)?;
         Ok(Self {
             settings: settings.clone(),
             view: ModelView {
@@ -133,8 +141,10 @@ impl Subject {
                 "revision": self.revision,
                 "family": info.family,
                 "layers": info.layers,
+                "expert_layers": info.expert_layers,
                 "experts": info.experts,
                 "top_k": info.top_k,
+                "hidden_size": info.hidden_size,
                 "vocab_size": info.vocab_size,
                 "config_sha256": identity.config_sha256,
                 "weights_fingerprint": identity.weights_fingerprint,

@@ -10,13 +10,29 @@ use kengine_host::{Cells, Column, ColumnSpec, Outputs, TableWriter, TensorWriter
 pub(crate) struct Tap<S, const N: usize> {
     table: &'static str,
     columns: [&'static str; N],
+    /// A cell of text comes as its place among these.
+    words: &'static [&'static str],
     state: Arc<Mutex<S>>,
     add: fn(&mut S, [f64; N]),
 }
 
 impl<S: Send + 'static, const N: usize> Tap<S, N> {
     pub fn new(table: &'static str, columns: [&'static str; N], state: S, add: fn(&mut S, [f64; N])) -> Self {
-        Self { table, columns, state: Arc::new(Mutex::new(state)), add }
+        Self { table, columns, words: &[], state: Arc::new(Mutex::new(state)), add }
+    }
+
+    pub fn knowing(self, words: &'static [&'static str]) -> Self {
+        Self { words, ..self }
+    }
+
+    /// A tap on another table, into the same state.
+    pub fn also<const M: usize>(
+        &self,
+        table: &'static str,
+        columns: [&'static str; M],
+        add: fn(&mut S, [f64; M]),
+    ) -> Tap<S, M> {
+        Tap { table, columns, words: self.words, state: self.state.clone(), add }
     }
 
     /// Everything still reaches `outputs`.
@@ -67,12 +83,13 @@ struct TappedTable<S, const N: usize> {
     tap: Tap<S, N>,
 }
 
-fn number(column: &Column, row: usize) -> f64 {
+fn number(column: &Column, row: usize, words: &[&str]) -> f64 {
     match &column.cells {
         _ if column.nulls.binary_search(&(row as u32)).is_ok() => f64::NAN,
         Cells::Uint32(cells) => cells[row].into(),
         Cells::Float32(cells) => cells[row].into(),
         Cells::Float64(cells) => cells[row],
+        Cells::Text(cells) => words.iter().position(|word| *word == cells[row]).map_or(f64::NAN, |at| at as f64),
         _ => f64::NAN,
     }
 }
@@ -81,7 +98,10 @@ impl<S: Send + 'static, const N: usize> TableWriter for TappedTable<S, N> {
     fn append(&mut self, columns: &[Column]) -> Result<()> {
         let mut state = self.tap.state();
         for row in 0..columns[0].cells.count() {
-            (self.tap.add)(&mut state, std::array::from_fn(|index| number(&columns[self.places[index]], row)));
+            (self.tap.add)(
+                &mut state,
+                std::array::from_fn(|index| number(&columns[self.places[index]], row, self.tap.words)),
+            );
         }
         self.table.append(columns)
     }

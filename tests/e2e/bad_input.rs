@@ -56,7 +56,7 @@ fn a_bad_command_line_gets_one_line() {
         ("run --input tiny", "is a folder"),
         ("run --input empty.jsonl", "holds no items"),
         ("run --model tiny-f32 --prompt a", "has no tokenizer.json"),
-        ("run --model ./absent", "neither a folder nor a hub id"),
+        ("run --model ./absent", "neither a folder, a file, nor a hub id"),
     ] {
         assert_eq!(scratch.job(line).fails(&[cause]).stderr.lines().count(), 1, "{line}");
     }

@@ -3,6 +3,7 @@
 mod config;
 pub(crate) mod fp8;
 pub(crate) mod gguf;
+mod graft;
 mod mapping;
 pub(crate) mod mxfp4;
 mod prune;

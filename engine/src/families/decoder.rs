@@ -213,12 +213,8 @@ impl<'a> Decoder<'a> {
 
         let moe = layers.iter().find_map(Layer::moe);
         let rule = moe.map(|moe| moe.rule.clone()).unwrap_or_default();
-        let has_stage = |stage: &Stage| match stage {
-            Stage::Router => moe.is_some(),
-            Stage::MoeShared => moe.is_some_and(|moe| moe.shared.is_some()),
-            Stage::AttnPost | Stage::MoePost => layers[0].output_norms.is_some(),
-            _ => true,
-        };
+        let layer_stages: Vec<Vec<Stage>> = layers.iter().map(Layer::stages).collect();
+        let has_stage = |stage: &Stage| !stage.is_in_layer() || layer_stages.iter().any(|own| own.contains(stage));
         let stated_context = self.config.optional_size("max_position_embeddings")?.unwrap_or(default_context);
         let info = ModelInfo {
             family: self.config.required("model_type")?,
@@ -232,6 +228,7 @@ impl<'a> Decoder<'a> {
             vocab_size,
             context_length: stated_context.max(rope.stretched_context),
             stages: Stage::ALL.into_iter().filter(has_stage).collect(),
+            layer_stages,
         };
         Ok(Architecture {
             info,

@@ -85,6 +85,7 @@ impl<B: Backend> Step<'_, B> {
         let query_input = compressed.as_ref().unwrap_or(input);
         if let Sparsity::Own(indexer) = &latent.sparsity {
             positions.picks = self.pick(layer, indexer, [input, query_input], positions)?;
+            self.lend_picks(layer, indexer.top_k, &mut positions.picks)?;
         }
 
         let split = |tensor: &B::Tensor, first: usize| {

@@ -1,6 +1,7 @@
 //! The one forward pass: every job, family and backend goes through [`Step::run`].
 
 mod attention;
+mod picks;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;

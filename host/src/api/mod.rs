@@ -3,6 +3,7 @@
 mod model;
 mod output;
 mod pass;
+mod recordings;
 mod routing;
 mod setup;
 mod tensor;

@@ -75,16 +75,28 @@ impl OpenOutputs {
         values: &[f32],
         positions: Option<&[i64]>,
     ) -> Result<()> {
+        self.quota.spend(positions.map_or(0, size_of_val))?;
+        let file = self.tensor_file(file, name, width, values)?;
+        file.append(name, width, values)?;
+        positions.map_or(Ok(()), |positions| file.append_integers(&format!("{name}.positions"), None, positions))
+    }
+
+    /// Once `values` are known to fit the tensor's rows and the quota.
+    fn tensor_file<T>(
+        &mut self,
+        file: &Resource<TensorFile>,
+        name: &str,
+        width: usize,
+        values: &[T],
+    ) -> Result<&mut Box<dyn TensorWriter>> {
         check_dotted_name("tensor", name)?;
         let count = values.len();
         ensure!(
             width > 0 && count.is_multiple_of(width),
             "it saved {count} values, which is no whole number of rows of {width}"
         );
-        self.quota.spend(size_of_val(values) + positions.map_or(0, size_of_val))?;
-        let file = self.tensor_files.get_mut(&file.rep()).context(CLOSED)?;
-        file.append(name, width, values)?;
-        positions.map_or(Ok(()), |positions| file.append_integers(&format!("{name}.positions"), positions))
+        self.quota.spend(size_of_val(values))?;
+        self.tensor_files.get_mut(&file.rep()).context(CLOSED)
     }
 }
 
@@ -191,6 +203,17 @@ impl HostByteStream for State {
 impl HostTensorFile for State {
     fn append(&mut self, file: Resource<TensorFile>, name: String, width: u32, values: Vec<f32>) -> Result<()> {
         self.outputs.append_tensor(&file, &name, width as usize, &values, None)
+    }
+
+    fn append_integers(
+        &mut self,
+        file: Resource<TensorFile>,
+        name: String,
+        width: Option<u32>,
+        values: Vec<i64>,
+    ) -> Result<()> {
+        let width = width.map(|width| width as usize);
+        self.outputs.tensor_file(&file, &name, width.unwrap_or(1), &values)?.append_integers(&name, width, &values)
     }
 
     fn drop(&mut self, file: Resource<TensorFile>) -> Result<()> {

@@ -1,5 +1,5 @@
 use anyhow::{Context, Result, ensure};
-use kengine_engine::{Access, ModelInfo, Stage};
+use kengine_engine::{Access, ModelInfo};
 use wasmtime::component::Resource;
 
 use crate::bindings::host::{HostSetup, Setup};
@@ -111,7 +111,7 @@ impl HostSetup for State {
                 format!("the model has no stage \"{name}\"; it has {}", known.join(", "))
             })?;
             let layers = ids("layer", layers, info.layers)?.into_iter();
-            let has_stage = |layer: &usize| stage != Stage::Router || info.expert_layers.contains(layer);
+            let has_stage = |layer: &usize| info.layer_stages[*layer].contains(&stage);
             let layers = if stage.is_in_layer() { layers.filter(has_stage).map(Some).collect() } else { vec![None] };
             Ok(layers.into_iter().map(|layer| Place::Stage { stage, layer }).collect())
         })

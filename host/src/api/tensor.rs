@@ -6,6 +6,7 @@ use super::NOT_LENT;
 use crate::bindings::host::{HostTensor, Tensor};
 use crate::bindings::output::{ByteStream, TensorFile};
 use crate::bindings::types::{Digest, Ranked, Row, Summary};
+use crate::digest::digest;
 use crate::state::{Lent, State};
 
 impl Lent {
@@ -48,21 +49,6 @@ fn summary(row: &[f32]) -> Summary {
     }
     let norm = if count == 0 { f64::NAN } else { f64::sqrt(squares) };
     Summary { minimum, maximum, mean: sum / f64::from(count), norm, non_finite: row.len() as u32 - count }
-}
-
-fn digest(row: &[f32]) -> Digest {
-    let mut digest = Digest { sum: 0.0, sq: 0.0, max: 0.0, hash: 2_166_136_261 };
-    let mut largest_bits = 0;
-    for &value in row {
-        digest.sum += f64::from(value);
-        digest.sq += f64::from(value) * f64::from(value);
-        // Magnitudes order as their bits do, and this way a NaN wins instead of being skipped.
-        largest_bits = largest_bits.max(value.abs().to_bits());
-        for half in [value.to_bits() & 0xffff, value.to_bits() >> 16] {
-            digest.hash = (digest.hash ^ half).wrapping_mul(16_777_619);
-        }
-    }
-    Digest { max: f32::from_bits(largest_bits), ..digest }
 }
 
 impl HostTensor for State {

@@ -19,6 +19,7 @@ mod bindings {
 
 pub use bindings::kengine::probe::host::{Candidates, Pass, Routing, Setup, Tensor};
 pub use bindings::kengine::probe::output::{ByteStream, TensorFile, log, open_stream, open_tensors};
+pub use bindings::kengine::probe::recordings;
 pub use bindings::kengine::probe::types::{
     Access, ColumnKind, Digest, Manifest, OptionKind, OptionSpec, Ranked, Row, Summary, Value,
 };

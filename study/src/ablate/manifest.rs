@@ -156,6 +156,7 @@ mod tests {
             vocab_size: 5,
             context_length: 6,
             stages: Vec::new(),
+            layer_stages: Vec::new(),
         };
         let sound: [&[i64]; 3] =
             [&[0, 2, 1, 0, 0, 4, 0], &[7, 3, 2, 1, 2, 1, 3, -1, 2, 3, -1, 1, 2, 3], &[1, 2, 1, 3, 1, 2, 0, 3, 1, 1]];

@@ -28,8 +28,9 @@ pub(crate) fn read_finished(folder: &Path, job: &str) -> Result<Json> {
         (read(folder).with_context(|| format!("{} is no run folder", folder.display()))?, folder.display());
     let version = record["format_version"].as_u64();
     ensure!(version.is_none_or(|version| version <= FORMAT_VERSION.into()), "a later kengine wrote {name}");
-    ensure!(record["job"] == job, "{name} holds no {job}: its job is {}", record["job"]);
-    ensure!(record["finished"] == true, "the {job} in {name} is unfinished: run its command again");
+    let noun = if job == "record" { "recording" } else { job };
+    ensure!(record["job"] == job, "{name} holds no {noun}: its job is {}", record["job"]);
+    ensure!(record["finished"] == true, "the {noun} in {name} is unfinished: run its command again");
     Ok(record)
 }
 

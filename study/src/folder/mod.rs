@@ -19,7 +19,7 @@ use crate::table::{Table, specs};
 use crate::{Destination, Format};
 use earlier::earlier_entries;
 
-const RECORD_FILE: &str = "run.json";
+pub(crate) const RECORD_FILE: &str = "run.json";
 /// Of `run.json` and of everything that it lists.
 const FORMAT_VERSION: u32 = 1;
 const DEFAULT_PARENT: &str = "kengine-runs";
@@ -32,7 +32,7 @@ impl Destination {
         let Some(out) = self.out.as_deref().filter(|out| out.symlink_metadata().is_ok()) else { return Ok(()) };
         ensure!(out.is_dir(), "--out {} is not a folder", out.display());
         let earlier = earlier_entries(out);
-        for name in entries.iter().chain(&earlier) {
+        for name in entries.iter().chain(&earlier).map(String::as_str).chain([RECORD_FILE]) {
             let doomed = out.canonicalize()?.join(name);
             if let Some(input) =
                 self.inputs.iter().find(|input| input.canonicalize().is_ok_and(|path| path.starts_with(&doomed)))

@@ -18,7 +18,7 @@ const MAX_TENSORS: usize = 100_000;
 #[derive(Clone, Copy, PartialEq)]
 enum Layout {
     Floats { width: usize },
-    Integers,
+    Integers { width: Option<usize> },
 }
 
 struct Growing {
@@ -60,13 +60,14 @@ impl TensorFile {
     fn assemble(&mut self) -> io::Result<()> {
         // The wider type goes first, so that every tensor is aligned.
         let mut tensors: Vec<_> = self.tensors.iter().collect();
-        tensors.sort_by_key(|(_, tensor)| tensor.layout != Layout::Integers);
+        tensors.sort_by_key(|(_, tensor)| matches!(tensor.layout, Layout::Floats { .. }));
         let (mut header, mut end) = (Map::new(), 0);
         for (name, Growing { layout, pieces }) in &tensors {
             let bytes: u64 = pieces.iter().map(|piece| piece.end - piece.start).sum();
             let (dtype, shape) = match *layout {
                 Layout::Floats { width } => ("F32", vec![bytes / 4 / width as u64, width as u64]),
-                Layout::Integers => ("I64", vec![bytes / 8]),
+                Layout::Integers { width: None } => ("I64", vec![bytes / 8]),
+                Layout::Integers { width: Some(width) } => ("I64", vec![bytes / 8 / width as u64, width as u64]),
             };
             header
                 .insert(name.to_string(), json!({"dtype": dtype, "shape": shape, "data_offsets": [end, end + bytes]}));
@@ -92,8 +93,8 @@ impl TensorWriter for TensorFile {
         self.add(name, Layout::Floats { width }, values.iter().flat_map(|value| value.to_le_bytes()).collect())
     }
 
-    fn append_integers(&mut self, name: &str, values: &[i64]) -> Result<()> {
-        self.add(name, Layout::Integers, values.iter().flat_map(|value| value.to_le_bytes()).collect())
+    fn append_integers(&mut self, name: &str, width: Option<usize>, values: &[i64]) -> Result<()> {
+        self.add(name, Layout::Integers { width }, values.iter().flat_map(|value| value.to_le_bytes()).collect())
     }
 
     fn close(mut self: Box<Self>) -> Result<()> {

@@ -29,9 +29,20 @@ impl Lines {
 
     /// The next line that is not blank, without the space around it.
     pub fn next_filled(&mut self) -> Result<Option<String>> {
+        self.next_decoded(|bytes| {
+            let line = String::from_utf8(bytes).ok().filter(|line| !line.contains('\0'));
+            line.context("this is not UTF-8 text: save the file as UTF-8")
+        })
+    }
+
+    /// For a log, in which other output may be any bytes.
+    pub fn next_lossy(&mut self) -> Result<Option<String>> {
+        self.next_decoded(|bytes| Ok(String::from_utf8_lossy(&bytes).into_owned()))
+    }
+
+    fn next_decoded(&mut self, decode: fn(Vec<u8>) -> Result<String>) -> Result<Option<String>> {
         while let Some(bytes) = self.next_bytes()? {
-            let line = str::from_utf8(&bytes).ok().filter(|line| !line.contains('\0'));
-            let line = line.context("this is not UTF-8 text: save the file as UTF-8")?;
+            let line = decode(bytes)?;
             let line = line.trim_matches(|letter: char| letter.is_whitespace() || MARKS.contains(&letter));
             if !line.is_empty() {
                 return Ok(Some(line.to_owned()));

@@ -34,6 +34,11 @@ pub enum InputSource {
     /// JSON Lines.
     File(PathBuf),
     Stdin,
+    /// JSON Lines that a job has made from the file of this name.
+    Derived {
+        name: String,
+        lines: String,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -58,6 +63,7 @@ impl InputSource {
         let (name, reader): (String, Box<dyn Read>) = match self {
             InputSource::Prompt(text) => ("--prompt".into(), as_line(text)),
             InputSource::Example(text) => ("the example prompt".into(), as_line(text)),
+            InputSource::Derived { name, lines } => (name.clone(), Box::new(std::io::Cursor::new(lines.clone()))),
             InputSource::Stdin => ("stdin".into(), Box::new(std::io::stdin())),
             InputSource::File(path) => {
                 ensure!(!path.is_dir(), "{} is a folder, not a file", path.display());
@@ -104,8 +110,11 @@ impl OpenInput {
                 Ok(true)
             };
             let more = read_line();
-            let place =
-                || if numbered { format!("{}, line {}", self.name, self.lines.number()) } else { self.name.clone() };
+            let place = || match source {
+                InputSource::Derived { .. } => format!("{}, item {}", self.name, corpus.len()),
+                _ if numbered => format!("{}, line {}", self.name, self.lines.number()),
+                _ => self.name.clone(),
+            };
             if !more.with_context(place)? {
                 break;
             }

@@ -7,13 +7,14 @@ use anyhow::Result;
 use kengine_engine::{Batch, CacheId, Context, Row, Sampler, Seat};
 use kengine_host::{Pass, PassKind, Probe, ProbeSet};
 use serde::Serialize;
+use serde_json::{Value as Json, json};
 
 use super::{DEFAULT_MAX_TOKENS, Plan};
-use crate::input::Item;
+use crate::input::{Item, Sequence};
 use crate::passes::MAX_IN_FLIGHT;
 use crate::subject::Subject;
 
-pub(super) struct Draft {
+pub(crate) struct Draft {
     pub item: Item,
     /// Its tokens grow as they are chosen.
     pub pass: Pass,
@@ -26,6 +27,24 @@ pub(super) struct Draft {
 }
 
 impl Draft {
+    /// The prompt, and what has been generated.
+    pub fn tokens(&self) -> (&[u32], &[u32]) {
+        self.pass.tokens.split_at(self.pass.prompt_length)
+    }
+
+    /// Its line of `generations.jsonl`.
+    pub fn line(&self, text: Option<&str>) -> Json {
+        let (prompt, generated) = self.tokens();
+        json!({
+            "id": self.item.id,
+            "input_ids": prompt,
+            "generated_ids": generated,
+            "text": text,
+            "item": self.item.index,
+            "stop": if self.met_end { "end_token" } else { "max_tokens" },
+        })
+    }
+
     fn unfed(&self) -> usize {
         self.pass.tokens.len() - self.fed
     }
@@ -36,7 +55,7 @@ impl Draft {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Event<'a> {
+pub(crate) enum Event<'a> {
     Grew(&'a Draft),
     /// These come in input order.
     Finished(&'a Draft),
@@ -68,11 +87,13 @@ impl Speed {
     }
 }
 
-pub(super) struct Generator<'a> {
+pub(crate) struct Generator<'a> {
     subject: &'a mut Subject,
     plan: &'a Plan,
     probes: &'a [Probe],
     hooks: &'a mut ProbeSet,
+    /// Is added to an item's index to number its pass.
+    pub first_pass: u32,
     /// Oldest first.
     drafts: Vec<Draft>,
     speed: Speed,
@@ -80,7 +101,7 @@ pub(super) struct Generator<'a> {
 
 impl<'a> Generator<'a> {
     pub fn new(subject: &'a mut Subject, plan: &'a Plan, probes: &'a [Probe], hooks: &'a mut ProbeSet) -> Self {
-        Self { subject, plan, probes, hooks, drafts: Vec::new(), speed: Speed::default() }
+        Self { subject, plan, probes, hooks, first_pass: 0, drafts: Vec::new(), speed: Speed::default() }
     }
 
     pub fn run(
@@ -111,8 +132,13 @@ impl<'a> Generator<'a> {
         Ok(self.speed)
     }
 
+    /// An item that has tokens after its prompt gets as many of the model's own.
     fn limit(&self, item: &Item) -> usize {
-        let wanted = item.sequences[0].prompt_length + self.plan.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
+        let Sequence { tokens, prompt_length } = &item.sequences[0];
+        if tokens.len() > *prompt_length {
+            return tokens.len();
+        }
+        let wanted = prompt_length + self.plan.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
         wanted.min(self.subject.info().context_length)
     }
 
@@ -127,7 +153,8 @@ impl<'a> Generator<'a> {
     }
 
     fn admit(&mut self, item: Item) -> Result<()> {
-        let pass = item.pass(item.index, 0, PassKind::Free, self.probes)?;
+        let mut pass = item.pass(self.first_pass + item.index, 0, PassKind::Free, self.probes)?;
+        pass.tokens.truncate(pass.prompt_length);
         self.hooks.begin_pass(&pass)?;
         self.speed.prompt_tokens += pass.prompt_length;
         let (limit, sampler) = (self.limit(&item), self.plan.sampling.sampler(item.index.into()));

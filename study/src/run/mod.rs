@@ -20,9 +20,9 @@ use crate::job::{Job, Outline};
 use crate::passes::{PassTable, write_items};
 use crate::{Input, Reporter, Sampling, Settings, Unit};
 use expert_load::ExpertLoad;
-use generator::{Event, Generator};
+pub(crate) use generator::{Event, Generator};
 
-const GENERATIONS_FILE: &str = "generations.jsonl";
+pub(crate) const GENERATIONS_FILE: &str = "generations.jsonl";
 pub const DEFAULT_MAX_TOKENS: usize = 256;
 
 #[derive(Clone, Debug)]
@@ -61,6 +61,7 @@ pub fn run(plan: &Plan, reporter: &Arc<dyn Reporter>, audience: &mut dyn Audienc
     let outline = Outline {
         name: "run",
         purpose: Purpose::Generate { room: plan.max_tokens.unwrap_or(1) },
+        own_probes: &[],
         files: &[GENERATIONS_FILE.into()],
         record: json!({"generation": {
             "max_tokens": plan.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
@@ -96,7 +97,7 @@ fn generate(
     }
     let on_event = |event: Event| {
         let (Event::Grew(draft) | Event::Finished(draft)) = event;
-        let (prompt, generated) = draft.pass.tokens.split_at(draft.pass.prompt_length);
+        let (_, generated) = draft.tokens();
         let is_last = matches!(event, Event::Finished(_));
         if let (1, Some(tokenizer)) = (items, &tokenizer) {
             audience.piece(&stream.advance(tokenizer, generated, is_last)?);
@@ -105,17 +106,7 @@ fn generate(
             return Ok(());
         }
         let text = tokenizer.as_ref().map(|tokenizer| tokenizer.decode(generated)).transpose()?;
-        let line = json!({
-            "id": draft.item.id,
-            "input_ids": prompt,
-            "generated_ids": generated,
-            "text": text,
-            "item": draft.item.index,
-            "stop": if draft.met_end { "end_token" } else { "max_tokens" },
-        });
-        generations
-            .write_all(format!("{line}\n").as_bytes())
-            .with_context(|| format!("cannot write {GENERATIONS_FILE}"))?;
+        write_generation(&mut generations, &draft.line(text.as_deref()))?;
         cut_short += u32::from(!draft.met_end);
         match text {
             Some(text) if items == 1 => only_text = Some(text),
@@ -136,4 +127,8 @@ fn generate(
         text: only_text,
         expert_load: load.by_layer(),
     })
+}
+
+pub(crate) fn write_generation(file: &mut impl Write, line: &serde_json::Value) -> Result<()> {
+    file.write_all(format!("{line}\n").as_bytes()).with_context(|| format!("cannot write {GENERATIONS_FILE}"))
 }

@@ -55,6 +55,7 @@ pub fn score(plan: &Plan, reporter: &Arc<dyn Reporter>) -> Result<Summary> {
     let outline = Outline {
         name: "score",
         purpose: Purpose::Score,
+        own_probes: &[],
         files: &[TOKENS, CHOICES, LABELS].map(|table| plan.settings.destination.format.file_name(table)),
         record: json!({"scoring": {"by": plan.by, "seed": plan.seed}}),
     };

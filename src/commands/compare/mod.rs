@@ -1,0 +1,103 @@
+pub mod findings;
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use kengine_study::compare::{self, Plan, Rule, Side, Verdict};
+use kengine_study::{Positions, Reporter};
+
+use crate::Outcome;
+use crate::arguments::{OutputArguments, count, typed_command};
+use crate::terminal::Terminal;
+
+#[derive(clap::Args)]
+#[group(id = "comparison")]
+pub struct Arguments {
+    /// A recording, vllm.cpp's goldens or stage log, colibri's route trace, or vLLM's routed_experts as .npy
+    reference: PathBuf,
+    /// Any of the same [default: the other arm of a stage log]
+    candidate: Option<PathBuf>,
+    /// A flip is hard if its gap is over this many nats
+    #[arg(long, value_name = "NATS", default_value_t = 2.5, value_parser = not_negative, help_heading = "Gate")]
+    band: f64,
+    /// A flip is also hard if the reference's token is not among the candidate's N best
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = count(1..), help_heading = "Gate")]
+    top: usize,
+    /// Judge only these decode positions, such as 0-15 or 8- [default: all]
+    #[arg(long, value_name = "FIRST-LAST", value_parser = window, help_heading = "Gate")]
+    window: Option<RangeInclusive<usize>>,
+    /// Judge only the tokens within N positions, the prompt's included, as vllm.cpp's device gate does with 32
+    #[arg(long, value_name = "N", help_heading = "Gate")]
+    walk_steps: Option<usize>,
+    /// The difference that counts as rounding [default: 4 units of bf16 or f16, and 1024 of f32]
+    #[arg(long, value_name = "ULPS", value_parser = not_negative, help_heading = "Gate")]
+    rounding_ulps: Option<f64>,
+    /// Where the forwards of a log or a trace stand, in order: 0- or 0-4,skip,4- or 0+5,5-9,1:0-
+    #[arg(long, value_name = "LIST", help_heading = "Logs")]
+    positions: Option<Positions>,
+    /// The same for the reference alone, if its forwards stand otherwise
+    #[arg(long, value_name = "LIST", help_heading = "Logs")]
+    reference_positions: Option<Positions>,
+    /// The prompt's tokens, which give decode positions if neither run says
+    #[arg(long, value_name = "N", value_parser = count(1..=1 << 32), help_heading = "Logs")]
+    prompt_length: Option<usize>,
+    /// The arm of the reference's log [default: its only one, or CPU]
+    #[arg(long, value_name = "ARM", help_heading = "Logs")]
+    reference_arm: Option<String>,
+    /// The arm of the candidate's log [default: its only one, or the one that is not CPU]
+    #[arg(long, value_name = "ARM", help_heading = "Logs")]
+    candidate_arm: Option<String>,
+    #[command(flatten)]
+    pub output: OutputArguments,
+}
+
+fn not_negative(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value: &f64| *value >= 0.0 && value.is_finite()).ok_or("expected a number of 0 or more")
+}
+
+fn window(text: &str) -> Result<RangeInclusive<usize>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let last = if last.is_empty() { Ok(u32::MAX as usize) } else { last.parse() };
+    let range = first.parse().ok().zip(last.ok()).map(|(first, last)| first..=last);
+    range.filter(|range| !range.is_empty()).ok_or("expected decode positions such as 0-15, 8- or 3")
+}
+
+impl Arguments {
+    /// `inputs` are what else the job reads.
+    pub fn settle(self, mut inputs: Vec<PathBuf>) -> Plan {
+        let Self { band, top, window, walk_steps, rounding_ulps, .. } = self;
+        let is_alone = self.candidate.is_none();
+        let candidate = self.candidate.unwrap_or_else(|| self.reference.clone());
+        inputs.extend([self.reference.clone(), candidate.clone()]);
+        let sides = [
+            Side {
+                path: self.reference,
+                positions: self.reference_positions.or(self.positions.clone()),
+                arm: self.reference_arm,
+            },
+            Side { path: candidate, positions: self.positions, arm: self.candidate_arm },
+        ];
+        Plan {
+            command: typed_command(),
+            sides,
+            needs_two_arms: is_alone,
+            prompt_length: self.prompt_length,
+            rule: Rule { band, top, window, walk_steps, rounding_ulps },
+            destination: self.output.reading(inputs),
+        }
+    }
+}
+
+pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<Outcome> {
+    let json = arguments.output.json;
+    let plan = arguments.settle(Vec::new());
+    let summary = compare::compare(&plan, terminal)?;
+    if json {
+        terminal.print_json(&summary)?;
+    } else {
+        terminal.print(&findings::all(&summary, &plan.rule));
+        terminal.note(&format!("Results are in {}", summary.out));
+    }
+    Ok(if summary.verdict == Verdict::Pass { Outcome::Success } else { Outcome::FailedGate })
+}

@@ -1,0 +1,168 @@
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use kengine_study::explain::{self, OwnError, Plan, Repair, RepairRow, RoutingShare, Summary, Verdict};
+use kengine_study::{Reporter, counted, printable};
+
+use super::compare::findings::{self, count, list, stage, tally_cells};
+use crate::arguments::{ModelArguments, model_files};
+use crate::terminal::numbers::{figure, percent};
+use crate::terminal::{Terminal, columns};
+
+const SHOWN_SUSPECTS: usize = 12;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Add a row to the repair table: a patched build's NAME=RECORDING, or kinds to repair together, such as
+    /// norms+router. Repeat it for more
+    #[arg(long, value_name = "REPAIR")]
+    repair: Vec<Repair>,
+    #[command(flatten)]
+    comparison: super::compare::Arguments,
+    #[command(flatten)]
+    model: ModelArguments,
+}
+
+impl Arguments {
+    fn settle(self) -> Result<Plan> {
+        let names_model = self.model.model.is_some();
+        let model = self.model.settle()?;
+        let mut inputs = model_files(&model);
+        for repair in &self.repair {
+            if let Repair::Recorded { path, .. } = repair {
+                inputs.push(path.clone());
+            }
+        }
+        Ok(Plan { comparison: self.comparison.settle(inputs), model, names_model, repairs: self.repair })
+    }
+}
+
+pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
+    let json = arguments.comparison.output.json;
+    let plan = arguments.settle()?;
+    let summary = explain::explain(&plan, terminal)?;
+    if json {
+        return terminal.print_json(&summary);
+    }
+    let verdict = match summary.verdict {
+        Verdict::Localised => "LOCALISED",
+        Verdict::Spread => "SPREAD",
+        Verdict::Undetermined => "UNDETERMINED",
+    };
+    terminal.print(&findings::paragraphs(&[
+        findings::sides(&summary.comparison),
+        [findings::verdict(&summary.comparison, &plan.comparison.rule), findings::origin(&summary.comparison)]
+            .join("\n"),
+        suspects(&summary),
+        list("Not checked", &summary.unchecked),
+        dump_whole(&summary),
+        summary.routing.as_ref().map_or(String::new(), routing),
+        repairs(&summary.repairs),
+        list("Notes", &summary.notes),
+        format!(
+            "{verdict}: {}\n{}",
+            printable(&summary.reason),
+            list("The rule", &summary.rule.split(". ").map(str::to_owned).collect::<Vec<_>>())
+        ),
+    ]));
+    terminal.note(&format!("Results are in {}", summary.out));
+    Ok(())
+}
+
+fn suspects(Summary { suspects, stages_checked, model, comparison, .. }: &Summary) -> String {
+    let (stages, model) = (counted(*stages_checked, "stage"), printable(model));
+    let precision = printable(comparison.candidate.precision.as_deref().unwrap_or("its precision"));
+    match (suspects.len(), stages_checked) {
+        (0, 0) => return "No operation could be recomputed, so none is cleared or suspected.".into(),
+        (0, _) => {
+            return format!("No suspects: recomputed with {model}, all {stages} are within what {precision} explains.");
+        }
+        _ => {}
+    }
+    let row = |error: &OwnError| {
+        [
+            stage(error.layer, error.stage),
+            error.check.into(),
+            figure(error.median),
+            figure(error.median_limit),
+            figure(error.worst),
+            figure(error.worst_limit),
+            format!("{}/{}", error.rows_beyond, error.rows),
+            error.item.to_string(),
+            error.position.to_string(),
+            error.decode_position.map_or("-".into(), |at| at.to_string()),
+        ]
+    };
+    let titles = [
+        "suspect",
+        "check",
+        "median error",
+        "limit",
+        "worst error",
+        "limit",
+        "rows beyond",
+        "item",
+        "position",
+        "decode",
+    ];
+    let rows: Vec<_> =
+        [titles.map(str::to_owned)].into_iter().chain(suspects.iter().take(SHOWN_SUSPECTS).map(row)).collect();
+    let mut by_stage = Vec::<(&str, usize)>::new();
+    for suspect in suspects {
+        match by_stage.iter_mut().find(|(stage, _)| *stage == suspect.stage) {
+            Some((_, count)) => *count += 1,
+            None => by_stage.push((suspect.stage, 1)),
+        }
+    }
+    let counts: Vec<String> = by_stage.iter().map(|(stage, count)| format!("{count} {stage}")).collect();
+    let more = format!("\nThe table `own-errors` has all: {}.", counts.join(", "));
+    format!(
+        "Recomputed with {model}, {} of {stages} {} beyond what {precision} explains:\n{}{}",
+        suspects.len(),
+        if suspects.len() == 1 { "is" } else { "are" },
+        columns(&rows, "<<>>>>>>>>"),
+        if suspects.len() > SHOWN_SUSPECTS { &more } else { "" }
+    )
+}
+
+fn dump_whole(Summary { dump_whole, .. }: &Summary) -> String {
+    let stages: Vec<String> = dump_whole.iter().map(|name| stage(name.layer, name.stage)).collect();
+    let layers: BTreeSet<usize> = dump_whole.iter().filter_map(|name| name.layer).collect();
+    let has = |stage: &str| dump_whole.iter().any(|name| name.stage == stage);
+    let layers: Vec<String> = layers.iter().map(usize::to_string).collect();
+    let flag = match &layers[..] {
+        _ if stages.is_empty() => return String::new(),
+        [_, ..] if !has("final_norm") && (!has("embed") || layers[0] == "0") => {
+            format!("--whole-layers {}", layers.join(","))
+        }
+        [] if !has("final_norm") => "--whole-layers 0".into(),
+        _ => "--stages whole".into(),
+    };
+    format!(
+        "To check where they first diverge, record the candidate with these stages whole ({flag}):\n  {}",
+        stages.join(", ")
+    )
+}
+
+fn routing(share: &RoutingShare) -> String {
+    let other = if share.rerun == "candidate" { "reference" } else { "candidate" };
+    format!(
+        "Routing's share is {}: {} of expert sets differ. With the {other}'s experts replayed on the {},\n\
+         the KL goes from {} to {}, and the flips from {} to {}.",
+        percent(share.share),
+        percent(share.sets_changed),
+        share.rerun,
+        figure(share.kl),
+        figure(share.kl_replayed),
+        count(share.flips),
+        count(share.flips_replayed),
+    )
+}
+
+fn repairs(repairs: &[RepairRow]) -> String {
+    let row =
+        |row: &RepairRow| [&[row.repair.clone()][..], &tally_cells(&row.tally), &[percent(row.remaining)]].concat();
+    let titles = ["repaired", "flips", "near-ties", "hard", "worst gap", "KL", "remaining"].map(str::to_owned).to_vec();
+    let rows: Vec<_> = [titles].into_iter().chain(repairs.iter().map(row)).collect();
+    if repairs.len() > 1 { columns(&rows, "<>>>>>>") } else { String::new() }
+}

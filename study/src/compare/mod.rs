@@ -1,0 +1,258 @@
+//! `kengine compare`: where two runs differ, and whether it matters. It needs no model.
+
+mod adjudication;
+mod difference;
+mod omissions;
+mod pair;
+mod routers;
+mod stages;
+mod summary;
+mod tables;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+pub use adjudication::{Flip, Rule, Tally};
+pub(crate) use adjudication::{Judge, Judgement};
+pub(crate) use omissions::Omissions;
+pub(crate) use pair::Pair;
+pub use pair::{Side, SideSummary};
+pub use routers::{RoutePair, RoutersAtFlip};
+pub use stages::Divergence;
+pub use summary::{BandGate, FlipRow, LayerRow, PromptRow, Summary, Verdict};
+pub(crate) use tables::{FLIP_FIGURES, Tables};
+
+use crate::folder::RunFolder;
+use crate::recording::Float;
+use crate::{Destination, Reporter, Unit};
+use pair::Shared;
+use routers::Routers;
+use stages::Stages;
+
+/// Of the prompts and of the flips, a summary has this many.
+const LISTED: usize = 100;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub command: Vec<String>,
+    /// The reference, and the candidate.
+    pub sides: [Side; 2],
+    /// Whether the user named one file for both.
+    pub needs_two_arms: bool,
+    /// For logs that do not say.
+    pub prompt_length: Option<usize>,
+    pub rule: Rule,
+    pub destination: Destination,
+}
+
+impl Plan {
+    pub(crate) fn open(&self) -> Result<Pair> {
+        let pair = Pair::open(&self.sides, self.prompt_length)?;
+        let [ours, theirs] = pair.runs.each_ref().map(|run| &run.arm);
+        ensure!(
+            !self.needs_two_arms || ours != theirs,
+            "name a candidate too: only a stage log with two arms is compared by itself"
+        );
+        Ok(pair)
+    }
+}
+
+pub fn compare(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
+    let files = Tables::files(plan.destination.format);
+    plan.destination.check(&files)?;
+    let pair = plan.open()?;
+    let facts = json!({"command": plan.command, "rule": plan.rule});
+    RunFolder::create(&plan.destination, "compare", &files, &[facts])?
+        .conclude(|folder| examine(&pair, &plan.rule, folder, reporter))
+}
+
+impl Pair {
+    /// The adjudication alone.
+    pub(crate) fn tally(&self, rule: &Rule) -> Result<Tally> {
+        self.indices().try_fold(Tally::default(), |mut total, index| {
+            total.merge(&adjudication::adjudicate(&self.item(index)?, rule, &mut Omissions::default())?.tally);
+            Ok(total)
+        })
+    }
+}
+
+/// f32 sums in another order differ by far more units than bf16 results do, which are rounded after the sum.
+fn default_rounding_ulps(float: Float) -> f64 {
+    if float == Float::F32 { 1024.0 } else { 4.0 }
+}
+
+struct Examination<'a> {
+    pair: &'a Pair,
+    rule: &'a Rule,
+    tables: Tables,
+    omissions: Omissions,
+    stages: Stages,
+    routers: Routers,
+    tally: Tally,
+    gate: BandGate,
+    unjudged: usize,
+    /// Those at which anything but logits was compared.
+    other_decode_positions: usize,
+    prompts: Vec<PromptRow>,
+    flips: Vec<FlipRow>,
+}
+
+/// Writes the [`Tables`].
+pub(crate) fn examine(pair: &Pair, rule: &Rule, folder: &RunFolder, reporter: &dyn Reporter) -> Result<Summary> {
+    let float = pair
+        .runs
+        .iter()
+        .filter_map(|run| run.rounding)
+        .map(|rounding| rounding.coarsest())
+        .fold(Float::F32, Float::max);
+    let rounding_ulps = rule.rounding_ulps.unwrap_or(default_rounding_ulps(float));
+    let mut work = Examination {
+        pair,
+        rule,
+        tables: Tables::create(folder)?,
+        omissions: Omissions::default(),
+        stages: Stages::new(float, rounding_ulps),
+        routers: Routers::default(),
+        tally: Tally::default(),
+        gate: BandGate::default(),
+        unjudged: 0,
+        other_decode_positions: 0,
+        prompts: Vec::new(),
+        flips: Vec::new(),
+    };
+    let items = pair.indices().count();
+    work.omissions.lacking("whole items", None, pair.runs.each_ref().map(|run| run.walks.len() - items), "item");
+    reporter.task_begins("Comparing", Unit::Items, 0, items as u64);
+    for (done, index) in (1..).zip(pair.indices()) {
+        work.add(&pair.item(index)?)?;
+        reporter.task_reaches(done);
+    }
+    reporter.task_ends();
+
+    let layers = work.write_growth()?;
+    let Examination { tables, omissions, stages, routers, mut tally, gate, .. } = work;
+    tables.close()?;
+    let rows_compared = stages.growth.values().map(|growth| growth.rows).sum();
+    let verdict = match tally.hard {
+        Some(1..) => Verdict::Fail,
+        Some(0) if work.unjudged == 0 => Verdict::Pass,
+        _ => Verdict::Inconclusive,
+    };
+    let ([ours, theirs], not_compared) = (pair.names(), omissions.describe());
+    let is_windowed = rule.window.is_some() || rule.walk_steps.is_some();
+    if tally.compared == 0 {
+        tally.compared = work.other_decode_positions;
+    }
+    ensure!(tally.compared > 0 || !is_windowed, "nothing to compare: no decode position lies in the window");
+    ensure!(
+        tally.compared + rows_compared + routers.total.pairs > 0,
+        "nothing to compare: {ours} and {theirs} have no tokens, stages or routes in common ({})",
+        not_compared.first().map_or("both are empty", String::as_str)
+    );
+    let [reference, candidate] = pair.summaries();
+    Ok(Summary {
+        out: folder.path().display().to_string(),
+        verdict,
+        tally,
+        band_gate: (gate.prompts > 0).then_some(gate),
+        overlap: routers.total.overlap(),
+        top_k: routers.top_k,
+        full_agreement: routers.total.share(),
+        first_divergence: stages.first,
+        first_beyond_rounding: stages.first_beyond_rounding,
+        first_route_difference: routers.first_difference,
+        rows_compared,
+        ulps_of: float.name(),
+        rounding_ulps,
+        reference,
+        candidate,
+        not_compared,
+        prompts: work.prompts,
+        first_flips: work.flips,
+        layers,
+    })
+}
+
+impl Examination<'_> {
+    fn add(&mut self, item: &Shared) -> Result<()> {
+        let outcome = adjudication::adjudicate(item, self.rule, &mut self.omissions)?;
+        let flipped: Vec<u32> = outcome.flips.iter().map(|flip| flip.position).collect();
+        let mut positions = BTreeSet::new();
+        self.stages.add(item, &mut self.omissions, &mut |position| _ = positions.insert(position))?;
+        let at_flips =
+            self.routers.add(self.pair, item, &flipped, &mut self.omissions, &mut |routes, is_notable| {
+                positions.insert(routes.position);
+                if is_notable { self.tables.routes.push(routes) } else { Ok(()) }
+            })?;
+        let decode_positions =
+            positions.into_iter().filter_map(|position| usize::try_from(item.decode_position(position)?).ok());
+        let in_window = decode_positions.filter(|&at| self.rule.judges(at, item.prompt_length.unwrap_or(0))).count();
+        self.other_decode_positions += in_window.max(outcome.free_positions);
+
+        let first_gap = outcome.flips.first().map_or(0.0, |flip| flip.gap.unwrap_or(f64::INFINITY));
+        // vllm.cpp subtracts in f32 here.
+        let in_band = (outcome.tally.compared > 0).then_some(first_gap as f32 <= self.rule.band as f32);
+        self.gate.prompts += usize::from(in_band.is_some());
+        if in_band == Some(true) {
+            self.gate.in_band += 1;
+            self.gate.worst_gap = self.gate.worst_gap.max(first_gap);
+        }
+        self.tally.merge(&outcome.tally);
+        self.unjudged += outcome.unjudged;
+
+        let id = item.walks.iter().find_map(|walk| walk.id.clone());
+        let mut row = PromptRow {
+            item: item.index,
+            id,
+            tally: outcome.tally,
+            in_band,
+            final_logits_gap: outcome.final_logits_gap,
+        };
+        if row.tally.compared == 0 {
+            row.tally.compared = in_window.max(outcome.free_positions);
+        }
+        self.tables.prompts.push(&row)?;
+        self.prompts.extend((self.prompts.len() < LISTED).then_some(row));
+        for row in outcome.flips.into_iter().zip(at_flips).map(|(flip, routers)| FlipRow { flip, routers }) {
+            self.tables.flips.push(&row)?;
+            self.flips.extend((self.flips.len() < LISTED).then_some(row));
+        }
+        Ok(())
+    }
+
+    fn write_growth(&mut self) -> Result<Vec<LayerRow>> {
+        let (growth, routers) = (&self.stages.growth, &self.routers.by_layer);
+        for (spot, figures) in growth {
+            self.tables.stages.push(&json!({
+                "layer": spot.layer(),
+                "stage": spot.stage(),
+                "rows": figures.rows,
+                "differing": figures.differing,
+                "ulps": figures.ulps,
+                "error": figures.error.get(),
+                "sum_drift": figures.sum_drift.get(),
+            }))?;
+        }
+        let layers: BTreeSet<usize> =
+            growth.keys().filter_map(|spot| spot.layer()).chain(routers.keys().copied()).collect();
+        let row = |layer: usize| {
+            let (spot, figures) = growth.iter().rfind(|(spot, _)| spot.layer() == Some(layer)).unzip();
+            let agreement = routers.get(&layer).copied().unwrap_or_default();
+            LayerRow {
+                layer,
+                stage: spot.map(|spot| spot.stage()),
+                differing: figures.map(|figures| figures.differing as f64 / figures.rows as f64),
+                ulps: figures.and_then(|figures| figures.ulps),
+                error: figures.and_then(|figures| figures.error.get()),
+                sum_drift: figures.and_then(|figures| figures.sum_drift.get()),
+                overlap: agreement.overlap(),
+                full_agreement: agreement.share(),
+            }
+        };
+        let rows: Vec<LayerRow> = layers.into_iter().map(row).collect();
+        rows.iter().try_for_each(|row| self.tables.layers.push(row))?;
+        Ok(rows)
+    }
+}

@@ -1,0 +1,302 @@
+//! `kengine explain`: uses the model to tell the cause of a divergence from its consequences.
+
+mod coverage;
+mod limits;
+mod own_error;
+mod repairs;
+mod rerun;
+mod setup;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use kengine_engine::ModelInfo;
+use kengine_host::ColumnKind::{Boolean, Float64, Int64, Text, Uint32};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+pub use own_error::OwnError;
+pub use repairs::{Repair, RepairRow, Verdict};
+
+use crate::compare::{self, FLIP_FIGURES, Pair, Side, Tables, Tally};
+use crate::folder::RunFolder;
+use crate::probes::OwnProbe;
+use crate::recording::{Shape, Source, Spot};
+use crate::subject::{ModelRecord, Subject};
+use crate::{ModelSettings, Operation, Precisions, Reporter};
+use coverage::Coverage;
+use rerun::{Rerunner, Role, listed};
+use setup::Setup;
+
+const OWN_ERRORS: &str = "own-errors";
+const REPAIRS: &str = "repairs";
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub comparison: compare::Plan,
+    pub model: ModelSettings,
+    /// If not, it is the model that a recording names, and `model.name` only if neither does.
+    pub names_model: bool,
+    pub repairs: Vec<Repair>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub out: String,
+    pub model: String,
+    pub verdict: Verdict,
+    pub reason: String,
+    pub rule: &'static str,
+    /// In the order of computation, each stage with the first of its checks that fails.
+    pub suspects: Vec<OwnError>,
+    pub stages_checked: usize,
+    pub unchecked: Vec<String>,
+    /// What the candidate must record whole for the first divergence to be checked.
+    pub dump_whole: Vec<StageName>,
+    pub routing: Option<RoutingShare>,
+    pub repairs: Vec<RepairRow>,
+    pub notes: Vec<String>,
+    pub comparison: compare::Summary,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StageName {
+    pub layer: Option<usize>,
+    pub stage: &'static str,
+}
+
+/// What is left once both sides choose the same experts.
+#[derive(Debug, Serialize)]
+pub struct RoutingShare {
+    /// The side that was run again, with the other's experts.
+    pub rerun: &'static str,
+    /// The share of expert sets that differed.
+    pub sets_changed: Option<f64>,
+    pub kl: Option<f64>,
+    pub kl_replayed: Option<f64>,
+    pub flips: Option<usize>,
+    pub flips_replayed: Option<usize>,
+    /// The share of the KL that went.
+    pub share: Option<f64>,
+}
+
+pub fn explain(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
+    let compare::Plan { command, rule, destination, .. } = &plan.comparison;
+    ensure!(
+        plan.model.placement.precisions == Precisions::F32,
+        "explain recomputes in f32, and takes no other --precision"
+    );
+    let mut files = Tables::files(destination.format);
+    files.extend([OWN_ERRORS, REPAIRS].map(|table| destination.format.file_name(table)));
+    destination.check(&files)?;
+
+    let pair = plan.comparison.open()?;
+    let patched = patched_builds(plan, &pair)?;
+    let recorded = pair
+        .runs
+        .iter()
+        .find_map(|run| ModelRecord::deserialize(&run.record["model"]).ok().map(|model| model.locator()));
+    let stated = pair.runs.iter().find_map(|run| run.record["model"]["name"].as_str().map(str::to_owned));
+    let name = recorded.or(stated).filter(|_| !plan.names_model);
+    let context = if name.is_some() { "the model that the recordings name (--model gives another)" } else { "--model" };
+    let settings = ModelSettings { name: name.unwrap_or_else(|| plan.model.name.clone()), ..plan.model.clone() };
+    let subject = Subject::open(&settings, reporter).context(context)?;
+    for run in &pair.runs {
+        run.shape.check_same(&Shape::from(subject.info()), [&run.name, &settings.name])?;
+    }
+
+    let facts = [json!({"command": command, "rule": rule}), subject.record()];
+    RunFolder::create(destination, "explain", &files, &facts)?.conclude(|folder| {
+        let comparison = compare::examine(&pair, rule, folder, reporter)?;
+        let inquiry =
+            Inquiry { rerunner: Rerunner::new(&pair, rule, reporter)?, subject, comparison, notes: Vec::new() };
+        inquiry.run(plan, patched, folder)
+    })
+}
+
+/// Each is judged on the very positions that the candidate is.
+fn patched_builds(plan: &Plan, pair: &Pair) -> Result<Vec<(String, Tally)>> {
+    let compare::Plan { sides, prompt_length, rule, .. } = &plan.comparison;
+    let mut rows: Vec<(String, Tally)> = Vec::new();
+    for repair in &plan.repairs {
+        let Repair::Recorded { name, path } = repair else { continue };
+        let judge = || {
+            ensure!(rows.iter().all(|(other, _)| other != name), "that name is given twice");
+            let side = Side { path: path.clone(), positions: None, arm: None };
+            let (tally, wanted) =
+                (Pair::open(&[sides[0].clone(), side], *prompt_length)?.tally(rule)?, pair.tally(rule)?.compared);
+            ensure!(tally.compared > 0, "it has no logits to judge");
+            ensure!(
+                tally.compared == wanted,
+                "it has {} decode positions to judge, and the candidate {wanted}",
+                tally.compared
+            );
+            Ok(tally)
+        };
+        let tally = judge().with_context(|| format!("--repair {name}"))?;
+        rows.push((name.clone(), tally));
+    }
+    Ok(rows)
+}
+
+struct Inquiry<'a> {
+    rerunner: Rerunner<'a>,
+    subject: Subject,
+    comparison: compare::Summary,
+    notes: Vec<String>,
+}
+
+impl Inquiry<'_> {
+    fn run(mut self, plan: &Plan, patched: Vec<(String, Tally)>, folder: &RunFolder) -> Result<Summary> {
+        let (pair, reporter) = (self.rerunner.pair, self.rerunner.reporter);
+        let has_tokens = |side: usize| [Source::Recording, Source::Goldens].contains(&pair.runs[side].source);
+        let (mut coverage, mut errors) = (Coverage::default(), Vec::new());
+        let (mut routing, mut repairs) = (None, Vec::new());
+        if let (true, Source::Recording, Some(rounding)) = (has_tokens(0), pair.runs[1].source, pair.runs[1].rounding) {
+            coverage = Coverage::of(pair, self.subject.info())?;
+            errors = own_error::measure(&self.rerunner, &mut self.subject, &coverage, rounding)?;
+
+            let reference = Setup::recorded(&pair.runs[0], &self.subject, reporter).unwrap_or_else(|why| {
+                let name = &self.subject.settings.name;
+                self.notes
+                    .push(format!("{name} in f32 stands in for the reference, which kengine cannot rerun: {why:#}"));
+                Setup::of(&self.subject)
+            });
+            let candidate = Setup::recorded(&pair.runs[1], &self.subject, reporter);
+            routing = self.routing_share(&reference, candidate.as_ref().ok())?;
+            match candidate {
+                Ok(candidate) => repairs = self.repairs(plan, &reference, &candidate)?,
+                Err(why) => self.notes.push(format!(
+                    "kengine cannot rerun the candidate: {why:#}. Add rows to the repair table with --repair NAME=RECORDING"
+                )),
+            }
+        } else {
+            self.notes.push("only recordings can be recomputed: a log, a trace or goldens have no whole stages".into());
+        }
+        let unrepaired = &self.comparison.tally;
+        if repairs.is_empty() && unrepaired.flips.is_some() {
+            repairs.push(RepairRow::new(repairs::NONE.into(), "recording", unrepaired.clone(), unrepaired));
+        }
+        repairs.extend(patched.into_iter().map(|(name, tally)| RepairRow::new(name, "recording", tally, unrepaired)));
+        write_tables(folder, &errors, &repairs)?;
+
+        errors.retain(|error| error.suspect);
+        errors.dedup_by_key(|error| error.spot);
+        let (verdict, reason) = repairs::verdict(&repairs, &errors);
+        Ok(Summary {
+            out: self.comparison.out.clone(),
+            model: self.subject.settings.name.clone(),
+            verdict,
+            reason,
+            rule: repairs::RULE,
+            suspects: errors,
+            stages_checked: coverage.checked.len(),
+            unchecked: coverage.unchecked.describe(),
+            dump_whole: dump_whole(&self.comparison, &coverage, self.subject.info()),
+            routing,
+            repairs,
+            notes: self.notes,
+            comparison: self.comparison,
+        })
+    }
+
+    fn routing_share(&mut self, reference: &Setup, candidate: Option<&Setup>) -> Result<Option<RoutingShare>> {
+        let (pair, before) = (self.rerunner.pair, &self.comparison.tally);
+        let (setup, role, donor) =
+            candidate.map_or((reference, Role::Reference, 1), |setup| (setup, Role::Candidate, 0));
+        let layers = pair.runs[donor].trace(0)?.expert_layers();
+        if layers.is_empty() || before.flips.is_none() || (role == Role::Reference && before.kl.is_none()) {
+            self.notes.push("routing's share needs the routes and the logits of both sides".into());
+            return Ok(None);
+        }
+        let probe =
+            OwnProbe { name: "route-replay", options: vec![("missing", "skip".into()), ("layers", listed(layers))] };
+        let (probes, mut subject) =
+            ([self.rerunner.playing(&probe, donor)?], setup.open(setup, &[], self.rerunner.reporter)?);
+        let after = self.rerunner.judge("Replaying the routes", &mut subject, &probes, role)?;
+        Ok(Some(RoutingShare {
+            rerun: if role == Role::Candidate { "candidate" } else { "reference" },
+            sets_changed: self.comparison.full_agreement.map(|share| 1.0 - share),
+            kl: before.kl,
+            kl_replayed: after.kl,
+            flips: before.flips,
+            flips_replayed: after.flips,
+            // With the same experts on both sides, a stand-in's own rounding is all that could change.
+            share: before
+                .kl
+                .zip(after.kl)
+                .filter(|&(kl, _)| kl > 0.0)
+                .map(|(kl, left)| if self.comparison.full_agreement == Some(1.0) { 0.0 } else { 1.0 - left / kl }),
+        }))
+    }
+
+    fn repairs(&mut self, plan: &Plan, reference: &Setup, candidate: &Setup) -> Result<Vec<RepairRow>> {
+        if !candidate.has_weights_of(&Setup::of(&self.subject)) {
+            self.notes.push(
+                "the candidate has other weights than --model, and its own errors include that difference. \
+                 To check its arithmetic alone, give its checkpoint as --model"
+                    .into(),
+            );
+        }
+        let mut sets: Vec<Vec<Operation>> = Operation::ALL.map(|kind| vec![kind]).into();
+        let named = plan
+            .repairs
+            .iter()
+            .filter_map(|repair| if let Repair::Kinds(kinds) = repair { Some(kinds.clone()) } else { None });
+        for kinds in named.chain([Operation::ALL.into()]) {
+            sets.extend((!sets.contains(&kinds)).then_some(kinds));
+        }
+        let rerun = |kinds: &[Operation]| {
+            let mut subject = candidate.open(reference, kinds, self.rerunner.reporter)?;
+            self.rerunner.judge(&format!("Repairing {}", repairs::name_of(kinds)), &mut subject, &[], Role::Candidate)
+        };
+        let unrepaired = rerun(&[])?;
+        let mut rows = vec![RepairRow::new(repairs::NONE.into(), "rerun", unrepaired.clone(), &unrepaired)];
+        for kinds in sets {
+            let tally = if candidate.is_changed_by(reference, &kinds) { rerun(&kinds)? } else { unrepaired.clone() };
+            rows.push(RepairRow::new(repairs::name_of(&kinds), "rerun", tally, &unrepaired));
+        }
+        if (unrepaired.kl, unrepaired.flips) != (self.comparison.tally.kl, self.comparison.tally.flips) {
+            self.notes.push(
+                "a rerun does not repeat the candidate bit for bit, so repairs are measured against the rerun".into(),
+            );
+        }
+        Ok(rows)
+    }
+}
+
+/// The layer of the first divergence, with the inputs that it needs from below.
+fn dump_whole(comparison: &compare::Summary, coverage: &Coverage, info: &ModelInfo) -> Vec<StageName> {
+    let mut wanted = BTreeSet::new();
+    for first in [&comparison.first_divergence, &comparison.first_beyond_rounding].into_iter().flatten() {
+        let is_near = |spot: &Spot| *spot == first.spot || (spot.layer().is_some() && spot.layer() == first.layer);
+        let near: Vec<Spot> = coverage::all_spots(info).into_iter().filter(is_near).collect();
+        if !near.iter().all(|spot| coverage.checked.contains(spot)) {
+            wanted.extend(near.iter().flat_map(|&spot| coverage::inputs(spot, info)).chain(near.iter().copied()));
+        }
+    }
+    wanted.into_iter().map(|spot| StageName { layer: spot.layer(), stage: spot.stage() }).collect()
+}
+
+fn write_tables(folder: &RunFolder, errors: &[OwnError], repairs: &[RepairRow]) -> Result<()> {
+    let columns = [
+        &[
+            ("layer", Uint32),
+            ("stage", Text),
+            ("check", Text),
+            ("suspect", Boolean),
+            ("rows", Int64),
+            ("rows_beyond", Int64),
+        ][..],
+        &["median", "median_limit", "worst", "worst_limit"].map(|name| (name, Float64)),
+        &[("item", Uint32), ("position", Uint32), ("decode_position", Int64)],
+    ];
+    let mut table = folder.table(OWN_ERRORS, &columns.concat())?;
+    errors.iter().try_for_each(|row| table.push(row))?;
+    table.close()?;
+    let columns =
+        [&[("repair", Text), ("source", Text), ("compared", Uint32)][..], FLIP_FIGURES, &[("remaining", Float64)]];
+    let mut table = folder.table(REPAIRS, &columns.concat())?;
+    repairs.iter().try_for_each(|row| table.push(row))?;
+    table.close()
+}
