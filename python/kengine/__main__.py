@@ -18,6 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--precision", choices=_DTYPES, default="f32")
     parser.add_argument("--device", default="cpu", help="any PyTorch device")
     parser.add_argument("--attention", help="transformers' attn_implementation, such as eager or sdpa")
+    parser.add_argument("--experts", default="eager", help="its experts_implementation (default: eager)")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", help="the text to continue")
     source.add_argument("--input", type=Path, help="a JSON Lines file of items")
@@ -37,7 +38,10 @@ def _run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.input} holds no items")
     has_text = any(prompt.get("input_ids") is None for prompt in prompts)
     model = AutoModelForCausalLM.from_pretrained(
-        arguments.model, dtype=_DTYPES[arguments.precision], attn_implementation=arguments.attention
+        arguments.model,
+        dtype=_DTYPES[arguments.precision],
+        attn_implementation=arguments.attention,
+        experts_implementation=arguments.experts,
     )
     record(
         model.to(arguments.device).eval(),

@@ -53,7 +53,9 @@ def read_followed(path: Path) -> list[Item]:
         lines = _parse(_read_text(path), path).get("prompts", [])
     try:
         return [
-            Item(line.get("id", line.get("prompt")), line["input_ids"], line.get("followed_ids") or line["generated_ids"])
+            Item(
+                line.get("id", line.get("prompt")), line["input_ids"], line.get("followed_ids") or line["generated_ids"]
+            )
             for line in lines
         ]
     except (KeyError, AttributeError, TypeError):

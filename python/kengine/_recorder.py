@@ -122,7 +122,7 @@ def _item(prompt: Prompt, tokenizer: Any, chat: bool) -> Item:
     given = [key for key in ("input_ids", "messages", "text", "prompt") if fields.get(key) is not None]
     if len(given) != 1:
         raise ValueError("an item needs exactly one of text, prompt, input_ids and messages")
-    content = fields[given[0]]
+    content: Any = fields[given[0]]
     if given == ["input_ids"]:
         return Item(fields.get("id"), content.tolist() if hasattr(content, "tolist") else content)
     if tokenizer is None:

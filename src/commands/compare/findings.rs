@@ -130,7 +130,7 @@ fn flips(summary: &Summary) -> String {
         [titles.map(str::to_owned)].into_iter().chain(summary.first_flips.iter().take(SHOWN_FLIPS).map(row)).collect();
     match summary.tally.flips.unwrap_or(0) {
         0 => String::new(),
-        ..=SHOWN_FLIPS => columns(&rows, ">>>>>><>>>"),
+        1..=SHOWN_FLIPS => columns(&rows, ">>>>>><>>>"),
         all => format!("{}\nThe table `flips` has all {all}.", columns(&rows, ">>>>>><>>>")),
     }
 }

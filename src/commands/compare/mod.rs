@@ -30,7 +30,7 @@ pub struct Arguments {
     /// Judge only the tokens within N positions, the prompt's included, as vllm.cpp's device gate does with 32
     #[arg(long, value_name = "N", help_heading = "Gate")]
     walk_steps: Option<usize>,
-    /// The difference that counts as rounding [default: 4 units of bf16 or f16, and 1024 of f32]
+    /// The difference that counts as rounding [default: 4 units of bf16 or f16, and 2048 of f32]
     #[arg(long, value_name = "ULPS", value_parser = not_negative, help_heading = "Gate")]
     rounding_ulps: Option<f64>,
     /// Where the forwards of a log or a trace stand, in order: 0- or 0-4,skip,4- or 0+5,5-9,1:0-

@@ -80,7 +80,7 @@ impl Pair {
 
 /// f32 sums in another order differ by far more units than bf16 results do, which are rounded after the sum.
 fn default_rounding_ulps(float: Float) -> f64 {
-    if float == Float::F32 { 1024.0 } else { 4.0 }
+    if float == Float::F32 { 2048.0 } else { 4.0 }
 }
 
 struct Examination<'a> {

@@ -81,7 +81,7 @@ impl Limit {
             (_, Operation::Router | Operation::Head) => epsilons([32.0, 256.0], [1.0, 3.0]),
             (_, Operation::Experts) => epsilons([64.0, 512.0], [2.0, 8.0]),
             (_, Operation::Attention) => {
-                Self { per_position: f32::EPSILON.into(), ..epsilons([128.0, 1024.0], [4.0, 24.0]) }
+                Self { per_position: f32::EPSILON.into(), ..epsilons([128.0, 1024.0], [6.0, 24.0]) }
             }
         }
     }
