@@ -108,10 +108,10 @@ enum TableFormat {
 pub struct OutputArguments {
     /// The run folder [default: a new one under kengine-runs/]
     #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
+    pub out: Option<PathBuf>,
     /// Replace earlier results in --out
     #[arg(long)]
-    force: bool,
+    pub force: bool,
     /// The format of tables
     #[arg(long, value_enum, default_value = "parquet")]
     format: TableFormat,
@@ -182,7 +182,7 @@ impl CorpusArguments {
 /// Those of a job that takes the user's probes.
 #[derive(Args)]
 pub struct JobArguments {
-    /// A probe: a .wasm file or a built-in name. Repeat it for more; they run in this order
+    /// A probe: a .wasm, .py or .kprobe file, oci://REF, or a built-in name. Repeat it for more; they run in this order
     #[arg(long, value_name = "[ALIAS=]PROBE", help_heading = "Probes")]
     probe: Vec<String>,
     /// Set a probe's option; `kengine probe inspect` lists them
@@ -204,7 +204,8 @@ impl JobArguments {
         let values = self.probe.iter().chain(&self.set).filter_map(|text| Some(text.split_once('=')?.1));
         let paths = self.probe.iter().map(String::as_str).chain(values).map(PathBuf::from);
         destination.inputs.extend(paths.map(guarded).filter(|path| path.is_file()));
-        let probes = ProbeRequests { probes: self.probe, options: self.set, limits: self.limits.settle() };
+        let probes =
+            ProbeRequests { probes: self.probe, options: self.set, kept_in: None, limits: self.limits.settle() };
         Ok(Settings { command: typed_command(), model, probes, destination })
     }
 }

@@ -46,12 +46,20 @@ enum Command {
     Compare(commands::compare::Arguments),
     /// Find which operation causes a divergence, and which repair would clear it
     Explain(commands::explain::Arguments),
+    /// Repeat a run from its folder, and say whether the results are the same
+    Rerun(commands::rerun::Arguments),
     /// Show what a model is and what it needs
     #[command(subcommand)]
     Model(commands::model::Command),
-    /// Show the built-in probes, or what a probe offers
+    /// Write, check, inspect and share probes
     #[command(subcommand)]
     Probe(commands::probe::Command),
+}
+
+impl Outcome {
+    fn of_gate(has_passed: bool) -> Self {
+        if has_passed { Self::Success } else { Self::FailedGate }
+    }
 }
 
 fn main() -> ExitCode {
@@ -88,7 +96,8 @@ fn dispatch(command: Command, terminal: &Terminal) -> anyhow::Result<Outcome> {
         Command::Record(arguments) => commands::record::run(arguments, terminal)?,
         Command::Compare(arguments) => return commands::compare::run(arguments, terminal),
         Command::Explain(arguments) => commands::explain::run(arguments, terminal)?,
-        Command::Probe(command) => commands::probe::run(command, terminal)?,
+        Command::Rerun(arguments) => return commands::rerun::run(arguments, terminal),
+        Command::Probe(command) => return commands::probe::run(command, terminal),
         Command::Model(command) => return commands::model::run(command, terminal),
     }
     Ok(Outcome::Success)

@@ -22,7 +22,7 @@ impl From<Weight> for Linear {
 }
 
 /// RMS normalisation of each run of values that is as long as its weight: a row, or a head.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Norm {
     pub weight: Weight,
     pub epsilon: f32,

@@ -17,6 +17,8 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    pub const GREEDY: Self = Self { temperature: 0.0, top_k: None, top_p: None, seed: 0 };
+
     pub fn check(&self) -> Result<()> {
         let Self { temperature, top_k, top_p, .. } = *self;
         ensure!(

@@ -8,16 +8,17 @@ use sha2::{Digest, Sha256};
 use wasmtime::component::Component;
 use wasmtime::{Engine, Result};
 
-fn folder() -> Option<PathBuf> {
+/// One part of kengine's cache. `None` if the user has no home.
+pub fn cache_folder(part: &str) -> Option<PathBuf> {
     let chosen = std::env::var_os("KENGINE_CACHE").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    Some(chosen.or_else(|| Some(kengine_engine::hub::user_cache()?.join("kengine")))?.join("components"))
+    Some(chosen.or_else(|| Some(kengine_engine::hub::user_cache()?.join("kengine")))?.join(part))
 }
 
 /// `sha256` is that of `wasm`.
 pub(crate) fn compile(engine: &Engine, wasm: &[u8], sha256: &str) -> Result<Component> {
     let mut settings = DefaultHasher::new();
     engine.precompile_compatibility_hash().hash(&mut settings);
-    let path = folder().map(|folder| folder.join(format!("{sha256}-{:016x}", settings.finish())));
+    let path = cache_folder("components").map(|folder| folder.join(format!("{sha256}-{:016x}", settings.finish())));
     if let Some(component) = path.as_deref().and_then(|path| load(engine, path)) {
         return Ok(component);
     }

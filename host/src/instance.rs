@@ -1,5 +1,7 @@
 //! One running probe: every call into it, and what a failed call is reported as.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, anyhow, bail};
 use kengine_engine::{Access, Row};
 use wasmtime::component::{InstancePre, Resource};
@@ -98,6 +100,12 @@ impl Sandbox {
             // A panic's message is only in what the probe printed.
             Some(trap) => anyhow!("it crashed ({trap}) {}", last_words(printed)),
             None if error.is::<wasmtime_wasi::I32Exit>() => anyhow!("it called exit {}", last_words(printed)),
+            None if format!("{error:#}").contains("handle index") => {
+                anyhow!("it used a handle after the call that lent it, or after dropping it")
+            }
+            None if format!("{error:#}").contains("borrow handles still remain") => {
+                anyhow!("it kept a handle past the call that lent it")
+            }
             None => error.into(),
         }
     }
@@ -125,6 +133,7 @@ fn exported<T>(hook: &Option<T>) -> wasmtime::Result<&T> {
 pub(crate) struct Instance {
     sandbox: Sandbox,
     exports: Exports,
+    pub spent: Duration,
 }
 
 impl Instance {
@@ -133,12 +142,12 @@ impl Instance {
         sandbox.store.limiter(|state| &mut state.memory);
         let exports =
             sandbox.call(|store| Exports::instantiate(component, store).map(Ok)).context("cannot start it")?;
-        Ok(Self { sandbox, exports })
+        Ok(Self { sandbox, exports, spent: Duration::ZERO })
     }
 
     pub fn describe(component: &InstancePre<State>, limits: Limits) -> Result<Manifest> {
         let state = State::new(limits, Settings::default(), None, Box::new(Discard));
-        let Self { sandbox, exports } = &mut Self::new(component, limits, state)?;
+        let Self { sandbox, exports, .. } = &mut Self::new(component, limits, state)?;
         let declared = sandbox.call(|store| exports.lifecycle.call_describe(store).map(Ok)).context("in describe")?;
         let manifest = Manifest::check(declared).context("its manifest is wrong")?;
         if let Some(hook) = manifest.hooks.keys().find(|&&hook| !exports.has(hook)) {
@@ -155,7 +164,7 @@ impl Instance {
         }
         let mut instance =
             Self::new(&probe.component, probe.limits, state).with_context(|| format!("probe {}", probe.name()))?;
-        let Self { sandbox, exports } = &mut instance;
+        let Self { sandbox, exports, .. } = &mut instance;
         sandbox
             .call(|store| exports.lifecycle.call_configure(store, borrow()))
             .with_context(|| format!("probe {}", probe.name()))?;
@@ -200,7 +209,7 @@ impl Instance {
         let state = self.sandbox.store.data_mut();
         (state.lent, state.access) = (std::mem::take(lent), access);
         rows.clone_into(&mut state.rows);
-        let exports = &self.exports;
+        let (exports, start) = (&self.exports, Instant::now());
         let outcome = self.sandbox.call(|store| match place {
             Place::Scores { layer } => {
                 exported(&exports.scores)?.call_on_scores(store, layer as u32, borrow(), borrow())
@@ -215,6 +224,7 @@ impl Instance {
             Place::Logits => exported(&exports.logits)?.call_on_logits(store, borrow()),
             Place::Passes | Place::Contribution { .. } => Err(format_err!("no rows are lent there")),
         });
+        self.spent += start.elapsed();
         *lent = std::mem::take(&mut self.sandbox.store.data_mut().lent);
         outcome.with_context(|| format!("probe {}, in {}, {}", self.name(), place.describe(), span(rows)))
     }

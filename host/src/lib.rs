@@ -25,9 +25,10 @@ mod subscriptions;
 mod wasi;
 
 pub use bindings::types::{Cells, Column, ColumnKind, ColumnSpec, OptionKind, OptionSpec, Value};
+pub use component_cache::cache_folder;
 pub use digest::{Digest, digest};
 pub use limits::Limits;
-pub use manifest::{Hook, Manifest};
+pub use manifest::{Hook, Manifest, check_probe_name};
 pub use options::parse_integers;
 pub use outputs::{Discard, Outputs, TableWriter, TensorWriter};
 pub use pass::{Pass, PassKind, PassOption};
@@ -35,4 +36,4 @@ pub use probe::Probe;
 pub use probe_set::{ModelView, ProbeSet};
 pub use recording::{Recorded, Recording, RecordingOpener};
 pub use runtime::Runtime;
-pub use source::{Source, built_in_names};
+pub use source::{Source, built_in_names, read_limited};

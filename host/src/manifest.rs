@@ -47,7 +47,7 @@ pub(crate) fn check_name(what: &str, name: &str) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn check_probe_name(name: &str) -> Result<()> {
+pub fn check_probe_name(name: &str) -> Result<()> {
     ensure!(name != "kengine", "the probe name \"kengine\" is reserved");
     check_name("probe", name)
 }
@@ -88,7 +88,7 @@ impl Manifest {
         self.hooks.values().any(|&access| access == Access::Write)
     }
 
-    pub(crate) fn option(&self, name: &str) -> Result<&OptionSpec> {
+    pub fn option(&self, name: &str) -> Result<&OptionSpec> {
         self.options.iter().find(|option| option.name == name).with_context(|| {
             let known: Vec<&str> = self.options.iter().map(|option| option.name.as_str()).collect();
             format!(

@@ -1,7 +1,8 @@
 //! A compiled probe with the user's options for it. It has not met a model yet.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -12,11 +13,8 @@ use wasmtime::component::InstancePre;
 
 use crate::instance::Instance;
 use crate::manifest::check_probe_name;
-use crate::source::read_limited;
 use crate::state::State;
-use crate::{Limits, Manifest, OptionKind, Pass, PassOption, RecordingOpener, Runtime, Source, Value};
-
-const MAX_FILE_MIB: u64 = 1024;
+use crate::{Limits, Manifest, Pass, PassOption, RecordingOpener, Runtime, Source, Value};
 
 /// All that an instance of the probe may ask about its options.
 #[derive(Clone, Default)]
@@ -65,6 +63,9 @@ pub struct Probe {
     /// The path as the user gave it, or `None` for a built-in probe.
     pub file: Option<String>,
     pub sha256: String,
+    pub wasm: Cow<'static, [u8]>,
+    /// By option.
+    pub recording_paths: BTreeMap<String, PathBuf>,
     pub(crate) component: InstancePre<State>,
     pub(crate) limits: Limits,
     pub(crate) settings: Settings,
@@ -78,7 +79,15 @@ impl Probe {
         let manifest = Instance::describe(&component, runtime.limits)?;
         let name = alias.unwrap_or(&manifest.name).to_owned();
         let settings = Settings { name, manifest, ..Settings::default() };
-        Ok(Self { file: source.file, sha256, component, limits: runtime.limits, settings })
+        Ok(Self {
+            file: source.file,
+            sha256,
+            wasm: source.wasm,
+            recording_paths: BTreeMap::new(),
+            component,
+            limits: runtime.limits,
+            settings,
+        })
     }
 
     /// The name that it has in this run.
@@ -90,28 +99,49 @@ impl Probe {
         &self.settings.manifest
     }
 
-    /// Sets an option for the whole run, from its text on the command line.
-    /// A recording also needs [`Probe::attach`].
+    pub fn is_set(&self, key: &str) -> bool {
+        self.settings.values.contains_key(key)
+    }
+
+    /// Sets an option for the whole run, from JSON of its kind or from its text on the command line.
+    pub fn set_json(&mut self, key: &str, json: &Json) -> Result<()> {
+        let value = self.manifest().option(key)?.read_json(json)?;
+        ensure!(!matches!(value, Value::File(_)), "the option takes a file");
+        self.insert(key, value)
+    }
+
     pub fn set(&mut self, key: &str, text: &str) -> Result<()> {
-        let settings = &mut self.settings;
-        ensure!(!settings.values.contains_key(key), "the option is set twice");
-        let spec = settings.manifest.option(key)?;
-        let mut value = spec.parse(text)?;
-        if let Value::File(name) = &mut value {
-            let path = Path::new(text);
-            if spec.kind == OptionKind::File {
-                settings.files.insert(key.to_owned(), Arc::new(read_limited(path, MAX_FILE_MIB)?));
-            }
-            // The folder could tell a stranger's probe who the user is.
-            *name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        }
-        settings.values.insert(key.to_owned(), value);
+        self.set_json(key, &text.into())
+    }
+
+    /// For an option of the kind `file`.
+    pub fn set_file(&mut self, key: &str, name: &Path, bytes: Vec<u8>) -> Result<()> {
+        self.insert_name(key, name)?;
+        self.settings.files.insert(key.to_owned(), Arc::new(bytes));
         Ok(())
     }
 
-    /// Says what an option of the kind `recording` stands for.
-    pub fn attach(&mut self, key: &str, opener: RecordingOpener) {
+    /// For an option of the kind `recording`, which `opener` reads from `path`.
+    pub fn set_recording(&mut self, key: &str, name: &Path, path: &Path, opener: RecordingOpener) -> Result<()> {
+        self.insert_name(key, name)?;
         self.settings.recordings.insert(key.to_owned(), opener);
+        self.recording_paths.insert(key.to_owned(), path.to_owned());
+        Ok(())
+    }
+
+    /// The folder could tell a stranger's probe who the user is.
+    fn insert_name(&mut self, key: &str, path: &Path) -> Result<()> {
+        self.insert(key, Value::File(path.file_name().unwrap_or_default().to_string_lossy().into_owned()))
+    }
+
+    fn insert(&mut self, key: &str, value: Value) -> Result<()> {
+        ensure!(self.settings.values.insert(key.to_owned(), value).is_none(), "the option is set twice");
+        Ok(())
+    }
+
+    /// The contents of its `file` options.
+    pub fn files(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.settings.files.iter().map(|(key, bytes)| (key.as_str(), &bytes[..]))
     }
 
     /// Tells the probe, before it starts, that some pass will set this option.

@@ -4,7 +4,7 @@ use std::mem::take;
 use std::sync::Arc;
 
 use anyhow::Result;
-use kengine_engine::{Access, Hooks, Matrix, ModelInfo, Routing, Row, Scores, Site, Tokenizer};
+use kengine_engine::{Access, Hooks, Lens, Matrix, ModelInfo, Routing, Row, Scores, Site, Tokenizer};
 
 use crate::instance::Instance;
 use crate::state::Lent;
@@ -16,6 +16,7 @@ use crate::{Outputs, Pass, Probe};
 pub struct ModelView {
     pub info: ModelInfo,
     pub tokenizer: Option<Arc<Tokenizer>>,
+    pub lens: Arc<Lens>,
 }
 
 /// Probes are called in the order given, and each sees the edits of those before it.
@@ -38,6 +39,11 @@ impl ProbeSet {
 
     pub fn end_pass(&mut self, pass: &Pass) -> Result<()> {
         self.0.iter_mut().try_for_each(|instance| instance.pass(pass, false))
+    }
+
+    /// What each has spent in its hooks so far, with the host's work for it.
+    pub fn seconds(&self) -> impl Iterator<Item = f64> {
+        self.0.iter().map(|instance| instance.spent.as_secs_f64())
     }
 
     /// Takes out the probes from the place `first` on.

@@ -8,25 +8,32 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 /// A Python probe takes about 18 MiB.
-const MAX_COMPONENT_MIB: u64 = 512;
+const MAX_COMPONENT_MIB: u64 = 1024;
 
-const BUILT_IN: [(&str, &[u8]); 6] = [
-    ("ablate", include_bytes!("../../probes/dist/ablate.wasm")),
-    ("expert-stats", include_bytes!("../../probes/dist/expert-stats.wasm")),
-    ("route-dump", include_bytes!("../../probes/dist/route-dump.wasm")),
-    ("route-replay", include_bytes!("../../probes/dist/route-replay.wasm")),
-    ("stage-dump", include_bytes!("../../probes/dist/stage-dump.wasm")),
-    ("stage-patch", include_bytes!("../../probes/dist/stage-patch.wasm")),
-];
+macro_rules! built_in {
+    ($($name:literal),*) => { &[$(($name, include_bytes!(concat!("../../probes/dist/", $name, ".wasm")))),*] };
+}
+
+const BUILT_IN: &[(&str, &[u8])] = built_in!(
+    "ablate",
+    "expert-atlas",
+    "expert-stats",
+    "route-dump",
+    "route-replay",
+    "stage-dump",
+    "stage-patch",
+    "steer",
+    "top-p"
+);
 
 pub fn built_in_names() -> impl Iterator<Item = &'static str> {
-    BUILT_IN.into_iter().map(|(name, _)| name)
+    BUILT_IN.iter().map(|&(name, _)| name)
 }
 
 pub struct Source {
     /// The path as the user gave it, or `None` for a built-in probe.
     pub file: Option<String>,
-    pub(crate) wasm: Cow<'static, [u8]>,
+    pub wasm: Cow<'static, [u8]>,
 }
 
 impl Source {
@@ -45,11 +52,11 @@ impl Source {
     }
 
     pub fn built_in(name: &str) -> Option<Self> {
-        BUILT_IN.into_iter().find(|(known, _)| *known == name).map(|(_, wasm)| Self { file: None, wasm: wasm.into() })
+        BUILT_IN.iter().find(|(known, _)| *known == name).map(|&(_, wasm)| Self { file: None, wasm: wasm.into() })
     }
 }
 
-pub(crate) fn read_limited(path: &Path, limit_mib: u64) -> Result<Vec<u8>> {
+pub fn read_limited(path: &Path, limit_mib: u64) -> Result<Vec<u8>> {
     let limit = limit_mib << 20;
     let too_large = || format!("{} is larger than the limit of {limit_mib} MiB", path.display());
     ensure!(path.metadata().map_or(0, |metadata| metadata.len()) <= limit, too_large());

@@ -61,7 +61,7 @@ def main() -> None:
     try:
         _run(arguments)
     # PyTorch asserts that a device exists.
-    except (OSError, ValueError, RuntimeError, AssertionError) as error:
+    except (OSError, EOFError, TypeError, ValueError, RuntimeError, AssertionError) as error:
         message = "".join(letter if letter.isprintable() else " " for letter in str(error))
         print(f"error: {message}", file=sys.stderr)
         sys.exit(2)

@@ -1,5 +1,6 @@
 """Reads the tokens of a recording, a goldens file or a file of items, and writes a recording's folder."""
 
+import gzip
 import json
 import os
 import shutil
@@ -23,6 +24,8 @@ class Item:
 
 def _read_text(path: Path) -> str:
     data = path.read_bytes()
+    if data.startswith(b"\x1f\x8b"):
+        data = gzip.decompress(data)
     return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 

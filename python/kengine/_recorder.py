@@ -37,6 +37,8 @@ def record(
     and also runs free on their prompts. `max_tokens` is 32 by default, or all that are followed.
     """
     out, followed = Path(out), None if follow is None else Path(follow)
+    if followed and followed.name == "run.json":
+        followed = followed.parent
     facts = _describe(model)
     if isinstance(prompts, str) or bool(prompts) == bool(followed):
         raise ValueError("give either a list of prompts or a run to follow")
@@ -124,7 +126,12 @@ def _item(prompt: Prompt, tokenizer: Any, chat: bool) -> Item:
         raise ValueError("an item needs exactly one of text, prompt, input_ids and messages")
     content: Any = fields[given[0]]
     if given == ["input_ids"]:
-        return Item(fields.get("id"), content.tolist() if hasattr(content, "tolist") else content)
+        if chat:
+            raise ValueError("chat applies to text, but an item has input_ids")
+        ids = content.tolist() if hasattr(content, "tolist") else content
+        return Item(
+            fields.get("id"), ids[: fields["kengine.prompt_length"]] if "kengine.prompt_length" in fields else ids
+        )
     if tokenizer is None:
         raise ValueError("text needs a tokenizer")
     if given != ["messages"] and not isinstance(content, str):

@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use kengine_study::explain::{self, OwnError, Plan, Repair, RepairRow, RoutingShare, Summary, Verdict};
-use kengine_study::{Reporter, counted, printable};
+use kengine_study::{Reporter, printable};
 
 use super::compare::findings::{self, count, list, stage, tally_cells};
 use crate::arguments::{ModelArguments, model_files};
@@ -69,13 +69,13 @@ pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
     Ok(())
 }
 
-fn suspects(Summary { suspects, stages_checked, model, comparison, .. }: &Summary) -> String {
-    let (stages, model) = (counted(*stages_checked, "stage"), printable(model));
+fn suspects(Summary { suspects, stages, stages_checked, model, comparison, .. }: &Summary) -> String {
+    let (stages, model) = (format!("the {stages_checked} stages checked (of {stages})"), printable(model));
     let precision = printable(comparison.candidate.precision.as_deref().unwrap_or("its precision"));
     match (suspects.len(), stages_checked) {
         (0, 0) => return "No operation could be recomputed, so none is cleared or suspected.".into(),
         (0, _) => {
-            return format!("No suspects: recomputed with {model}, all {stages} are within what {precision} explains.");
+            return format!("No suspects: recomputed with {model}, {stages} are within what {precision} explains.");
         }
         _ => {}
     }
@@ -138,10 +138,7 @@ fn dump_whole(Summary { dump_whole, .. }: &Summary) -> String {
         [] if !has("final_norm") => "--whole-layers 0".into(),
         _ => "--stages whole".into(),
     };
-    format!(
-        "To check where they first diverge, record the candidate with these stages whole ({flag}):\n  {}",
-        stages.join(", ")
-    )
+    format!("To check further, record the candidate with these stages whole ({flag}):\n  {}", stages.join(", "))
 }
 
 fn routing(share: &RoutingShare) -> String {

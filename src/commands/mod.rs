@@ -7,6 +7,7 @@ pub mod model;
 pub mod probe;
 pub mod prune;
 pub mod record;
+pub mod rerun;
 pub mod run;
 pub mod score;
 pub mod sweep;

@@ -41,7 +41,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    fn settle(self) -> Result<Plan> {
+    pub fn settle(self) -> Result<Plan> {
         let Self { prompts, follow, max_tokens, ignore_eos, stages, whole_layers, goldens, job } = self;
         let (input, tokens) = match follow {
             Some(path) => (Input { source: InputSource::File(path.clone()), chat: false }, Tokens::Followed(path)),

@@ -33,7 +33,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    fn settle(self) -> Result<Plan> {
+    pub fn settle(self) -> Result<Plan> {
         let Self { prompts, max_tokens, ignore_eos, temperature, top_k, top_p, seed, job } = self;
         let sampling = Sampling { temperature, top_k, top_p, seed };
         let input = prompts.settle();

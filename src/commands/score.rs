@@ -14,9 +14,15 @@ pub struct Arguments {
     job: JobArguments,
 }
 
-pub fn run(Arguments { corpus, job }: Arguments, terminal: &Terminal) -> Result<()> {
-    let (json, input) = (job.output.json, corpus.input()?);
-    let plan = Plan { settings: job.settle(&input)?, input, by: corpus.by, seed: corpus.seed };
+impl Arguments {
+    pub fn settle(self) -> Result<Plan> {
+        let input = self.corpus.input()?;
+        Ok(Plan { settings: self.job.settle(&input)?, input, by: self.corpus.by, seed: self.corpus.seed })
+    }
+}
+
+pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
+    let (json, plan) = (arguments.job.output.json, arguments.settle()?);
     let summary = score::score(&plan, &terminal.reporter())?;
     if json {
         return terminal.print_json(&summary);

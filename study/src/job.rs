@@ -9,7 +9,7 @@ use crate::input::{Corpus, Purpose};
 use crate::passes::{ITEMS, PASSES};
 use crate::probes::OwnProbe;
 use crate::subject::Subject;
-use crate::{Input, Reporter, Settings, probes};
+use crate::{Input, Reporter, Settings, probes, rerun};
 
 /// What sets one job apart.
 pub(crate) struct Outline<'a> {
@@ -31,7 +31,7 @@ pub(crate) struct Job {
 impl Job {
     /// The quick checks come first. Earlier results are not touched.
     pub fn check(settings: &Settings, input: &Input, outline: &Outline, reporter: &dyn Reporter) -> Result<Self> {
-        let mut probes = settings.probes.load(outline.own_probes)?;
+        let mut probes = settings.probes.load(outline.own_probes, reporter)?;
         settings.destination.check(&entries(settings, outline, &probes))?;
 
         let input = input.open()?;
@@ -50,7 +50,8 @@ impl Job {
             json!({"probes": probes::record(&self.probes)?}),
             outline.record,
         ];
-        RunFolder::create(&settings.destination, outline.name, &entries, &facts)
+        let folder = RunFolder::create(&settings.destination, outline.name, &entries, &facts)?;
+        rerun::keep(&folder, &self.corpus, &self.probes).map(|()| folder)
     }
 
     /// Lets throwaway instances of the probes refuse the run's options, or those of an item.
@@ -73,7 +74,7 @@ impl Job {
 }
 
 fn entries(settings: &Settings, outline: &Outline, probes: &[Probe]) -> Vec<String> {
-    let mut entries = outline.files.to_vec();
+    let mut entries = [outline.files, &[rerun::KEPT.into()]].concat();
     entries.extend([ITEMS, PASSES].map(|table| settings.destination.format.file_name(table)));
     entries.extend(probes.first().map(|_| LOG_FILE.to_owned()));
     entries.extend(probes.iter().map(|probe| probe.name().to_owned()));

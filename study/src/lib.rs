@@ -18,6 +18,7 @@ pub mod prune;
 pub mod record;
 mod recording;
 mod reporter;
+pub mod rerun;
 pub mod run;
 pub mod score;
 mod settings;

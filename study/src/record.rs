@@ -28,6 +28,8 @@ pub enum Tokens {
     Own(Input),
     /// Those of a recording or a goldens file.
     Followed(PathBuf),
+    /// Those that an earlier recording followed, as its folder keeps them.
+    Given(Input),
 }
 
 #[derive(Clone, Debug)]
@@ -55,22 +57,24 @@ pub struct Summary {
 }
 
 pub fn record(plan: &Plan, reporter: &Arc<dyn Reporter>) -> Result<Summary> {
-    let (input, purpose, followed) = match &plan.tokens {
+    let mut followed = None;
+    let (input, purpose) = match &plan.tokens {
         Tokens::Own(input) => {
-            (input.clone(), Purpose::Generate { room: plan.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS) }, None)
+            (input.clone(), Purpose::Generate { room: plan.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS) })
         }
         Tokens::Followed(path) => {
-            let run = Run::open(path, Hints::default())?;
-            (followed_items(&run, plan.max_tokens)?, Purpose::Score, Some(run))
+            (followed_items(followed.insert(Run::open(path, Hints::default())?), plan.max_tokens)?, Purpose::Score)
         }
+        Tokens::Given(input) => (input.clone(), Purpose::Score),
     };
+    let follows = !matches!(plan.tokens, Tokens::Own(_));
     plan.goldens.as_deref().map_or(Ok(()), |path| check_goldens(path, &plan.settings))?;
     let generation = run::Plan {
         settings: plan.settings.clone(),
         input,
         max_tokens: plan.max_tokens.or(Some(DEFAULT_MAX_TOKENS)),
-        ignore_eos: plan.ignore_eos || followed.is_some() || plan.goldens.is_some(),
-        sampling: Sampling { temperature: 0.0, top_k: None, top_p: None, seed: 0 },
+        ignore_eos: plan.ignore_eos || follows || plan.goldens.is_some(),
+        sampling: Sampling::GREEDY,
     };
     let mut stage_options = vec![("whole", "true".into()), ("stages", "all,logits".into())];
     stage_options.extend(plan.whole_layers.clone().map(|layers| ("whole-layers", layers)));
@@ -84,7 +88,7 @@ pub fn record(plan: &Plan, reporter: &Arc<dyn Reporter>) -> Result<Summary> {
         own_probes: &dumps,
         files: &[GENERATIONS_FILE.into()],
         record: json!({"engine": "kengine", "generation": {
-            "max_tokens": if followed.is_some() { plan.max_tokens } else { generation.max_tokens },
+            "max_tokens": if follows { plan.max_tokens } else { generation.max_tokens },
             "ignore_eos": generation.ignore_eos,
             "follow": followed.as_ref().map(|run| &run.name),
         }}),
@@ -148,7 +152,7 @@ fn walk(
     let (mut passes, mut generations) = (PassTable::create(folder)?, folder.file(GENERATIONS_FILE)?);
     let folders = ProbeFolders::new(folder, reporter);
     let mut hooks = ProbeSet::start(&probes, &subject.view, |probe| folders.outputs(probe))?;
-    let (items, follows) = (corpus.len(), matches!(plan.tokens, Tokens::Followed(_)));
+    let (items, follows) = (corpus.len(), !matches!(plan.tokens, Tokens::Own(_)));
 
     if follows {
         reporter.task_begins("Following", Unit::Work, 0, corpus.predictions());

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use kengine_engine::{ChatTemplate, Checkpoint, Identity, Inspection, Model, ModelInfo, TextSource, Tokenizer, hub};
+use kengine_engine::{
+    ChatTemplate, Checkpoint, Identity, Inspection, Lens, Model, ModelInfo, TextSource, Tokenizer, hub,
+};
 use kengine_host::ModelView;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
@@ -76,6 +78,7 @@ impl Subject {
             view: ModelView {
                 info: checkpoint.info().clone(),
                 tokenizer: checkpoint.text().tokenizer()?.map(Arc::new),
+                lens: Arc::new(Lens::new(&checkpoint, settings.placement)),
             },
             identity: checkpoint.identity().clone(),
             end_tokens: checkpoint.end_tokens().to_vec(),

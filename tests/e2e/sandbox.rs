@@ -11,12 +11,12 @@ fn each_fault_is_named_and_leaves_an_unfinished_but_readable_run() {
         ("error", "", r"a \u{1b}[31mdeliberate\nerror"),
         ("panic", "", "a deliberate panic"),
         ("exit", "", "it called exit"),
-        ("loop", "--probe-timeout 1", "time limit of 1 s"),
+        ("loop", "--probe-timeout 1", "time limit of 1 s for one call (--probe-timeout)"),
         ("sleep", "", "sleep"),
         ("recurse", "", "stack"),
-        ("allocate", "--probe-memory-mib 64", "memory limit of 64 MiB"),
-        ("flood-output", "--probe-output-mib 1", "output limit of 1 MiB"),
-        ("flood-log", "--probe-log-mib 1", "log limit of 1 MiB"),
+        ("allocate", "--probe-memory-mib 64", "memory limit of 64 MiB (--probe-memory-mib)"),
+        ("flood-output", "--probe-output-mib 1", "output limit of 1 MiB (--probe-output-mib)"),
+        ("flood-log", "--probe-log-mib 1", "log limit of 1 MiB (--probe-log-mib)"),
         ("flood-stdout", "--probe-log-mib 1", "log limit of 1 MiB"),
         ("hoard-files", "", "outputs open"),
         ("escape", "", "\"../x\" must match"),
@@ -26,13 +26,19 @@ fn each_fault_is_named_and_leaves_an_unfinished_but_readable_run() {
         ("wrong-length", "", "no whole number of rows"),
         ("wrong-row", "", "there are only"),
         ("write-under-read", "", "read subscription"),
+        ("keep-handle", "", "used a handle after the call that lent it"),
         ("exclude-all", "", "leaves 2 experts"),
         ("force-all", "", "more experts are forced"),
         ("bad-expert", "", "expert 99 does not exist"),
         ("nan-weight", "", "is NaN"),
         ("short-routing", "", "experts but"),
     ] {
-        scratch.job(&format!("{RUN} --set test.act={act} {flags}")).fails(&["probe test", "layer 1", cause]);
+        scratch.job(&format!("{RUN} --set test.act={act} {flags}")).fails(&[
+            "probe test",
+            "hook of layer 1",
+            "item 0, position",
+            cause,
+        ]);
         let record = scratch.json("out/run.json");
         assert!(record["finished"] == false && record["error"].as_str().unwrap().contains("probe test"), "{act}");
         assert!(!scratch.table("route-dump/routes").is_empty(), "{act}");
@@ -66,7 +72,7 @@ fn a_file_that_is_no_probe_is_refused() {
         (b"\0asm\x01\0\0\0", "core WASM module"),
         (b"\0asm\x0d\0\x01\0", "no kengine probe"),
         (&probe[..probe.len() / 2], "not a valid WASM component"),
-        (&newer, "version 0.9.0 of the probe interface"),
+        (&newer, "version 0.9.0 of the probe interface, but this kengine has 0.1.0"),
     ] {
         scratch.write("x.wasm", contents);
         scratch.job("run --probe x.wasm").fails(&["probe x.wasm", cause]);

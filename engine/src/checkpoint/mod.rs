@@ -8,6 +8,7 @@ mod mapping;
 pub(crate) mod mxfp4;
 mod prune;
 mod rows;
+mod sample;
 mod shards;
 pub(crate) mod unpacked;
 
@@ -23,6 +24,7 @@ pub(crate) use config::{Config, read_text};
 pub(crate) use mapping::MappedTensor;
 pub use prune::Pruned;
 pub(crate) use rows::{Encoding, StoredRows, WeightRows};
+pub use sample::write_sample;
 use shards::Shards;
 pub(crate) use shards::{INDEX_FILE, SINGLE_FILE, indexed_bytes, shard_names};
 

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use ureq::config::RedirectAuthHeaders;
+use ureq::config::{ConfigBuilder, RedirectAuthHeaders};
 use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::cache::is_hex;
@@ -42,21 +43,25 @@ pub(super) struct Client {
     repo: String,
 }
 
+/// For every request that kengine makes: it trusts the system's certificates, and gives up on a stall.
+pub fn agent_config() -> ConfigBuilder<AgentScope> {
+    #[allow(deprecated, reason = "the other provider takes minutes to build")]
+    let tls = TlsConfig::builder()
+        .root_certs(RootCerts::PlatformVerifier)
+        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    Agent::config_builder()
+        .tls_config(tls.build())
+        .http_status_as_error(false)
+        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+        .user_agent(concat!("kengine/", env!("CARGO_PKG_VERSION")))
+        .timeout_resolve(Some(CONNECT_TIMEOUT))
+        .timeout_connect(Some(CONNECT_TIMEOUT))
+        .timeout_per_read(Some(settings::patience()))
+}
+
 impl Client {
     pub fn new(repo: &str) -> Self {
-        #[allow(deprecated, reason = "the other provider takes minutes to build")]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .user_agent(concat!("kengine/", env!("CARGO_PKG_VERSION")))
-            .timeout_resolve(Some(CONNECT_TIMEOUT))
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(settings::patience()));
-        Self { agent: config.build().new_agent(), endpoint: settings::endpoint(), repo: repo.to_owned() }
+        Self { agent: agent_config().build().new_agent(), endpoint: settings::endpoint(), repo: repo.to_owned() }
     }
 
     fn send(&self, request: RequestBuilder<ureq::typestate::WithoutBody>) -> Result<Response<Body>> {

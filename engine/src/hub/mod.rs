@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::checkpoint::gguf::Header;
+pub use client::agent_config;
 pub use settings::user_cache;
 use snapshot::Snapshot;
 

@@ -1,5 +1,6 @@
 //! The functions that a probe imports, one file for each resource of the WIT.
 
+mod lens;
 mod model;
 mod output;
 mod pass;
@@ -15,6 +16,9 @@ use crate::state::State;
 
 /// The component model ends a borrow with its call, so a probe cannot cause this.
 const NOT_LENT: &str = "it used a handle that is not lent to it";
+
+/// Of one list that is returned to a probe.
+const MAX_VALUES: usize = (128 << 20) / size_of::<f32>();
 
 impl types::Host for State {}
 

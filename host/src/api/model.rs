@@ -23,6 +23,10 @@ impl model::Host for State {
         }))
     }
 
+    fn logits(&mut self, rows: Vec<f32>) -> Result<Vec<f32>> {
+        self.model()?.logits(&rows)
+    }
+
     fn token_text(&mut self, token: u32) -> Result<Option<String>> {
         Ok(self.model()?.tokenizer.as_ref().and_then(|tokenizer| tokenizer.token_text(token)))
     }

@@ -1,10 +1,9 @@
 use anyhow::{Context, Result};
 
+use super::MAX_VALUES;
 use crate::bindings::recordings;
 use crate::state::State;
 use crate::{Recorded, Recording};
-
-const MAX_VALUES: usize = (128 << 20) / size_of::<f32>();
 
 impl State {
     fn recording(&self, option: &str) -> Result<&dyn Recording> {

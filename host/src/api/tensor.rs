@@ -107,6 +107,16 @@ impl HostTensor for State {
         Ok(best.into_iter().map(|(value, index)| Ranked { index, value }).collect())
     }
 
+    fn lens(&mut self, _: Resource<Tensor>, first: u32, count: u32, best: u32) -> Result<Vec<Vec<Ranked>>> {
+        let (model, width) = (self.model()?, self.lent.matrix()?.width());
+        ensure!(
+            width == model.info.hidden_size,
+            "it sent rows of {width} to the head, which takes {}",
+            model.info.hidden_size
+        );
+        model.likeliest(self.lent.values(self.row_range(first, count as usize)?)?, best as usize)
+    }
+
     fn summarize(&mut self, _: Resource<Tensor>) -> Result<Vec<Summary>> {
         Ok(self.lent.matrix()?.rows().map(summary).collect())
     }

@@ -46,7 +46,10 @@ impl Playback {
         let tokens = recordings::tokens(FROM, pass.item());
         let differs = |tokens: &Vec<u32>| tokens.iter().zip(pass.tokens()).position(|(&theirs, ours)| theirs != ours);
         let parted_at = tokens.as_ref().and_then(differs).map(|position| position as u32);
-        self.walks.insert(pass.index(), Walk { tokens, parted_at, free_from: (pass.kind() == "free").then(|| pass.prompt_length()) });
+        self.walks.insert(
+            pass.index(),
+            Walk { tokens, parted_at, free_from: (pass.kind() == "free").then(|| pass.prompt_length()) },
+        );
     }
 
     pub fn end_pass(&mut self, pass: &Pass) {
@@ -79,7 +82,8 @@ impl Playback {
                 }
                 (None, None) => format!("the recording has no {tensor} for item {item}, position {position}"),
             };
-            let went_its_way = walk.parted_at.zip(walk.free_from).is_some_and(|(parted, free)| (free..=position).contains(&parted));
+            let went_its_way =
+                walk.parted_at.zip(walk.free_from).is_some_and(|(parted, free)| (free..=position).contains(&parted));
             if !self.skips && !went_its_way {
                 return Err(format!("{fault}: walk the recorded tokens with `record --follow`, or set missing=skip"));
             }
@@ -109,11 +113,9 @@ impl Playback {
 
     pub fn finish(&self) -> Result {
         match self.counts {
+            [0, _] => return Err("it played back none of this run's rows".into()),
             [_, 0] => {}
-            [0, _] => return Err("the recording has none of this run's rows".into()),
-            [played, skipped] => {
-                log(&format!("{skipped} rows were not recorded and are left alone; {played} were"))
-            }
+            [played, skipped] => log(&format!("{skipped} rows were not recorded and are left alone; {played} were")),
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Facts about the loaded model. Available from [`Probe::configure`](crate::Probe::configure) on.
 
 use crate::FromValue;
-pub use crate::bindings::kengine::probe::model::{fact, token_text};
+pub use crate::bindings::kengine::probe::model::{fact, logits, token_text};
 
 fn known<T: FromValue>(key: &str) -> T {
     T::from_value(fact(key)).expect("every release has this fact")

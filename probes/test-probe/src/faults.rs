@@ -2,12 +2,15 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::hint::black_box;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use kengine_probe::{Candidates, ColumnKind, Result, Routing, Table, Tensor, log, model, open_stream};
 
 /// Faults wait for this position, so that some output has been written by then.
 pub const POSITION: u32 = 4;
+
+static KEPT: AtomicU32 = AtomicU32::new(0);
 
 fn recurse(depth: u64) -> u64 {
     if black_box(depth) == u64::MAX { 0 } else { black_box(recurse(depth + 1)) + 1 }
@@ -48,6 +51,7 @@ pub fn commit(fault: &str, tensor: &Tensor, candidates: &Candidates) -> Result {
         "wrong-length" => tensor.write(0, &row[1..]),
         "wrong-row" => drop(tensor.read(u32::MAX, 2)),
         "write-under-read" => tensor.write(0, &row),
+        "keep-handle" => KEPT.store(tensor.handle(), Relaxed),
         "exclude-all" => candidates.exclude(&[0], &all_experts),
         "force-all" => candidates.force(&[0], &all_experts),
         _ => {}
@@ -61,6 +65,8 @@ pub fn commit_in_routing(fault: &str, routing: &Routing) {
         "bad-expert" => experts[0] = Some(99),
         "nan-weight" => weights[0] = f32::NAN,
         "short-routing" => experts.truncate(1),
+        // SAFETY: none, which is the fault. A stale handle can only make the host refuse a call.
+        "keep-handle" if KEPT.load(Relaxed) != 0 => drop(unsafe { Tensor::from_handle(KEPT.load(Relaxed)) }.rows()),
         _ => return,
     }
     routing.write(0, &experts, &weights);

@@ -13,7 +13,7 @@ const ID_CHARACTERS: usize = 32;
 pub fn all(summary: &Summary, rule: &Rule) -> String {
     let sections = [
         sides(summary),
-        prompts(summary),
+        prompts(summary, rule),
         flips(summary),
         origin(summary),
         layers(&summary.layers),
@@ -71,7 +71,7 @@ pub fn tally_cells(tally: &Tally) -> [String; 5] {
     [count(tally.flips), count(tally.near_ties), count(tally.hard), figure(tally.worst_gap), figure(tally.kl)]
 }
 
-fn prompts(summary: &Summary) -> String {
+fn prompts(summary: &Summary, rule: &Rule) -> String {
     if summary.tally.flips.or(summary.tally.free_divergences).is_none() {
         return String::new();
     }
@@ -94,7 +94,11 @@ fn prompts(summary: &Summary) -> String {
     let more = if summary.prompts.len() > SHOWN_PROMPTS { "\nThe table `prompts` has the other prompts." } else { "" };
     let last = summary.prompts.iter().filter_map(|prompt| prompt.final_logits_gap).reduce(f64::max);
     let last = last.map_or(String::new(), |gap| {
-        format!("\nThe goldens' last logits are within {} of the candidate's.", figure(gap))
+        format!(
+            "\nThe goldens' last logits are within {} of the candidate's{}.",
+            figure(gap),
+            if gap > rule.band { ", which is BEYOND the band" } else { "" }
+        )
     });
     format!("{}{more}{last}", columns(&rows, "<>>>>>>>>"))
 }
@@ -197,11 +201,12 @@ fn layers(layers: &[LayerRow]) -> String {
     columns(&[titles.map(str::to_owned)].into_iter().chain(layers.iter().map(row)).collect::<Vec<_>>(), "><>>>>>")
 }
 
-pub fn verdict(Summary { verdict, tally, .. }: &Summary, rule: &Rule) -> String {
+pub fn verdict(Summary { verdict, tally, not_compared, .. }: &Summary, rule: &Rule) -> String {
     let (hard, positions) = (counted(tally.hard.unwrap_or(0), "hard flip"), counted(tally.compared, "decode position"));
     let finding = format!("{hard} in {positions} (a gap over {} nats, or outside the top {})", rule.band, rule.top);
     match verdict {
-        Verdict::Pass => format!("PASS: {finding}"),
+        Verdict::Pass if not_compared.is_empty() => format!("PASS: {finding}"),
+        Verdict::Pass => format!("PASS: {finding}, though not everything was compared"),
         Verdict::Fail => format!("FAIL: {finding}"),
         Verdict::Inconclusive => {
             "INCONCLUSIVE: the gate needs the reference's tokens and the candidate's logits".into()

@@ -99,5 +99,5 @@ pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<Outcome> {
         terminal.print(&findings::all(&summary, &plan.rule));
         terminal.note(&format!("Results are in {}", summary.out));
     }
-    Ok(if summary.verdict == Verdict::Pass { Outcome::Success } else { Outcome::FailedGate })
+    Ok(Outcome::of_gate(summary.verdict == Verdict::Pass))
 }

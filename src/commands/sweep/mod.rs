@@ -73,7 +73,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    fn settle(mut self) -> Result<Plan> {
+    pub fn settle(mut self) -> Result<Plan> {
         self.model.batch_tokens.get_or_insert(BATCH_TOKENS);
         let Self { layers, experts, replacement, samples, confirm, proxies_only, together, random_sets, .. } = self;
         let mode = match self.mode {

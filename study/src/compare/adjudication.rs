@@ -111,7 +111,7 @@ impl<'a> Judge<'a> {
                 }),
             }
         });
-        Ok(Judgement { flip, kl: reference.and_then(|reference| divergence(reference, tested)) })
+        Ok(Judgement { flip, kl: reference.map(|reference| divergence(reference, tested).unwrap_or(f64::INFINITY)) })
     }
 }
 
@@ -138,10 +138,12 @@ pub struct Tally {
     pub near_ties: Option<usize>,
     pub hard: Option<usize>,
     pub worst_gap: Option<f64>,
-    /// The mean of KL(reference ‖ candidate).
+    /// The mean of KL(reference ‖ candidate). `None` too if it is infinite anywhere.
     pub kl: Option<f64>,
     #[serde(skip)]
-    kl_sum: (f64, usize),
+    kls: Vec<f64>,
+    #[serde(skip)]
+    kl_sum: f64,
 }
 
 impl Tally {
@@ -153,14 +155,16 @@ impl Tally {
             near_ties: count(|flip| !flip.hard),
             hard: count(|flip| flip.hard),
             worst_gap: flip.as_ref().map_or(Some(0.0), |flip| flip.gap.or(Some(f64::INFINITY))),
-            kl_sum: kl.map_or((0.0, 0), |kl| (kl, 1)),
+            kls: kl.iter().copied().collect(),
+            kl_sum: kl.unwrap_or(0.0),
             ..Self::default()
         });
     }
 
     pub(crate) fn merge(&mut self, other: &Self) {
         let sum = |ours: Option<usize>, theirs: Option<usize>| ours.into_iter().chain(theirs).reduce(|a, b| a + b);
-        let kl_sum = (self.kl_sum.0 + other.kl_sum.0, self.kl_sum.1 + other.kl_sum.1);
+        let (kl_sum, mut kls) = (self.kl_sum + other.kl_sum, std::mem::take(&mut self.kls));
+        kls.extend(&other.kls);
         *self = Self {
             compared: self.compared + other.compared,
             free_divergences: sum(self.free_divergences, other.free_divergences),
@@ -168,9 +172,16 @@ impl Tally {
             near_ties: sum(self.near_ties, other.near_ties),
             hard: sum(self.hard, other.hard),
             worst_gap: self.worst_gap.into_iter().chain(other.worst_gap).reduce(f64::max),
-            kl: (kl_sum.1 > 0).then(|| kl_sum.0 / kl_sum.1 as f64),
+            kl: Some(kl_sum / kls.len() as f64).filter(|mean| mean.is_finite()),
+            kls,
             kl_sum,
         };
+    }
+
+    pub(crate) fn median_kl(&self) -> Option<f64> {
+        let mut kls = self.kls.clone();
+        kls.sort_unstable_by(f64::total_cmp);
+        kls.get(kls.len() / 2).copied()
     }
 }
 
@@ -183,6 +194,8 @@ pub(crate) struct Adjudication {
     pub free_positions: usize,
     /// Those that the candidate walked and has no logits for.
     pub unjudged: usize,
+    /// Whether the free run first parts at another position than the walk first flips, as with a faulty cache.
+    pub is_inconsistent: bool,
     /// The furthest that one of the goldens' last logits is from the candidate's.
     pub final_logits_gap: Option<f64>,
 }
@@ -212,7 +225,7 @@ pub(crate) fn adjudicate(item: &Shared, rule: &Rule, omissions: &mut Omissions) 
         let reference = judge.row(0, position)?;
         let judgement = judge.judge(position, reference.as_deref(), &tested)?;
         let why = if reference.is_some() { "it is infinite or undefined" } else { "the reference has no logits" };
-        omissions.add("KL", None, why, usize::from(judgement.kl.is_none()), "decode position");
+        omissions.add("KL", None, why, usize::from(!judgement.kl.is_some_and(f64::is_finite)), "decode position");
         if decode_position + 1 == ours.len() {
             let gap = |&(id, logit): &(u32, f64)| {
                 tested.get(id as usize).map_or(f64::INFINITY, |&own| (f64::from(own) - logit).abs())
@@ -222,6 +235,14 @@ pub(crate) fn adjudicate(item: &Shared, rule: &Rule, omissions: &mut Omissions) 
         outcome.tally.add(&judgement);
         outcome.flips.extend(judgement.flip);
     }
+    if rule.judges(0, prompt_length) && outcome.unjudged == 0 && !item.walks[0].is_followed {
+        let parting = judged(ours.len().min(theirs.len())).find(|&at| ours[at] != theirs[at]);
+        let first_flip = outcome.flips.first().map(|flip| flip.decode_position).filter(|&at| at < theirs.len());
+        outcome.is_inconsistent =
+            item.walks[1].is_followed && parting.is_some() && first_flip.is_none_or(|flip| Some(flip) > parting);
+    }
+    let why = "the free run parts where the walk has no flip, so the candidate decodes otherwise than it walks";
+    omissions.add("the band gate", None, why, usize::from(outcome.is_inconsistent), "item");
     omissions.add("flips", None, "the candidate has no logits", outcome.unjudged, "decode position");
     Ok(outcome)
 }

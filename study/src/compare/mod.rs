@@ -193,7 +193,8 @@ impl Examination<'_> {
 
         let first_gap = outcome.flips.first().map_or(0.0, |flip| flip.gap.unwrap_or(f64::INFINITY));
         // vllm.cpp subtracts in f32 here.
-        let in_band = (outcome.tally.compared > 0).then_some(first_gap as f32 <= self.rule.band as f32);
+        let has_chain = outcome.tally.compared > 0 && self.rule.judges(0, 0) && !outcome.is_inconsistent;
+        let in_band = has_chain.then_some(first_gap as f32 <= self.rule.band as f32);
         self.gate.prompts += usize::from(in_band.is_some());
         if in_band == Some(true) {
             self.gate.in_band += 1;

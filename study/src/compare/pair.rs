@@ -82,6 +82,11 @@ impl Pair {
         Ok(pair)
     }
 
+    /// The candidate on both sides.
+    pub fn candidate_alone(&self) -> Self {
+        Self { runs: [self.runs[1].clone(), self.runs[1].clone()], prompt_length: None }
+    }
+
     pub fn names(&self) -> [&str; 2] {
         self.runs.each_ref().map(|run| run.name.as_str())
     }
@@ -183,20 +188,25 @@ fn find_item(run: &mut Run, other: &Run) -> Result<()> {
     Ok(())
 }
 
-/// A prompt read in chunks would pass for several items, and give plausible wrong figures.
+/// Rows at the wrong items or positions would give plausible wrong figures.
 fn check_custom(run: &Run, other: &Run) -> Result<()> {
-    for (item, walk) in &other.walks {
-        let (trace, Some(prompt_length)) = (run.trace(*item)?, walk.prompt_length) else { continue };
-        let Some(layer) = trace.expert_layers().pop_first() else { continue };
-        let rows =
-            trace.series(&in_layer(layer, EXPERTS))?.and_then(|routes| routes.positions.last().map(|last| last + 1));
-        let is_array = run.source == Source::RoutedExperts;
-        let hint = if is_array { "if it begins after the prompt" } else { "if the prompt was read in parts" };
+    let is_array = run.source == Source::RoutedExperts;
+    for (&item, walk) in &other.walks {
+        let (trace, Some(prompt_length)) = (run.trace(item)?, walk.prompt_length) else { continue };
         ensure!(
-            rows.is_none_or(|rows| rows as usize >= prompt_length),
-            "{} has {} rows for item {item}, whose prompt has {prompt_length} tokens: give --positions {hint}",
-            run.name,
-            rows.unwrap_or(0)
+            is_array || item == 0 || prompt_length > 1,
+            "item {item} has a prompt of one token, which {} would not set apart: give --positions",
+            run.name
+        );
+        let Some(layer) = trace.expert_layers().pop_first() else { continue };
+        let last = trace.series(&in_layer(layer, EXPERTS))?.and_then(|routes| routes.positions.last().copied());
+        let (rows, fed) =
+            (last.map_or(0, |last| last as usize + 1), walk.tokens.as_ref().map_or(0, |tokens| tokens.len() - 1));
+        let hint = if is_array { "to say where it begins" } else { "if the prompt was read in parts" };
+        ensure!(
+            rows == prompt_length || rows >= if is_array { fed } else { prompt_length },
+            "{} has {rows} rows for item {item}, whose prompt has {prompt_length} tokens: give --positions {hint}",
+            run.name
         );
     }
     Ok(())

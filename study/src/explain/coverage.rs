@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use kengine_engine::{ModelInfo, Stage};
 
-use crate::compare::{Omissions, Pair};
+use crate::compare::{Omissions, Pair, Summary};
 use crate::recording::{EXPERTS, Spot, Trace, in_layer};
 
 pub(super) fn all_spots(info: &ModelInfo) -> Vec<Spot> {
@@ -57,6 +57,19 @@ pub(super) struct Coverage {
 }
 
 impl Coverage {
+    /// The layers of the first divergence, with their inputs from below. If those are cleared, all that is unchecked.
+    pub fn to_dump_whole(&self, comparison: &Summary, has_suspects: bool, info: &ModelInfo) -> BTreeSet<Spot> {
+        let firsts = || [&comparison.first_divergence, &comparison.first_beyond_rounding].into_iter().flatten();
+        let is_near = |spot: &Spot| {
+            firsts().any(|first| *spot == first.spot || (spot.layer().is_some() && spot.layer() == first.layer))
+        };
+        let mut wanted: Vec<Spot> = all_spots(info).into_iter().filter(|spot| !self.checked.contains(spot)).collect();
+        if has_suspects || firsts().next().is_none() || wanted.iter().any(is_near) {
+            wanted.retain(is_near);
+        }
+        wanted.iter().flat_map(|&spot| inputs(spot, info)).chain(wanted.iter().copied()).collect()
+    }
+
     pub fn of(pair: &Pair, info: &ModelInfo) -> Result<Self> {
         let (spots, first) = (all_spots(info), pair.runs[1].trace(0)?);
         let whole: BTreeSet<Spot> = spots.iter().copied().filter(|spot| first.has(&spot.tensor())).collect();

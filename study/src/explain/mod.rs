@@ -7,10 +7,7 @@ mod repairs;
 mod rerun;
 mod setup;
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, Result, ensure};
-use kengine_engine::ModelInfo;
 use kengine_host::ColumnKind::{Boolean, Float64, Int64, Text, Uint32};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -21,13 +18,15 @@ pub use repairs::{Repair, RepairRow, Verdict};
 use crate::compare::{self, FLIP_FIGURES, Pair, Side, Tables, Tally};
 use crate::folder::RunFolder;
 use crate::probes::OwnProbe;
-use crate::recording::{Shape, Source, Spot};
+use crate::recording::{Shape, Source};
 use crate::subject::{ModelRecord, Subject};
 use crate::{ModelSettings, Operation, Precisions, Reporter};
 use coverage::Coverage;
 use rerun::{Rerunner, Role, listed};
 use setup::Setup;
 
+/// A rerun stands for a recorded run if their KLs are within this factor.
+const FAITHFUL: f64 = 1.25;
 const OWN_ERRORS: &str = "own-errors";
 const REPAIRS: &str = "repairs";
 
@@ -49,6 +48,7 @@ pub struct Summary {
     pub rule: &'static str,
     /// In the order of computation, each stage with the first of its checks that fails.
     pub suspects: Vec<OwnError>,
+    pub stages: usize,
     pub stages_checked: usize,
     pub unchecked: Vec<String>,
     /// What the candidate must record whole for the first divergence to be checked.
@@ -149,13 +149,15 @@ struct Inquiry<'a> {
 impl Inquiry<'_> {
     fn run(mut self, plan: &Plan, patched: Vec<(String, Tally)>, folder: &RunFolder) -> Result<Summary> {
         let (pair, reporter) = (self.rerunner.pair, self.rerunner.reporter);
-        let has_tokens = |side: usize| [Source::Recording, Source::Goldens].contains(&pair.runs[side].source);
         let (mut coverage, mut errors) = (Coverage::default(), Vec::new());
         let (mut routing, mut repairs) = (None, Vec::new());
-        if let (true, Source::Recording, Some(rounding)) = (has_tokens(0), pair.runs[1].source, pair.runs[1].rounding) {
-            coverage = Coverage::of(pair, self.subject.info())?;
-            errors = own_error::measure(&self.rerunner, &mut self.subject, &coverage, rounding)?;
-
+        let is_recording = pair.runs[1].source == Source::Recording;
+        if let Some(rounding) = pair.runs[1].rounding.filter(|_| is_recording) {
+            let alone = pair.candidate_alone();
+            coverage = Coverage::of(&alone, self.subject.info())?;
+            errors = own_error::measure(&self.rerunner.on(&alone), &mut self.subject, &coverage, rounding)?;
+        }
+        if is_recording && [Source::Recording, Source::Goldens].contains(&pair.runs[0].source) {
             let reference = Setup::recorded(&pair.runs[0], &self.subject, reporter).unwrap_or_else(|why| {
                 let name = &self.subject.settings.name;
                 self.notes
@@ -171,7 +173,9 @@ impl Inquiry<'_> {
                 )),
             }
         } else {
-            self.notes.push("only recordings can be recomputed: a log, a trace or goldens have no whole stages".into());
+            self.notes.push(
+                "routing's share and repairs need the reference's tokens, and a recording as the candidate".into(),
+            );
         }
         let unrepaired = &self.comparison.tally;
         if repairs.is_empty() && unrepaired.flips.is_some() {
@@ -182,7 +186,9 @@ impl Inquiry<'_> {
 
         errors.retain(|error| error.suspect);
         errors.dedup_by_key(|error| error.spot);
-        let (verdict, reason) = repairs::verdict(&repairs, &errors);
+        let unchecked = coverage.unchecked.describe();
+        let dump_whole = coverage.to_dump_whole(&self.comparison, !errors.is_empty(), self.subject.info());
+        let (verdict, reason) = repairs::verdict(&repairs, &errors, unchecked.is_empty());
         Ok(Summary {
             out: self.comparison.out.clone(),
             model: self.subject.settings.name.clone(),
@@ -190,9 +196,13 @@ impl Inquiry<'_> {
             reason,
             rule: repairs::RULE,
             suspects: errors,
+            stages: coverage::all_spots(self.subject.info()).len(),
             stages_checked: coverage.checked.len(),
-            unchecked: coverage.unchecked.describe(),
-            dump_whole: dump_whole(&self.comparison, &coverage, self.subject.info()),
+            unchecked,
+            dump_whole: dump_whole
+                .into_iter()
+                .map(|spot| StageName { layer: spot.layer(), stage: spot.stage() })
+                .collect(),
             routing,
             repairs,
             notes: self.notes,
@@ -213,7 +223,14 @@ impl Inquiry<'_> {
             OwnProbe { name: "route-replay", options: vec![("missing", "skip".into()), ("layers", listed(layers))] };
         let (probes, mut subject) =
             ([self.rerunner.playing(&probe, donor)?], setup.open(setup, &[], self.rerunner.reporter)?);
-        let after = self.rerunner.judge("Replaying the routes", &mut subject, &probes, role)?;
+        let plain = self.rerunner.judge("Running it again", &mut subject, &[], role)?;
+        if plain.kl.zip(before.kl).is_some_and(|(ours, theirs)| ours.max(theirs) > FAITHFUL * ours.min(theirs)) {
+            self.notes.push(
+                "routing's share is unknown: neither side can be rerun closely enough to give the recorded KL".into(),
+            );
+            return Ok(None);
+        }
+        let (before, after) = (plain, self.rerunner.judge("Replaying the routes", &mut subject, &probes, role)?);
         Ok(Some(RoutingShare {
             rerun: if role == Role::Candidate { "candidate" } else { "reference" },
             sets_changed: self.comparison.full_agreement.map(|share| 1.0 - share),
@@ -221,12 +238,7 @@ impl Inquiry<'_> {
             kl_replayed: after.kl,
             flips: before.flips,
             flips_replayed: after.flips,
-            // With the same experts on both sides, a stand-in's own rounding is all that could change.
-            share: before
-                .kl
-                .zip(after.kl)
-                .filter(|&(kl, _)| kl > 0.0)
-                .map(|(kl, left)| if self.comparison.full_agreement == Some(1.0) { 0.0 } else { 1.0 - left / kl }),
+            share: before.kl.zip(after.kl).filter(|&(kl, _)| kl > 0.0).map(|(kl, left)| 1.0 - left / kl),
         }))
     }
 
@@ -263,19 +275,6 @@ impl Inquiry<'_> {
         }
         Ok(rows)
     }
-}
-
-/// The layer of the first divergence, with the inputs that it needs from below.
-fn dump_whole(comparison: &compare::Summary, coverage: &Coverage, info: &ModelInfo) -> Vec<StageName> {
-    let mut wanted = BTreeSet::new();
-    for first in [&comparison.first_divergence, &comparison.first_beyond_rounding].into_iter().flatten() {
-        let is_near = |spot: &Spot| *spot == first.spot || (spot.layer().is_some() && spot.layer() == first.layer);
-        let near: Vec<Spot> = coverage::all_spots(info).into_iter().filter(is_near).collect();
-        if !near.iter().all(|spot| coverage.checked.contains(spot)) {
-            wanted.extend(near.iter().flat_map(|&spot| coverage::inputs(spot, info)).chain(near.iter().copied()));
-        }
-    }
-    wanted.into_iter().map(|spot| StageName { layer: spot.layer(), stage: spot.stage() }).collect()
 }
 
 fn write_tables(folder: &RunFolder, errors: &[OwnError], repairs: &[RepairRow]) -> Result<()> {

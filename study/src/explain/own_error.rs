@@ -84,9 +84,9 @@ impl Readings {
 
     fn add_replay(&mut self, [item, position, layer, shortfall, best, worst, weight_error]: [f64; 7]) {
         let (spot, at) = (Spot::In(layer as usize, Stage::Router), [item, position]);
-        // Weights that are not finite come from a router or an input that is not.
+        // The scores of such a row are not the candidate's, and say nothing about its choice.
         if weight_error.is_infinite() {
-            return;
+            return self.push(spot, Check::Weights, at, weight_error, 1.0);
         }
         self.push(spot, Check::Groups, at, f64::from(u8::from(shortfall.is_infinite())), 1.0);
         if shortfall.is_finite() {

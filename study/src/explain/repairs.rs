@@ -21,8 +21,8 @@ const MAX_LOCAL_KINDS: usize = 2;
 /// Without a KL, fewer flips than this are too few to go by.
 const MIN_FLIPS: usize = 10;
 
-pub(super) const RULE: &str = "localised: a repair of one or two kinds, or a patched build, leaves at most 20% of the KL \
-    (without a KL, of 10 flips or more); or no repair was tried, and all suspects are of one kind. \
+pub(super) const RULE: &str = "localised: a repair of one or two kinds, or a patched build, leaves at most 20% of the KL, \
+    and without suspects of the median KL too; or no repair was tried, every stage was checked, and all suspects are of one kind. \
     spread: every kind was repaired alone and none did that, though all together do. undetermined: anything else";
 
 #[derive(Clone, Debug)]
@@ -61,6 +61,8 @@ pub struct RepairRow {
     /// How many kinds it repairs, as far as its name says.
     #[serde(skip)]
     kinds: usize,
+    #[serde(skip)]
+    clears_median: bool,
 }
 
 pub(super) fn name_of(kinds: &[Operation]) -> String {
@@ -84,11 +86,14 @@ impl RepairRow {
             (_, Ok(Repair::Kinds(kinds))) => kinds.len(),
             _ => 1,
         };
-        Self { repair, source, tally, remaining, kinds }
+        let clears_median =
+            tally.median_kl().zip(unrepaired.median_kl()).is_none_or(|(kl, before)| kl <= CLEARED * before);
+        Self { repair, source, tally, remaining, kinds, clears_median }
     }
 
-    fn clears(&self) -> bool {
-        self.remaining.is_some_and(|remaining| remaining <= CLEARED)
+    /// A few tipped routers can make most of a mean, and any change may happen to tip them back.
+    fn clears(&self, has_suspects: bool) -> bool {
+        self.remaining.is_some_and(|remaining| remaining <= CLEARED) && (has_suspects || self.clears_median)
     }
 }
 
@@ -101,13 +106,14 @@ pub enum Verdict {
 }
 
 /// With its reason in words.
-pub(super) fn verdict(rows: &[RepairRow], suspects: &[OwnError]) -> (Verdict, String) {
+pub(super) fn verdict(rows: &[RepairRow], suspects: &[OwnError], is_all_checked: bool) -> (Verdict, String) {
+    let clears = |row: &RepairRow| row.clears(!suspects.is_empty());
     let share = |row: &RepairRow| format!("{:.0}%", 100.0 * row.remaining.unwrap_or(1.0));
     let remaining = |row: &&RepairRow| row.remaining.unwrap_or(f64::INFINITY);
     let local = rows.iter().filter(|row| (1..=MAX_LOCAL_KINDS).contains(&row.kinds));
     let order = |a: &&RepairRow, b: &&RepairRow| {
-        (b.clears().cmp(&a.clears()))
-            .then(if a.clears() { a.kinds.cmp(&b.kinds) } else { std::cmp::Ordering::Equal })
+        (clears(b).cmp(&clears(a)))
+            .then(if clears(a) { a.kinds.cmp(&b.kinds) } else { std::cmp::Ordering::Equal })
             .then(remaining(a).total_cmp(&remaining(b)))
     };
     let (best, row_of) = (local.min_by(order), |name: &str| rows.iter().find(|row| row.repair == name));
@@ -115,18 +121,17 @@ pub(super) fn verdict(rows: &[RepairRow], suspects: &[OwnError]) -> (Verdict, St
     let is_exhaustive = Operation::ALL.iter().all(|kind| row_of(kind.name()).is_some());
     let undetermined = |why: &str| (Verdict::Undetermined, why.to_owned());
     match best {
-        Some(best) if best.clears() => {
-            (Verdict::Localised, format!("repairing {} leaves {}", best.repair, share(best)))
-        }
-        _ if rows.iter().all(|row| row.kinds == 0) && kinds.len() == 1 => (
+        Some(best) if clears(best) => (Verdict::Localised, format!("repairing {} leaves {}", best.repair, share(best))),
+        _ if rows.iter().all(|row| row.kinds == 0) && kinds.len() == 1 && is_all_checked => (
             Verdict::Localised,
             format!("all suspects are in {}; no repair was tried", name_of(&Vec::from_iter(kinds))),
         ),
         _ if row_of(NONE).is_some_and(|none| none.tally.kl == Some(0.0)) => undetermined("the logits do not diverge"),
-        None => undetermined("no repair was tried, and the suspects do not point to one kind of operation"),
+        None => undetermined("no repair was tried, and the own errors do not single out one kind of operation"),
         Some(best) if best.remaining.is_none() => undetermined("there is no KL, and there are too few flips to go by"),
-        Some(best) if is_exhaustive && row_of(ALL).is_some_and(RepairRow::clears) => {
-            (Verdict::Spread, format!("the best repair, {}, leaves {}", best.repair, share(best)))
+        Some(best) if is_exhaustive && row_of(ALL).is_some_and(clears) => {
+            let luck = if remaining(&best) <= CLEARED { ", but only by changing a few positions" } else { "" };
+            (Verdict::Spread, format!("the best repair, {}, leaves {}{luck}", best.repair, share(best)))
         }
         Some(_) if is_exhaustive && row_of(ALL).is_some() => {
             undetermined("even all repairs together do not clear it, so the reference differs in something else")

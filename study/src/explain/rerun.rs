@@ -34,11 +34,14 @@ impl<'a> Rerunner<'a> {
         Ok(Self { pair, rule, reporter, runtime: Runtime::new(Limits::LIFTED)? })
     }
 
+    pub fn on<'b>(&'b self, pair: &'b Pair) -> Rerunner<'b> {
+        Rerunner { pair, rule: self.rule, reporter: self.reporter, runtime: self.runtime.clone() }
+    }
+
     /// The probe, playing back one side's run.
     pub fn playing(&self, probe: &OwnProbe, side: usize) -> Result<Probe> {
         let (mut probe, run) = (probe.load(&self.runtime)?, &self.pair.runs[side]);
-        probe.set("from", &run.name)?;
-        probe.attach("from", opener_of(run.clone()));
+        probe.set_recording("from", run.name.as_ref(), run.name.as_ref(), opener_of(run.clone()))?;
         Ok(probe)
     }
 

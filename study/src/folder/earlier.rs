@@ -15,19 +15,25 @@ fn read(folder: &Path) -> Result<Json> {
 }
 
 /// What that run wrote at the top level.
-pub(super) fn earlier_entries(folder: &Path) -> Vec<String> {
+pub(crate) fn earlier_entries(folder: &Path) -> Vec<String> {
     let record = read(folder).unwrap_or_default();
     let is_plain = |name: &&str| matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(only)] if only == *name);
     let listed = record["outputs"].as_array().filter(|_| record["kengine_version"].is_string());
     listed.into_iter().flatten().filter_map(Json::as_str).filter(is_plain).map(str::to_owned).collect()
 }
 
-/// The record of a run of `job` that is complete.
-pub(crate) fn read_finished(folder: &Path, job: &str) -> Result<Json> {
+/// That of any job, in a format that we know.
+pub(crate) fn read_record(folder: &Path) -> Result<Json> {
     let (record, name) =
         (read(folder).with_context(|| format!("{} is no run folder", folder.display()))?, folder.display());
     let version = record["format_version"].as_u64();
     ensure!(version.is_none_or(|version| version <= FORMAT_VERSION.into()), "a later kengine wrote {name}");
+    Ok(record)
+}
+
+/// The record of a run of `job` that is complete.
+pub(crate) fn read_finished(folder: &Path, job: &str) -> Result<Json> {
+    let (record, name) = (read_record(folder)?, folder.display());
     let noun = if job == "record" { "recording" } else { job };
     ensure!(record["job"] == job, "{name} holds no {noun}: its job is {}", record["job"]);
     ensure!(record["finished"] == true, "the {noun} in {name} is unfinished: run its command again");

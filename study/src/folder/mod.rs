@@ -12,12 +12,11 @@ use anyhow::{Context, Result, bail, ensure};
 use kengine_host::ColumnKind;
 use serde_json::{Value as Json, json};
 
-pub(crate) use earlier::read_finished;
+pub(crate) use earlier::{earlier_entries, read_finished, read_record};
 pub(crate) use probe_outputs::{LOG_FILE, ProbeFolders};
 
 use crate::table::{Table, specs};
 use crate::{Destination, Format};
-use earlier::earlier_entries;
 
 pub(crate) const RECORD_FILE: &str = "run.json";
 /// Of `run.json` and of everything that it lists.
@@ -185,6 +184,25 @@ pub(crate) fn replace(path: &Path, mut contents: impl Read) -> Result<()> {
         draft.persist(path).map(drop).map_err(|failure| failure.error)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// The files at or under `start`, in order. All paths are relative to `root`, and links count as files.
+pub(crate) fn files_under(root: &Path, start: &Path) -> Result<Vec<PathBuf>> {
+    let (mut files, mut waiting) = (Vec::new(), vec![start.to_owned()]);
+    while let Some(path) = waiting.pop() {
+        match root.join(&path).symlink_metadata() {
+            Ok(found) if found.is_dir() => {
+                for entry in
+                    fs::read_dir(root.join(&path)).with_context(|| format!("cannot read {}", path.display()))?
+                {
+                    waiting.push(path.join(entry?.file_name()));
+                }
+            }
+            found => files.extend(found.ok().map(|_| path)),
+        }
+    }
+    files.sort();
+    Ok(files)
 }
 
 fn create_new(path: &Path) -> Result<File> {

@@ -5,6 +5,7 @@ use kengine_host::{Pass, PassKind, PassOption, Probe};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
+use super::Original;
 use super::labels::{LabelColumns, label_text};
 use crate::spool::Spool;
 
@@ -78,11 +79,12 @@ pub(crate) struct Corpus {
     count: u32,
     predictions: u64,
     pub labels: LabelColumns,
+    pub original: Original,
 }
 
 impl Corpus {
-    pub fn new(name: Option<String>) -> Result<Self> {
-        Ok(Self { name, spool: Spool::new()?, count: 0, predictions: 0, labels: LabelColumns::default() })
+    pub fn new(name: Option<String>, original: Original) -> Result<Self> {
+        Ok(Self { name, spool: Spool::new()?, count: 0, predictions: 0, labels: LabelColumns::default(), original })
     }
 
     pub fn len(&self) -> u32 {

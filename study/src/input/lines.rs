@@ -35,6 +35,17 @@ impl Lines {
         })
     }
 
+    /// With each line at its own number, so that a parser's errors point to it.
+    pub fn whole_text(mut self, max_mib: usize) -> Result<String> {
+        let (mut text, mut number) = (String::new(), 1);
+        while let Some(line) = self.next_filled()? {
+            text.extend((std::mem::replace(&mut number, self.number)..self.number).map(|_| '\n'));
+            text.push_str(&line);
+            ensure!(text.len() <= max_mib << 20, "it is larger than the limit of {max_mib} MiB");
+        }
+        Ok(text)
+    }
+
     /// For a log, in which other output may be any bytes.
     pub fn next_lossy(&mut self) -> Result<Option<String>> {
         self.next_decoded(|bytes| Ok(String::from_utf8_lossy(&bytes).into_owned()))

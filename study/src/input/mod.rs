@@ -5,6 +5,7 @@ mod fields;
 mod groups;
 mod labels;
 mod lines;
+mod original;
 mod tokenise;
 
 use std::collections::BTreeSet;
@@ -20,6 +21,7 @@ pub(crate) use corpus::{Corpus, Item, Sequence};
 pub(crate) use groups::Group;
 pub(crate) use labels::label_text;
 pub(crate) use lines::Lines;
+pub(crate) use original::Original;
 pub(crate) use tokenise::{Purpose, check_token};
 
 use crate::Reporter;
@@ -53,14 +55,19 @@ pub(crate) struct OpenInput {
     /// What errors call it.
     name: String,
     lines: Lines,
+    original: Original,
     input: Input,
 }
 
 impl InputSource {
     /// What errors call it, and its lines.
     pub(crate) fn open(&self) -> Result<(String, Lines)> {
+        self.reader().map(|(name, reader)| (name, Lines::new(reader)))
+    }
+
+    fn reader(&self) -> Result<(String, Box<dyn Read>)> {
         let as_line = |text: &str| Box::new(std::io::Cursor::new(json!({"text": text}).to_string()));
-        let (name, reader): (String, Box<dyn Read>) = match self {
+        Ok(match self {
             InputSource::Prompt(text) => ("--prompt".into(), as_line(text)),
             InputSource::Example(text) => ("the example prompt".into(), as_line(text)),
             InputSource::Derived { name, lines } => (name.clone(), Box::new(std::io::Cursor::new(lines.clone()))),
@@ -70,15 +77,15 @@ impl InputSource {
                 let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
                 (path.display().to_string(), Box::new(file))
             }
-        };
-        Ok((name, Lines::new(reader)))
+        })
     }
 }
 
 impl Input {
     pub(crate) fn open(&self) -> Result<OpenInput> {
-        let (name, lines) = self.source.open()?;
-        Ok(OpenInput { name, lines, input: self.clone() })
+        let (name, reader) = self.source.reader()?;
+        let (original, reader) = Original::of(reader)?;
+        Ok(OpenInput { name, lines: Lines::new(reader), original, input: self.clone() })
     }
 }
 
@@ -97,7 +104,7 @@ impl OpenInput {
             chat |= subject.template()?.is_some();
         }
         let numbered = matches!(source, InputSource::File(_) | InputSource::Stdin);
-        let mut corpus = Corpus::new(numbered.then(|| self.name.clone()))?;
+        let mut corpus = Corpus::new(numbered.then(|| self.name.clone()), self.original)?;
         let mut notes = BTreeSet::new();
         loop {
             let mut read_line = || -> Result<bool> {

@@ -33,16 +33,10 @@ struct FinalLogits {
     abs_sum: Option<f64>,
 }
 
-pub(super) fn read(mut lines: Lines) -> Result<Run> {
-    let (mut text, mut number) = (String::new(), 1);
-    while let Some(line) = lines.next_filled()? {
-        // So that an error has the file's own line number.
-        text.extend((std::mem::replace(&mut number, lines.number())..lines.number()).map(|_| '\n'));
-        text.push_str(&line);
-        ensure!(text.len() <= MAX_MIB << 20, "it is larger than the limit of {MAX_MIB} MiB for goldens");
-    }
-    let goldens: Goldens =
-        serde_json::from_str(&text).context("it is no goldens file; for a recording, name its folder")?;
+pub(super) fn read(lines: Lines) -> Result<Run> {
+    let text = lines.whole_text(MAX_MIB)?;
+    let goldens: Goldens = serde_json::from_str(&text)
+        .context("it is not valid goldens, whose numbers are all finite (for a recording, name its folder)")?;
     ensure!(!goldens.prompts.is_empty(), "it holds no prompts");
     let walk = |Golden { prompt, input_ids, generated_ids, final_logits }| {
         let (ids, logits) = final_logits.map(|best| (best.topk_ids, best.topk_logits)).unwrap_or_default();

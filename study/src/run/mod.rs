@@ -3,6 +3,7 @@
 mod expert_load;
 mod generator;
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::sync::Arc;
 
@@ -41,6 +42,13 @@ pub trait Audience {
     fn answer(&mut self, id: &str, text: &str);
 }
 
+pub struct Unheard;
+
+impl Audience for Unheard {
+    fn piece(&mut self, _: &str) {}
+    fn answer(&mut self, _: &str, _: &str) {}
+}
+
 #[derive(Debug, Serialize)]
 pub struct Summary {
     pub out: String,
@@ -49,6 +57,8 @@ pub struct Summary {
     pub cut_short: u32,
     #[serde(flatten)]
     pub speed: Speed,
+    /// What each probe spent in the hooks that are lent rows.
+    pub probe_seconds: BTreeMap<String, f64>,
     /// The answer, if there is one item and a tokenizer.
     pub text: Option<String>,
     /// From the first `route-dump`, if the run has one.
@@ -117,6 +127,7 @@ fn generate(
     };
     let speed = Generator::new(&mut subject, plan, &probes, &mut hooks).run(corpus.items()?, on_event)?;
     reporter.task_ends();
+    let probe_seconds = probes.iter().map(|probe| probe.name().to_owned()).zip(hooks.seconds()).collect();
     hooks.finish()?;
     passes.close()?;
     Ok(Summary {
@@ -124,6 +135,7 @@ fn generate(
         items,
         cut_short,
         speed,
+        probe_seconds,
         text: only_text,
         expert_load: load.by_layer(),
     })

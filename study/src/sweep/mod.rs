@@ -88,6 +88,7 @@ pub fn sweep(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
     if resumed {
         reporter.note(&format!("Resuming the unfinished sweep in {}", folder.path().display()));
     }
+    crate::rerun::keep(&folder, &corpus, &[])?;
     let sweep = Sweep { design, subject, corpus, groups, probes, cells, targets, reporter };
     folder.conclude(|folder| Ok(Summary { resumed, ..sweep.run(folder, &fingerprint)? }))
 }
@@ -105,7 +106,7 @@ fn entries(Plan { design, destination, by, .. }: &Plan) -> Vec<String> {
     ];
     let tables =
         tables.into_iter().filter(|&(_, is_written)| is_written).map(|(name, _)| destination.format.file_name(name));
-    tables.chain([stored::SWEEP_FILE, stored::CORPUS_FILE, PROGRESS].map(str::to_owned)).collect()
+    tables.chain([stored::SWEEP_FILE, stored::CORPUS_FILE, PROGRESS, crate::rerun::KEPT].map(str::to_owned)).collect()
 }
 
 fn load_probes(design: &Design, cells: &[Cell]) -> Result<[Probe; 2]> {

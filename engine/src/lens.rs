@@ -1,0 +1,38 @@
+//! The final norm and the head by themselves, for use while a forward pass is under way.
+
+use anyhow::Result;
+
+use crate::architecture::{Linear, Norm};
+use crate::backend::Backend;
+use crate::cpu::Cpu;
+use crate::{Checkpoint, Matrix, Placement, Precisions};
+
+/// It reads the mapped weights on the CPU, whatever the model's device.
+pub struct Lens {
+    backend: Cpu,
+    norm: Norm,
+    head: Linear,
+    divisor: f32,
+    precisions: Precisions,
+}
+
+impl Lens {
+    pub fn new(Checkpoint { architecture, tensors, .. }: &Checkpoint, placement: Placement) -> Self {
+        Self {
+            backend: Cpu::new(tensors.clone(), placement.kernel),
+            norm: architecture.final_norm.clone(),
+            head: architecture.head.clone(),
+            divisor: architecture.logits_divisor,
+            precisions: placement.precisions,
+        }
+    }
+
+    /// `rows` are as wide as the residual stream.
+    pub fn logits(&self, rows: &Matrix) -> Result<Matrix> {
+        let Self { backend, precisions, .. } = self;
+        let mut logits =
+            backend.linear(&backend.norm(rows, &self.norm, precisions.norms)?, &self.head, precisions.head)?;
+        backend.divide(&mut logits, self.divisor, precisions.head)?;
+        Ok(logits)
+    }
+}

@@ -1,0 +1,111 @@
+"""Connects the WIT's exported functions to the one subclass of `Probe` in a module."""
+
+import random
+import sys
+import traceback
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from componentize_py_types import Err
+
+from kengine_probe import _wit, model
+from kengine_probe._options import Option, Pass
+from kengine_probe._outputs import flush_all
+from kengine_probe._probe import Probe
+
+_HOOKS = ["scores", "routing", "contribution", "stage", "logits"]
+
+
+def _find_class(module: ModuleType) -> type[Probe]:
+    own = [kind for kind in vars(module).values() if isinstance(kind, type) and kind.__module__ == module.__name__]
+    probes = [kind for kind in own if issubclass(kind, Probe) and not kind.__subclasses__()]
+    if len(probes) != 1:
+        raise TypeError(f"a probe's file needs one subclass of kengine_probe.Probe, and this one has {len(probes)}")
+    return probes[0]
+
+
+def _describe_failure(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "/kengine_probe/" not in frame.filename]
+    place = f" ({frames[-1].filename.rpartition('/')[2]}, line {frames[-1].lineno})" if frames else ""
+    return (error.value if isinstance(error, Err) else f"{type(error).__name__}: {error}") + place
+
+
+class _Glue:
+    def __init__(self, kind: type[Probe], name: str) -> None:
+        self.kind, self.name = kind, kind.name or name
+        self.options = [value for key in dir(kind) if isinstance(value := getattr(kind, key), Option)]
+        if taken := [option._attribute for option in self.options if hasattr(Probe, option._attribute)]:
+            raise TypeError(f"an option cannot be called {taken[0]}, which Probe uses: call it {taken[0]}_")
+        self.hooks = [hook for hook in _HOOKS if self._defines(hook)]
+        self.has_passes = self._defines("begin_pass") or self._defines("end_pass")
+        self.writes = {kind.writes} if isinstance(kind.writes, str) else set(kind.writes)
+        if stray := self.writes - set(self.hooks):
+            raise TypeError(f"writes names {min(stray)}, which is no hook that {kind.__name__} defines")
+        self.probe: Any = None
+
+    def _defines(self, method: str) -> bool:
+        return getattr(self.kind, method) is not getattr(Probe, method)
+
+    def _access(self, hook: str) -> Any:
+        return _wit.types.Access.WRITE if hook in self.writes else _wit.types.Access.READ
+
+    def describe(self) -> Any:
+        hooks = [_wit.types.HookUse(hook, self._access(hook)) for hook in ["pass"] * self.has_passes + self.hooks]
+        about, specs = (self.kind.__doc__ or "").strip().partition("\n")[0], [option._spec() for option in self.options]
+        return _wit.types.Manifest(self.name, self.kind.version, about, specs, hooks, self.kind.row_local)
+
+    def configure(self, setup: Any) -> None:
+        # Otherwise its state would be that of the build.
+        random.seed(0)
+        probe = self.probe = self.kind()
+        for option in self.options:
+            setattr(probe, option._attribute, option._read(setup))
+        probe.configure()
+        layers, experts = (None if ids is None else list(ids) for ids in (probe.at_layers, probe.at_experts))
+        if self.has_passes:
+            setup.subscribe_passes()
+        for hook in self.hooks:
+            if hook == "stage":
+                stages = model.stages() if probe.at_stages is None else probe.at_stages
+                for stage in [stages] if isinstance(stages, str) else stages:
+                    setup.subscribe_stage(stage, layers, self._access(hook))
+            else:
+                places = {"contribution": [layers, experts], "logits": []}.get(hook, [layers])
+                getattr(setup, f"subscribe_{hook}")(*places, self._access(hook))
+
+
+def _exported(call: Callable[..., None]) -> Callable[..., None]:
+    def method(_: object, *arguments: Any) -> None:
+        try:
+            try:
+                call(*arguments)
+            finally:
+                flush_all()
+                sys.stdout.flush()
+                sys.stderr.flush()
+        except BaseException as error:
+            raise Err(_describe_failure(error)) from None
+
+    return method
+
+
+def exports(module: ModuleType, name: str) -> dict[str, type]:
+    """A class for each exported interface, by the name that the toolchain looks for."""
+    glue = _Glue(_find_class(module), name)
+
+    def hook(method: str) -> Callable[..., None]:
+        return _exported(lambda *arguments: getattr(glue.probe, method)(*arguments))
+
+    def on_pass(method: str) -> Callable[..., None]:
+        return _exported(lambda handle: getattr(glue.probe, method)(Pass(handle, glue.options)))
+
+    interfaces: dict[str, dict[str, Any]] = {
+        "Lifecycle": {
+            "describe": lambda _: glue.describe(),
+            "configure": _exported(glue.configure),
+            "finish": hook("finish"),
+        },
+        "PassHook": {method: on_pass(method) for method in ["begin_pass", "end_pass"]},
+    } | {f"{name.title()}Hook": {f"on_{name}": hook(name)} for name in _HOOKS}
+    return {name: type(name, (), methods) for name, methods in interfaces.items()}

@@ -1,0 +1,90 @@
+"""What the engine lends to a hook. `first`, `count` and `rows` are indices into the batch."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class Row(Protocol):
+    """One token of one pass. A batch mixes passes."""
+
+    pass_: int
+    item: int
+    position: int
+    token: int
+
+
+class Ranked(Protocol):
+    index: int
+    value: float
+
+
+class Summary(Protocol):
+    minimum: float
+    maximum: float
+    mean: float
+    norm: float
+    non_finite: int
+
+
+class Digest(Protocol):
+    sum: float
+    sq: float
+    max: float
+    hash: int
+
+
+class Stream(Protocol):
+    def append_text(self, text: str) -> None: ...
+
+
+class TensorFile(Protocol):
+    def append(self, name: str, width: int, values: list[float]) -> None: ...
+    def append_integers(self, name: str, width: int | None, values: list[int]) -> None: ...
+
+
+class Tensor(Protocol):
+    """A matrix with a row for each token. Only `read` and `read_bytes` copy it into the probe."""
+
+    def row_count(self) -> int: ...
+    def width(self) -> int: ...
+    def rows(self) -> Sequence[Row]: ...
+    def read(self, first: int, count: int) -> list[float]: ...
+    def write(self, first: int, values: list[float]) -> None: ...
+    def scale(self, rows: list[int], factor: float) -> None: ...
+    def summarize(self) -> Sequence[Summary]: ...
+    def digest(self) -> Sequence[Digest]: ...
+    def dump(self, first: int, count: int, to: Stream) -> None: ...
+    def save(self, first: int, count: int, to: TensorFile, name: str) -> None: ...
+
+    def read_bytes(self, first: int, count: int) -> bytes:
+        """Far faster than `read`. `memoryview(...).cast("f")` gives the floats."""
+
+    def top(self, row: int, count: int) -> Sequence[Ranked]:
+        """The largest values, best first."""
+
+    def lens(self, first: int, count: int, best: int) -> Sequence[Sequence[Ranked]]:
+        """For each row, the likeliest tokens after the final norm and the head, with their log-probabilities."""
+
+
+class Candidates(Protocol):
+    """Which experts top-k may choose from."""
+
+    def chosen(self, row: int) -> list[int]: ...
+    def exclude(self, rows: list[int], experts: list[int]) -> None: ...
+    def force(self, rows: list[int], experts: list[int]) -> None: ...
+
+
+class Routing(Protocol):
+    """`top_k()` slots for each row, row after row and best first. An empty slot is None."""
+
+    def row_count(self) -> int: ...
+    def top_k(self) -> int: ...
+    def rows(self) -> Sequence[Row]: ...
+    def experts(self) -> list[int | None]: ...
+    def weights(self) -> list[float]: ...
+    def logits(self) -> list[float]: ...
+    def scores(self) -> list[float]: ...
+    def write(self, first: int, experts: list[int | None], weights: list[float]) -> None: ...
+
+    def select(self, first: int, experts: list[int | None]) -> None:
+        """Replaces the experts of whole rows, and has the engine weigh them by the model's rule."""

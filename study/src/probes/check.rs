@@ -1,0 +1,155 @@
+//! `kengine probe check`: tries probes on a small model, and compares the runs.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::json;
+
+use super::ProbeRequests;
+use crate::folder::{LOG_FILE, files_under};
+use crate::run::{self, Unheard};
+use crate::{Destination, Format, Input, InputSource, ModelSettings, Reporter, Sampling, Settings, Unit};
+
+/// A `stage-dump` of the logits, after the probes under test.
+const WITNESS: &str = "kengine-check";
+const PROMPT_LENGTHS: [usize; 4] = [9, 4, 13, 6];
+const GENERATED: usize = 8;
+const WHOLE_BATCH: usize = 512;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub probes: ProbeRequests,
+    pub model: ModelSettings,
+    /// If not, the small built-in model is used.
+    pub names_model: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub passed: bool,
+    pub probes: Vec<String>,
+    /// Whether any may write.
+    pub writes: bool,
+    /// Whether the logits are those of a run with no probe.
+    pub inert: bool,
+    pub repeats: bool,
+    pub independent_of_batching: bool,
+    /// What differs between two equal runs, and between batch sizes.
+    pub unrepeated: Vec<String>,
+    pub batch_dependent: Vec<String>,
+    /// In the hooks that are lent rows: with one token a step, and in batches.
+    pub microseconds_per_token: f64,
+    pub microseconds_per_batched_token: f64,
+}
+
+/// The probes' log lines would come once for each run.
+struct Silent;
+
+impl Reporter for Silent {
+    fn note(&self, _: &str) {}
+    fn task_begins(&self, _: &str, _: Unit, _: u64, _: u64) {}
+    fn task_reaches(&self, _: u64) {}
+    fn task_ends(&self) {}
+}
+
+struct Trial {
+    /// By path.
+    outputs: BTreeMap<String, Vec<u8>>,
+    microseconds_per_token: f64,
+}
+
+impl Trial {
+    fn run(model: &ModelSettings, mut probes: ProbeRequests, batch_tokens: usize) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        probes.probes.push(format!("{WITNESS}=stage-dump"));
+        probes.options.push(format!("{WITNESS}.stages=logits"));
+        let item = |(item, length): (usize, usize)| {
+            let tokens: Vec<usize> = (0..length).map(|position| (7 * item + 11 * position) % 50).collect();
+            format!("{}\n", json!({"input_ids": tokens, "label": (["a", "b"][item % 2])}))
+        };
+        let lines = PROMPT_LENGTHS.into_iter().enumerate().map(item).collect();
+        let destination =
+            Destination { out: Some(folder.path().into()), force: false, format: Format::Jsonl, inputs: Vec::new() };
+        let plan = run::Plan {
+            settings: Settings {
+                command: Vec::new(),
+                model: ModelSettings { batch_tokens, ..model.clone() },
+                probes,
+                destination,
+            },
+            input: Input { source: InputSource::Derived { name: "the check's input".into(), lines }, chat: false },
+            max_tokens: Some(GENERATED),
+            ignore_eos: true,
+            sampling: Sampling::GREEDY,
+        };
+        let summary = run::run(&plan, &(Arc::new(Silent) as Arc<dyn Reporter>), &mut Unheard)?;
+        let seconds: f64 =
+            summary.probe_seconds.iter().filter(|(name, _)| *name != WITNESS).map(|(_, seconds)| seconds).sum();
+        let rows: usize = PROMPT_LENGTHS.iter().map(|length| length + GENERATED - 1).sum();
+
+        let mut outputs = BTreeMap::new();
+        for name in summary.probe_seconds.keys().map(String::as_str).chain([LOG_FILE]) {
+            for path in files_under(folder.path(), Path::new(name))? {
+                let shown = if name == WITNESS { "the logits".into() } else { path.display().to_string() };
+                outputs.insert(shown, fs::read(folder.path().join(path))?);
+            }
+        }
+        Ok(Self { outputs, microseconds_per_token: 1e6 * seconds / rows as f64 })
+    }
+
+    fn differences(&self, other: &Self, are_same: fn(&[u8], &[u8]) -> bool) -> Vec<String> {
+        let names = self.outputs.keys().chain(other.outputs.keys().filter(|name| !self.outputs.contains_key(*name)));
+        let differs = |name: &&String| {
+            !self.outputs.get(*name).zip(other.outputs.get(*name)).is_some_and(|(a, b)| are_same(a, b))
+        };
+        names.filter(differs).cloned().collect()
+    }
+}
+
+/// Batching may change the order of a table's rows.
+fn have_same_lines(ours: &[u8], theirs: &[u8]) -> bool {
+    let [ours, theirs] = [ours, theirs].map(|bytes| {
+        let mut lines: Vec<&[u8]> = bytes.split(|&byte| byte == b'\n').collect();
+        lines.sort_unstable();
+        lines
+    });
+    ours == theirs
+}
+
+pub fn check(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
+    let (loaded, sample, mut model) = (plan.probes.load(&[], reporter)?, tempfile::tempdir()?, plan.model.clone());
+    if plan.names_model {
+        // For the sake of its progress bar.
+        crate::subject::Subject::open(&model, reporter)?;
+    } else {
+        kengine_engine::write_sample(sample.path())?;
+        model.name = sample.path().display().to_string();
+    }
+    let none = ProbeRequests { probes: Vec::new(), options: Vec::new(), ..plan.probes.clone() };
+    let trial = |batch_tokens: usize| Trial::run(&model, plan.probes.clone(), batch_tokens);
+    let (plain, first, again, single) =
+        (Trial::run(&model, none, WHOLE_BATCH)?, trial(WHOLE_BATCH)?, trial(WHOLE_BATCH)?, trial(1)?);
+
+    let writes = loaded.iter().any(|probe| probe.manifest().writes());
+    let inert = plain.outputs.iter().all(|(name, logits)| first.outputs.get(name) == Some(logits));
+    let unrepeated = first.differences(&again, |a, b| a == b);
+    let mut batch_dependent = first.differences(&single, have_same_lines);
+    // A log is for people, and may well speak of calls.
+    batch_dependent.retain(|name| name != LOG_FILE);
+    Ok(Summary {
+        passed: (writes || inert) && unrepeated.is_empty() && batch_dependent.is_empty(),
+        probes: loaded.iter().map(|probe| probe.name().to_owned()).collect(),
+        writes,
+        inert,
+        repeats: unrepeated.is_empty(),
+        independent_of_batching: batch_dependent.is_empty(),
+        unrepeated,
+        batch_dependent,
+        microseconds_per_token: single.microseconds_per_token,
+        microseconds_per_batched_token: again.microseconds_per_token,
+    })
+}

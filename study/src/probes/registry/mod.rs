@@ -1,0 +1,135 @@
+//! Bundles in OCI registries, and the cache of those that were pulled.
+
+mod client;
+mod reference;
+
+use std::fs;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use kengine_host::{cache_folder, read_limited};
+use serde::Serialize;
+use serde_json::{Value as Json, json};
+use ureq::http::StatusCode;
+
+use super::bundle::{Bundle, MAX_MIB, sha256};
+use super::pack::check_replaceable;
+use crate::Reporter;
+use crate::folder::replace;
+use client::{Client, small_body};
+use reference::{Reference, hex_of};
+
+pub(super) const SCHEME: &str = "oci://";
+const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+const CONFIG: &str = "application/vnd.kengine.probe.config.v1+json";
+const LAYER: &str = "application/vnd.kengine.probe.bundle.v1.tar+gzip";
+const BYTES: &str = "application/octet-stream";
+
+#[derive(Debug, Serialize)]
+pub struct Transfer {
+    /// With the manifest's digest, so that it can never mean another bundle.
+    pub reference: String,
+    pub file: String,
+}
+
+fn digest(bytes: &[u8]) -> String {
+    format!("sha256:{}", sha256(bytes))
+}
+
+fn transfer(reference: Reference, manifest: &[u8], file: &Path) -> Transfer {
+    let pinned = Reference { digest: Some(digest(manifest)), ..reference };
+    Transfer { reference: format!("{SCHEME}{pinned}"), file: file.display().to_string() }
+}
+
+pub fn push(file: &Path, reference: &str) -> Result<Transfer> {
+    let (reference, packed): (Reference, _) = (reference.parse()?, read_limited(file, MAX_MIB)?);
+    ensure!(reference.digest.is_none(), "push to a tag: the digest follows from the bundle");
+    Bundle::read(&packed).with_context(|| file.display().to_string())?;
+    let mut client = Client::new(&reference, "pull,push");
+    let mut upload = |kind: &str, bytes: &[u8]| {
+        let digest = digest(bytes);
+        let found =
+            client.send("HEAD", &client.url(&format!("blobs/{digest}")), "*/*", &[], Some(StatusCode::NOT_FOUND))?;
+        if !found.status().is_success() {
+            let opened = client.send("POST", &client.url("blobs/uploads/"), BYTES, &[], None)?;
+            let location = client.location(&opened)?;
+            let joint = if location.contains('?') { '&' } else { '?' };
+            client.send("PUT", &format!("{location}{joint}digest={digest}"), BYTES, bytes, None)?;
+        }
+        anyhow::Ok(json!({"mediaType": kind, "digest": digest, "size": bytes.len()}))
+    };
+    let (config, layer) = (upload(CONFIG, b"{}")?, upload(LAYER, &packed)?);
+    let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": [layer]}).to_string();
+    client.send("PUT", &client.url(&format!("manifests/{}", reference.tag)), MANIFEST, manifest.as_bytes(), None)?;
+    Ok(transfer(reference, manifest.as_bytes(), file))
+}
+
+/// It always asks the registry, so that a tag that has moved is followed.
+pub fn pull(reference: &str, out: Option<&Path>, reporter: &dyn Reporter) -> Result<Transfer> {
+    let reference: Reference = reference.parse()?;
+    let name = PathBuf::from(format!("{}.kprobe", reference.repository.rsplit('/').next().unwrap_or_default()));
+    let out = out.unwrap_or(&name);
+    check_replaceable(out)?;
+    let (manifest, packed) = download(&reference, reporter)?;
+    replace(out, &packed[..])?;
+    Ok(transfer(reference, &manifest, out))
+}
+
+/// It asks the registry only if the cache has no sound copy.
+pub(super) fn cached(reference: &str, reporter: &dyn Reporter) -> Result<Vec<u8>> {
+    let reference: Reference = reference.parse()?;
+    let read = || {
+        let manifest = fs::read(manifest_entry(&reference)?).ok()?;
+        let (hex, _) = layer(&reference, &manifest).ok()?;
+        fs::read(cache_folder("bundles")?.join(&hex)).ok().filter(|packed| sha256(packed) == hex)
+    };
+    read().map_or_else(|| Ok(download(&reference, reporter)?.1), Ok)
+}
+
+fn manifest_entry(reference: &Reference) -> Option<PathBuf> {
+    Some(cache_folder("references")?.join(sha256(reference.to_string().as_bytes())))
+}
+
+/// The digest and the size of the bundle that a manifest names.
+fn layer(reference: &Reference, manifest: &[u8]) -> Result<(String, u64)> {
+    ensure!(
+        reference.digest.as_ref().is_none_or(|wanted| *wanted == digest(manifest)),
+        "the manifest does not match its digest"
+    );
+    let manifest: Json = serde_json::from_slice(manifest).context("the manifest is not JSON")?;
+    let layer = &manifest["layers"][0];
+    let size = layer["size"].as_u64().filter(|_| layer["mediaType"] == LAYER);
+    let size = size.with_context(|| format!("{reference} is no kengine bundle"))?;
+    ensure!(size <= MAX_MIB << 20, "the bundle is larger than the limit of {MAX_MIB} MiB");
+    Ok((hex_of(layer["digest"].as_str().unwrap_or_default())?.into(), size))
+}
+
+/// The manifest and the bundle.
+fn download(reference: &Reference, reporter: &dyn Reporter) -> Result<(Vec<u8>, Vec<u8>)> {
+    let mut client = Client::new(reference, "pull");
+    let url = client.url(&format!("manifests/{}", reference.digest.as_ref().unwrap_or(&reference.tag)));
+    let manifest = small_body(&mut client.send("GET", &url, MANIFEST, &[], None)?)?;
+    let ((hex, size), mut packed) = (layer(reference, &manifest)?, Vec::new());
+    reporter.note(&format!("Pulling {reference}"));
+    let blob = client.send("GET", &client.url(&format!("blobs/sha256:{hex}")), "*/*", &[], None)?;
+    blob.into_body().into_reader().take(size).read_to_end(&mut packed).context("the download broke off")?;
+    ensure!(sha256(&packed) == hex, "the bundle that the registry sent does not match its digest");
+    Bundle::read(&packed)?;
+
+    let pinned = Reference { digest: Some(digest(&manifest)), ..reference.clone() };
+    let entries = [
+        (cache_folder("bundles").map(|folder| folder.join(hex)), &packed),
+        (manifest_entry(reference), &manifest),
+        (manifest_entry(&pinned), &manifest),
+    ];
+    let store = |(path, bytes): (Option<PathBuf>, &Vec<u8>)| {
+        let path = path.context("there is no home folder: set KENGINE_CACHE")?;
+        fs::create_dir_all(path.with_file_name(""))?;
+        replace(&path, &bytes[..])
+    };
+    if let Err(error) = entries.into_iter().try_for_each(store) {
+        reporter.note(&format!("warning: the bundle cannot be cached for use offline: {error:#}"));
+    }
+    Ok((manifest, packed))
+}

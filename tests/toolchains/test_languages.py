@@ -1,0 +1,118 @@
+import re
+from collections import Counter
+
+import pytest
+import torch
+from harness import ROOT, TINY, job
+from transformers import AutoModelForCausalLM
+
+FAULTY = """
+import os, random, socket, time
+from kengine_probe import Option, Probe, Recording, Table, model
+
+class Faulty(Probe):
+    act = Option(str, "What to do", default="none")
+    size = Option(int, "For an item", default=1, per_pass=True)
+    data = Option(bytes, "A file", default=None)
+    earlier = Option(Recording, "A run", default=None)
+    writes = {"routing"}
+    at_layers = [1]
+    calls = 0
+
+    def configure(self):
+        self.table = Table("seen", flag=bool, count=int, share=float, text=str, row=list[float], ids=list[int])
+
+    def begin_pass(self, walk):
+        if self.act == "tell":
+            row = self.earlier.row(0, "embed", 1)
+            text = self.data.decode() + walk.labels["topic"]
+            self.table.add(True, walk.option(Faulty.size), None, text, row, walk.tokens)
+            print("\\x1b[31m", os.environ.get("PATH"), time.time(), random.random(), os.urandom(4).hex())
+            for attempt in [lambda: os.listdir("/"), lambda: socket.socket().bind(("127.0.0.1", 0))]:
+                try:
+                    attempt()
+                except OSError:
+                    print("refused")
+
+    def routing(self, layer, routing):
+        self.calls += 1
+        match self.act:
+            case "raise": raise ValueError("on purpose")
+            case "loop":
+                while True: pass
+            case "sleep": time.sleep(60)
+            case "cell": self.table.add(1.5, 1, 1, "", [], [])
+            case "keep" if self.calls == 1: self.kept = routing
+            case "keep": self.kept.rows()
+            case "by-call" if self.calls % 2: routing.write(0, routing.experts(), [0.5] * len(routing.weights()))
+            case "calls": self.table.add(None, self.calls, None, None, None, None)
+"""
+
+
+@pytest.mark.parametrize("language", ["rust", "python", "js", "c"])
+def test_a_scaffold_builds_and_counts_as_its_readme_says(folder, language):
+    folder.kengine(f"probe new my-counter --lang {language}")
+    commands = re.search(r"```sh\n(.*?)```", (folder.path / "my-counter/README.md").read_text(), re.S)[1]
+    folder.run("bash", "-ec", commands.replace("kengine run", f"kengine run --model {TINY}"))
+    folder.kengine(job("--probe my-counter.kprobe --probe route-dump"))
+    expected = Counter((route["layer"], route["expert"]) for route in folder.table("route-dump/routes"))
+    assert {(row["layer"], row["expert"]): row["tokens"] for row in folder.table("my-counter/counts")} == expected
+
+    source = (
+        folder.path / "my-counter" / {"rust": "src/lib.rs", "python": "probe.py"}.get(language, f"probe.{language}")
+    )
+    built = (folder.path / "my-counter/my-counter.wasm").read_bytes()
+    source.write_text(source.read_text() + "\n)")
+    assert "failed; its messages are above" in folder.error("probe build my-counter")
+    assert (folder.path / "my-counter/my-counter.wasm").read_bytes() == built
+
+
+def test_the_logit_lens_matches_transformers(folder):
+    folder.kengine(job(f"--probe {ROOT}/examples/logit_lens.py"))
+    line = folder.table("generations")[0]
+    model, streams = AutoModelForCausalLM.from_pretrained(TINY, dtype=torch.float32, experts_implementation="eager"), []
+    for layer in model.model.layers:
+        layer.register_forward_hook(lambda _, __, output: streams.append(output[0]))
+    model(torch.tensor([line["input_ids"] + line["generated_ids"][:-1]]))
+    best = (model.lm_head(model.model.norm(torch.stack(streams))) / model.config.logits_scaling).log_softmax(-1).topk(3)
+    rows = folder.table("logit_lens/lens")
+    assert len(rows) == best.values.numel()
+    for row in rows:
+        at = row["layer"], row["position"], row["rank"]
+        assert (row["token"], row["log_probability"]) == (
+            best.indices[at],
+            pytest.approx(best.values[at].item(), abs=1e-4),
+        )
+
+
+def test_a_python_file_is_cached_confined_and_named_when_it_fails(folder):
+    folder.write("faulty.py", FAULTY)
+    assert "Building" in folder.kengine(job("--probe faulty.py")).stderr
+    assert "Building" not in folder.kengine(job("--probe faulty.py")).stderr
+
+    folder.write("in.jsonl", '{"input_ids": [4, 5], "topic": "b", "faulty.size": 7}')
+    folder.write("data.txt", "a")
+    folder.kengine(f"record --model {TINY} --input in.jsonl --max-tokens 1 --out earlier")
+    tell = "--probe faulty.py --set faulty.act=tell --set faulty.data=data.txt --set faulty.earlier=earlier"
+    folder.kengine(job(tell).replace("--prompt sea", "--input in.jsonl"))
+    (row,), log = folder.table("faulty/seen"), (folder.path / "out/probes.log").read_text()
+    embedding = AutoModelForCausalLM.from_pretrained(TINY, dtype=torch.float32).model.embed_tokens.weight[5] * 3
+    assert row == {"flag": True, "count": 7, "share": None, "text": "ab", "row": embedding.tolist(), "ids": [4, 5]}
+    assert " None 0.0 " in log and log.count("refused") == 2
+    assert folder.summary("rerun out")["same"]
+
+    for act, cause in [
+        ("raise", "ValueError: on purpose (probe faulty.py, line 32)"),
+        ("loop --probe-timeout 1", "--probe-timeout"),
+        ("sleep", "sleep"),
+        ("cell", "the column flag cannot hold 1.5"),
+        ("keep", "probe faulty"),
+    ]:
+        error = folder.error(job(f"--probe faulty.py --set faulty.act={act}"))
+        assert "probe faulty, in the routing hook of layer 1, item 0, position" in error and cause in error
+    for act, culprit in [("by-call", "the logits"), ("calls", "faulty/seen.jsonl")]:
+        summary = folder.summary(f"probe check faulty.py --set faulty.act={act}", code=1)
+        assert summary["repeats"] and summary["batch_dependent"] == [culprit]
+
+    folder.write("faulty.py", "import kengine_probe")
+    assert "needs one subclass" in folder.kengine(job("--probe faulty.py"), code=2).stderr
