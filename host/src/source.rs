@@ -45,7 +45,7 @@ impl Source {
         }
         Self::built_in(name.strip_suffix(".wasm").unwrap_or(name)).with_context(|| {
             format!(
-                "there is no such file, and the built-in probes are {}",
+                "there is no such file, a registry's bundle begins with oci://, and the built-in probes are {}",
                 built_in_names().collect::<Vec<_>>().join(", ")
             )
         })

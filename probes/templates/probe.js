@@ -1,4 +1,5 @@
-// The names are those of the WIT, in camel case. To stop the run with a message, throw a string.
+// The names are those of the WIT, in camel case. What is thrown stops the run.
+// A typed array is passed as its bytes, so it must be of the very type that the WIT has there.
 import { openTable } from "kengine:probe/output@0.1.0";
 
 /** @type {number[][]} By layer and expert. */

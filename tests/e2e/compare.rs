@@ -101,6 +101,14 @@ fn logits_that_are_missing_or_nan_never_pass() {
         "{omitted}"
     );
 
+    let (plain, masked): (&[f32], &[f32]) =
+        (&[0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0], &[f32::NEG_INFINITY, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0]);
+    let parted = json!({"input_ids": [1, 2], "generated_ids": [6, 3], "followed_ids": [6, 6]});
+    scratch.write_recording("odd", parted, &[1, 2], &[("logits", &[plain, masked])]);
+    let summary = scratch.compared("ref odd", "pass");
+    assert_eq!(pick(&summary, "kl band_gate free_divergences"), json!([null, null, 1]));
+    assert!(summary["not_compared"].to_string().contains("decodes otherwise than it walks"));
+
     let row = [f32::NAN, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0];
     scratch.write_recording("nan", line, &[1, 2], &[("logits", &[&row, &row])]);
     let summary = scratch.compared("ref nan", "fail");

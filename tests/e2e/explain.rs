@@ -116,6 +116,21 @@ fn digests_say_what_to_dump_whole_and_that_is_enough() {
 }
 
 #[test]
+fn luck_and_stand_ins_give_no_finding() {
+    for model in ["kolibri1-fused", "olmoe", "glm4_moe"] {
+        let scratch = Scratch::with_reference(model);
+        scratch.follow("rounded", &format!("--model {model} --precision bf16")).succeeds();
+        assert_eq!(explain(&scratch, "ref rounded")["verdict"], "spread", "{model}");
+    }
+    // f32 is nothing like this reference, and the candidate cannot be rerun either.
+    let scratch = Scratch::with_reference("tiny");
+    scratch.follow("odd", "--probe ablate --set ablate.cells=0:1,0:2,0:3").succeeds();
+    scratch.edit_json("ref/run.json", |record| record["kengine_version"] = json!(null));
+    let summary = explain(&scratch, "odd ref");
+    assert!(summary["routing"].is_null() && summary["notes"].to_string().contains("share is unknown"));
+}
+
+#[test]
 fn a_wrong_model_or_repair_is_refused() {
     let scratch = Scratch::with_reference("tiny");
     scratch.add_model("tiny-f32");

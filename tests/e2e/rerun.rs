@@ -56,6 +56,8 @@ fn other_results_fail_and_other_probes_or_models_are_refused() {
     scratch.write("first/route-dump/routes.parquet", scratch.bytes("other/route-dump/routes.parquet"));
     scratch.write("first/passes.parquet", "damaged");
     fs::remove_file(scratch.path("first/probes.log")).unwrap();
+    scratch.write("first/route-dump/.DS_Store", "");
+    scratch.edit_json("first/run.json", |record| record["summary"]["generated_tokens"] = json!(9));
     // Another version of the library would write the same rows.
     let mut items = scratch.bytes("first/items.parquet");
     let writer = items.windows(10).position(|word| word == b"parquet-rs").unwrap();
@@ -63,7 +65,10 @@ fn other_results_fail_and_other_probes_or_models_are_refused() {
     scratch.write("first/items.parquet", items);
     let summary: serde_json::Value =
         serde_json::from_str(&scratch.kengine("rerun first --json").exits_with(1).stdout).unwrap();
-    assert_eq!(summary["different"], json!(["passes.parquet", "probes.log", "route-dump/routes.parquet"]));
+    assert_eq!(
+        summary["different"],
+        json!(["passes.parquet", "probes.log", "route-dump/routes.parquet", "run.json (its summary)"])
+    );
 
     scratch.kengine("rerun first --out first --force").fails(&["would destroy"]);
     scratch.kengine("rerun first --model tiny-f32").fails(&["not the model that ran"]);

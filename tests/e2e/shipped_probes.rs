@@ -104,6 +104,8 @@ fn steering_biases_forces_and_adds() {
         (ADD, "has 3 values"),
         ("--probe steer", "nothing to do"),
         ("--probe steer --set steer.vector=vector", "set layers"),
+        ("--probe steer --set steer.vector=vector --set steer.layers=", "set layers"),
+        ("--probe steer --set steer.vector=vector --set steer.layers=1 --set steer.stage=embed", "leave layers out"),
         ("--probe steer --set steer.bias=0:2", "not layer:expert:amount"),
         ("--probe steer --set steer.force=0:7", "expert 7 does not exist"),
     ] {

@@ -44,7 +44,9 @@ class Faulty(Probe):
             case "cell": self.table.add(1.5, 1, 1, "", [], [])
             case "keep" if self.calls == 1: self.kept = routing
             case "keep": self.kept.rows()
-            case "by-call" if self.calls % 2: routing.write(0, routing.experts(), [0.5] * len(routing.weights()))
+            case "by-call" if self.calls % 2: routing.write(0, routing.experts(), (0.5 for _ in routing.weights()))
+            case "negative": routing.select(0, (-1, 0, 1))
+            case "return": return routing.experts()
             case "calls": self.table.add(None, self.calls, None, None, None, None)
 """
 
@@ -65,6 +67,16 @@ def test_a_scaffold_builds_and_counts_as_its_readme_says(folder, language):
     source.write_text(source.read_text() + "\n)")
     assert "failed; its messages are above" in folder.error("probe build my-counter")
     assert (folder.path / "my-counter/my-counter.wasm").read_bytes() == built
+
+
+def test_an_error_in_javascript_keeps_its_message_and_line(folder):
+    folder.kengine("probe new thrower --lang js")
+    lines = (folder.path / "thrower/probe.js").read_text().splitlines()
+    line = lines.index("  onRouting(layer, routing) {") + 1
+    lines[line - 1] += ' if (layer === 1) throw new RangeError("on purpose");'
+    folder.write("thrower/probe.js", "\n".join(lines))
+    folder.kengine("probe build thrower")
+    assert folder.error(job("--probe thrower/thrower.wasm")).endswith(f"RangeError: on purpose (probe.js, line {line})")
 
 
 def test_the_logit_lens_matches_transformers(folder):
@@ -102,11 +114,13 @@ def test_a_python_file_is_cached_confined_and_named_when_it_fails(folder):
     assert folder.summary("rerun out")["same"]
 
     for act, cause in [
-        ("raise", "ValueError: on purpose (probe faulty.py, line 32)"),
+        ("raise", "ValueError: on purpose (faulty.py, line 32)"),
         ("loop --probe-timeout 1", "--probe-timeout"),
         ("sleep", "sleep"),
         ("cell", "the column flag cannot hold 1.5"),
-        ("keep", "probe faulty"),
+        ("keep", "valid only until it returns"),
+        ("negative", "-1 is not from 0"),
+        ("return", "would be ignored"),
     ]:
         error = folder.error(job(f"--probe faulty.py --set faulty.act={act}"))
         assert "probe faulty, in the routing hook of layer 1, item 0, position" in error and cause in error
@@ -114,5 +128,5 @@ def test_a_python_file_is_cached_confined_and_named_when_it_fails(folder):
         summary = folder.summary(f"probe check faulty.py --set faulty.act={act}", code=1)
         assert summary["repeats"] and summary["batch_dependent"] == [culprit]
 
-    folder.write("faulty.py", "import kengine_probe")
-    assert "needs one subclass" in folder.kengine(job("--probe faulty.py"), code=2).stderr
+    folder.write("faulty.py", FAULTY.replace("def routing", "def on_routing").replace("writes =", "other ="))
+    assert "name it routing" in folder.kengine(job("--probe faulty.py"), code=2).stderr

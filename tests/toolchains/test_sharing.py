@@ -28,11 +28,12 @@ def test_a_bundle_is_pulled_once_verified_and_then_works_offline(folder, registr
     host, process = registry()
     tag = f"oci://{host}/lab/shared:1"
     pack(folder, 0.5)
-    pinned = folder.summary(f"probe push thin.kprobe {tag}")["reference"]
+    elsewhere = ["env", f"KENGINE_CACHE={folder.path}/other", "kengine", "probe", "push", "thin.kprobe"]
+    pinned = folder.run(*elsewhere, tag).stdout.strip()
     assert share_used(folder, tag) == 0.5
 
     second = pack(folder, 0.75)
-    folder.kengine(f"probe push thin.kprobe {host}/lab/shared:1")
+    folder.run(*elsewhere, f"{host}/lab/shared:1")
     assert share_used(folder, tag) == 0.5
     folder.kengine(f"probe pull {tag}")
     assert (folder.path / "shared.kprobe").read_bytes() == second
@@ -45,6 +46,14 @@ def test_a_bundle_is_pulled_once_verified_and_then_works_offline(folder, registr
     stored.write_bytes(second[:-1] + b"!")
     assert "does not match its digest" in folder.error(f"probe pull {tag} --out other.kprobe")
     assert not (folder.path / "other.kprobe").exists()
+
+    for share in [0.25, 0.125]:
+        pack(folder, share)
+        folder.kengine(f"probe push thin.kprobe {host}/lab/thin")
+        assert share_used(folder, f"oci://{host}/lab/thin") == share
+    unshared = pack(folder, 0.375)
+    assert "another bundle" in folder.error(f"probe pull {host}/lab/thin")
+    assert (folder.path / "thin.kprobe").read_bytes() == unshared
 
     process.kill()
     process.wait()

@@ -1,5 +1,6 @@
 """Connects the WIT's exported functions to the one subclass of `Probe` in a module."""
 
+import inspect
 import random
 import sys
 import traceback
@@ -10,11 +11,15 @@ from typing import Any
 from componentize_py_types import Err
 
 from kengine_probe import _wit, model
+from kengine_probe._guards import guard_of, integer
+from kengine_probe._handles import Candidates, Routing, Tensor
 from kengine_probe._options import Option, Pass
 from kengine_probe._outputs import flush_all
 from kengine_probe._probe import Probe
 
 _HOOKS = ["scores", "routing", "contribution", "stage", "logits"]
+_METHODS = [*_HOOKS, "begin_pass", "end_pass", "configure", "finish"]
+_GUARDS = {protocol.__name__: guard_of(protocol) for protocol in (Candidates, Routing, Tensor)}
 
 
 def _find_class(module: ModuleType) -> type[Probe]:
@@ -26,8 +31,9 @@ def _find_class(module: ModuleType) -> type[Probe]:
 
 
 def _describe_failure(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "/kengine_probe/" not in frame.filename]
-    place = f" ({frames[-1].filename.rpartition('/')[2]}, line {frames[-1].lineno})" if frames else ""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not any(part in frame.filename for part in ("/kengine_probe/", "/wit_world/"))]
+    place = f" ({own[-1].filename.rpartition('/')[2].removeprefix('probe ')}, line {own[-1].lineno})" if own else ""
     return (error.value if isinstance(error, Err) else f"{type(error).__name__}: {error}") + place
 
 
@@ -42,7 +48,25 @@ class _Glue:
         self.writes = {kind.writes} if isinstance(kind.writes, str) else set(kind.writes)
         if stray := self.writes - set(self.hooks):
             raise TypeError(f"writes names {min(stray)}, which is no hook that {kind.__name__} defines")
+        for method in _METHODS:
+            defined = getattr(kind, method)
+            if hasattr(kind, f"on_{method}") and not self._defines(method):
+                raise TypeError(f"on_{method} would never be called: name it {method}")
+            if inspect.iscoroutinefunction(defined) or inspect.isgeneratorfunction(defined):
+                raise TypeError(f"{method} must be a plain function, with no async or yield")
+        if not self.hooks and not self.has_passes:
+            raise TypeError(f"{kind.__name__} defines none of the hooks {', '.join(_METHODS[:-2])}")
         self.probe: Any = None
+
+    def call(self, method: str, *arguments: Any) -> None:
+        lent = [guard(value) if (guard := _GUARDS.get(type(value).__name__)) else value for value in arguments]
+        try:
+            if getattr(self.probe, method)(*lent) is not None:
+                raise TypeError(f"{method} returns a value, which would be ignored: edit through what it is lent")
+        finally:
+            for guard, value in zip(lent, arguments, strict=True):
+                if guard is not value:
+                    guard._handle = None
 
     def _defines(self, method: str) -> bool:
         return getattr(self.kind, method) is not getattr(Probe, method)
@@ -62,7 +86,7 @@ class _Glue:
         for option in self.options:
             setattr(probe, option._attribute, option._read(setup))
         probe.configure()
-        layers, experts = (None if ids is None else list(ids) for ids in (probe.at_layers, probe.at_experts))
+        layers, experts = (None if ids is None else [*map(integer, ids)] for ids in (probe.at_layers, probe.at_experts))
         if self.has_passes:
             setup.subscribe_passes()
         for hook in self.hooks:
@@ -95,7 +119,7 @@ def exports(module: ModuleType, name: str) -> dict[str, type]:
     glue = _Glue(_find_class(module), name)
 
     def hook(method: str) -> Callable[..., None]:
-        return _exported(lambda *arguments: getattr(glue.probe, method)(*arguments))
+        return _exported(lambda *arguments: glue.call(method, *arguments))
 
     def on_pass(method: str) -> Callable[..., None]:
         return _exported(lambda handle: getattr(glue.probe, method)(Pass(handle, glue.options)))

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, get_args, get_origin, overload
 
 from kengine_probe import _wit
+from kengine_probe._guards import converter, integer
 
 T = TypeVar("T")
 
@@ -17,12 +18,12 @@ class Recording:
         return int(_wit.recordings.item_count(self._option))
 
     def tokens(self, item: int) -> list[int] | None:
-        tokens: list[int] | None = _wit.recordings.tokens(self._option, item)
+        tokens: list[int] | None = _wit.recordings.tokens(self._option, integer(item))
         return tokens
 
     def row(self, item: int, tensor: str, position: int) -> list[float] | None:
         """Of a tensor such as `layers.3.moe_in`. None if it is not recorded."""
-        found = _wit.recordings.read(self._option, item, tensor, position, 1)
+        found = _wit.recordings.read(self._option, integer(item), str(tensor), integer(position), 1)
         return list(found.values) if found and found.positions else None
 
 
@@ -62,6 +63,7 @@ class Option(Generic[T]):
         name = _LISTS.get(get_args(kind)[0]) if get_origin(kind) is list else _SINGLE.get(kind)
         if name is None:
             raise TypeError(f"an option cannot be of the kind {kind}")
+        default = default if default in (None, ...) else converter(kind, signed=True)(default)
         self._kind, self._help, self._default, self._choices, self._per_pass = name, help, default, choices, per_pass
 
     def __set_name__(self, owner: type, attribute: str) -> None:

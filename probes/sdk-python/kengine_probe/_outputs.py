@@ -1,6 +1,7 @@
 from typing import Any
 
 from kengine_probe import _wit
+from kengine_probe._guards import guard_of, integer
 from kengine_probe._handles import Stream, TensorFile
 
 # The name of each kind of column, and what stands in for a null there.
@@ -12,6 +13,7 @@ _KINDS: dict[object, tuple[str, object]] = {
     list[float]: ("Vector", []),
     list[int]: ("Integers", []),
 }
+_Stream, _TensorFile = guard_of(Stream), guard_of(TensorFile)
 _FLUSH_ROWS = 1 << 14
 _unsent: list["Table"] = []
 
@@ -26,7 +28,7 @@ def _checked(kind: object, column: str, value: Any) -> Any:
     if kind is float and isinstance(value, int | float):
         return float(value)
     if isinstance(kind, type) and isinstance(value, kind):
-        return value
+        return integer(value, signed=True) if kind is int else value
     if not isinstance(kind, type) and not isinstance(value, str | int | float):
         return [_checked(float if kind == list[float] else int, column, element) for element in value]
     raise TypeError(f"the column {column} cannot hold {value!r}")
@@ -73,11 +75,11 @@ class Table:
 
 def open_stream(name: str) -> Stream:
     """A file of that name in the probe's folder."""
-    stream: Stream = _wit.output.open_stream(name)
+    stream: Stream = _Stream(_wit.output.open_stream(name))
     return stream
 
 
 def open_tensors(name: str) -> TensorFile:
     """`NAME.safetensors` in the probe's folder."""
-    tensors: TensorFile = _wit.output.open_tensors(name)
+    tensors: TensorFile = _TensorFile(_wit.output.open_tensors(name))
     return tensors

@@ -1,8 +1,10 @@
 """Facts about the loaded model. Available from `Probe.configure` on."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from kengine_probe import _wit
+from kengine_probe._guards import integer
 
 
 def _fact(key: str) -> Any:
@@ -49,10 +51,10 @@ def stages() -> list[str]:
 
 def token_text(token: int) -> str | None:
     """None without a tokenizer."""
-    text: str | None = _wit.model.token_text(token)
+    text: str | None = _wit.model.token_text(integer(token))
     return text
 
 
-def logits(rows: list[float]) -> list[float]:
+def logits(rows: Iterable[float]) -> list[float]:
     """Sends rows of `hidden_size()` values through the final norm and the head."""
-    return list(_wit.model.logits(rows))
+    return list(_wit.model.logits([*map(float, rows)]))

@@ -9,6 +9,8 @@ use kengine_probe::{
     export_probe, model,
 };
 
+const STAGE: &str = "resid_out";
+
 /// What one pass gets.
 struct Push {
     /// Layer, expert and amount.
@@ -67,7 +69,7 @@ impl Probe for Steer {
         .option(cells("bias", "layer:expert:amount, added to the router's raw logit, such as 3:7:2.5,5:1:-4"))
         .option(cells("force", "layer:expert, which every token then gets, such as 3:7"))
         .option(OptionSpec::new("vector", OptionKind::File, "The vector to add: a .npy array, or numbers in text"))
-        .option(OptionSpec::new("stage", OptionKind::Text, "Where to add it").fallback(Value::Text("resid_out".into())))
+        .option(OptionSpec::new("stage", OptionKind::Text, "Where to add it").fallback(Value::Text(STAGE.into())))
         .option(OptionSpec::new("layers", OptionKind::Integers, "The layers in which to add it"))
         .option(scale.fallback(Value::Number(1.0)).per_pass())
         .row_local()
@@ -82,14 +84,18 @@ impl Probe for Steer {
 
         let (stage, layers): (String, Option<Vec<u32>>) = (setup.option("stage")?, setup.option("layers")?);
         let Some(file) = setup.read_file("vector") else {
-            return match layers {
-                Some(_) => Err("layers says where to add a vector, but there is none".into()),
-                None if routed.is_empty() && !varies => Err("there is nothing to do: set bias, force or vector".into()),
-                None => Ok(Self { vector: Vec::new(), pushes: BTreeMap::new() }),
-            };
+            if layers.is_some() || stage != STAGE {
+                return Err("stage and layers say where to add a vector, but there is none".into());
+            }
+            if routed.is_empty() && !varies {
+                return Err("there is nothing to do: set bias, force or vector".into());
+            }
+            return Ok(Self { vector: Vec::new(), pushes: BTreeMap::new() });
         };
-        if layers.is_none() && !["embed", "final_norm"].contains(&stage.as_str()) {
-            return Err("set layers to say where the vector is added".into());
+        match (["embed", "final_norm"].contains(&stage.as_str()), layers.as_deref()) {
+            (true, Some(_)) => return Err(format!("{stage} lies outside the layers: leave layers out")),
+            (false, None | Some([])) => return Err("set layers to say where the vector is added".into()),
+            _ => {}
         }
         setup.subscribe_stage(&stage, layers.as_deref(), Access::Write)?;
         let vector = vector::parse(&file).map_err(|error| format!("the vector: {error}"))?;

@@ -19,7 +19,7 @@ fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> String {
 }
 
 fn text(text: &str) -> Result<Vec<f32>> {
-    let words = text.split(|letter: char| letter.is_whitespace() || ",;[]\u{feff}\u{1a}".contains(letter));
+    let words = text.split(|letter: char| letter.is_whitespace() || ",;[]\"\u{feff}\u{1a}".contains(letter));
     let number = |word: &str| {
         word.parse().map_err(|_| format!("\"{}\" is no number", word.chars().take(40).collect::<String>()))
     };

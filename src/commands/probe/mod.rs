@@ -158,7 +158,8 @@ pub fn run(command: Command, terminal: &Terminal) -> Result<Outcome> {
             })?;
         }
         Command::Push { bundle, reference, printing } => {
-            printing.print(terminal, &probes::push(&bundle, &reference)?, |pushed| pushed.reference.clone())?;
+            printing
+                .print(terminal, &probes::push(&bundle, &reference, terminal)?, |pushed| pushed.reference.clone())?;
         }
         Command::Pull { reference, out, printing } => {
             let pulled = probes::pull(&reference, out.as_deref(), terminal)?;

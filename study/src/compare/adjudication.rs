@@ -235,7 +235,7 @@ pub(crate) fn adjudicate(item: &Shared, rule: &Rule, omissions: &mut Omissions) 
         outcome.tally.add(&judgement);
         outcome.flips.extend(judgement.flip);
     }
-    if rule.judges(0, prompt_length) && outcome.unjudged == 0 && !item.walks[0].is_followed {
+    if rule.judges(0, prompt_length) && outcome.unjudged == 0 && ours.starts_with(&tokens[prompt_length..]) {
         let parting = judged(ours.len().min(theirs.len())).find(|&at| ours[at] != theirs[at]);
         let first_flip = outcome.flips.first().map(|flip| flip.decode_position).filter(|&at| at < theirs.len());
         outcome.is_inconsistent =

@@ -55,7 +55,7 @@ pub fn build(folder: &Path, limits: Limits, reporter: &dyn Reporter) -> Result<P
 /// Returns what the tool printed to stdout. If it is missing, the error ends in `install`.
 pub(super) fn run(command: &mut Command, install: &str, reporter: &dyn Reporter) -> Result<String> {
     let tool = command.get_program().to_string_lossy().into_owned();
-    let output = match command.stdin(Stdio::null()).output() {
+    let output = match command.stdin(Stdio::null()).env_remove("RUST_BACKTRACE").output() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             bail!("{tool} is not on the PATH. Install it with: {install}")
         }
@@ -108,7 +108,17 @@ fn javascript(folder: &Path, scratch: &Path, reporter: &dyn Reporter) -> Result<
     const INSTALL: &str = "npm install --global @bytecodealliance/jco@1.42 @bytecodealliance/componentize-js@0.23";
     reporter.note("Building with jco");
     let (mut jco, out) = (Command::new("jco"), scratch.join("probe.wasm"));
-    jco.current_dir(folder).args(["componentize", "probe.js", "--wit", "wit", "--world-name", "probe"]);
+    const INTERFACES: [&str; 7] =
+        ["lifecycle", "passHook", "scoresHook", "routingHook", "contributionHook", "stageHook", "logitsHook"];
+    let exports = INTERFACES.map(|name| format!("typeof {name} === 'object' ? {name} : null")).join(", ");
+    let guard = include_str!("../../../probes/templates/guard.js").replace("EXPORTS", &exports);
+    // Beside the source, so that its imports are found.
+    let entry = tempfile::Builder::new()
+        .suffix("-probe.js")
+        .tempfile_in(folder)
+        .context("cannot write in the probe's folder")?;
+    fs::write(&entry, [&read_limited(&folder.join("probe.js"), MAX_MIB)?, &b"\n"[..], guard.as_bytes()].concat())?;
+    jco.current_dir(folder).arg("componentize").arg(entry.path()).args(["--wit", "wit", "--world-name", "probe"]);
     run(jco.args(["--disable", "all", "--enable", "stdio", "--out"]).arg(&out), INSTALL, reporter)?;
     read_limited(&out, MAX_MIB)
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use safetensors::SafeTensors;
 use serde::Serialize;
 use serde_json::json;
 
@@ -18,6 +19,7 @@ use crate::{Destination, Format, Input, InputSource, ModelSettings, Reporter, Sa
 const WITNESS: &str = "kengine-check";
 const PROMPT_LENGTHS: [usize; 4] = [9, 4, 13, 6];
 const GENERATED: usize = 8;
+const SHOWN_LOG_LINES: usize = 10;
 const WHOLE_BATCH: usize = 512;
 
 #[derive(Clone, Debug)]
@@ -110,12 +112,21 @@ impl Trial {
     }
 }
 
-/// Batching may change the order of a table's rows.
-fn have_same_lines(ours: &[u8], theirs: &[u8]) -> bool {
+/// Batching may change the order of a table's lines, or of a tensor's rows.
+fn have_same_rows(ours: &[u8], theirs: &[u8]) -> bool {
     let [ours, theirs] = [ours, theirs].map(|bytes| {
-        let mut lines: Vec<&[u8]> = bytes.split(|&byte| byte == b'\n').collect();
-        lines.sort_unstable();
-        lines
+        let mut rows: Vec<(String, &[u8])> = Vec::new();
+        match SafeTensors::deserialize(bytes) {
+            Ok(file) => {
+                for (name, tensor) in file.tensors() {
+                    let row_bytes = tensor.data().len() / tensor.shape().first().map_or(1, |&rows| rows.max(1));
+                    rows.extend(tensor.data().chunks(row_bytes.max(1)).map(|row| (name.clone(), row)));
+                }
+            }
+            Err(_) => rows.extend(bytes.split(|&byte| byte == b'\n').map(|line| (String::new(), line))),
+        }
+        rows.sort_unstable();
+        rows
     });
     ours == theirs
 }
@@ -134,10 +145,12 @@ pub fn check(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
     let (plain, first, again, single) =
         (Trial::run(&model, none, WHOLE_BATCH)?, trial(WHOLE_BATCH)?, trial(WHOLE_BATCH)?, trial(1)?);
 
+    let log = first.outputs.get(LOG_FILE).map(|log| String::from_utf8_lossy(log)).unwrap_or_default();
+    log.lines().take(SHOWN_LOG_LINES).for_each(|line| reporter.note(line));
     let writes = loaded.iter().any(|probe| probe.manifest().writes());
     let inert = plain.outputs.iter().all(|(name, logits)| first.outputs.get(name) == Some(logits));
     let unrepeated = first.differences(&again, |a, b| a == b);
-    let mut batch_dependent = first.differences(&single, have_same_lines);
+    let mut batch_dependent = first.differences(&single, have_same_rows);
     // A log is for people, and may well speak of calls.
     batch_dependent.retain(|name| name != LOG_FILE);
     Ok(Summary {

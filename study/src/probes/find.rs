@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use kengine_host::{OptionKind, Probe, Runtime, Source};
 use serde_json::Value as Json;
 
@@ -38,7 +38,16 @@ pub(super) fn find(runtime: &Runtime, request: &str, reporter: &dyn Reporter) ->
     let load = || {
         let path = Path::new(name);
         let source = match name.strip_prefix(registry::SCHEME) {
-            Some(reference) => Source { file: Some(name.into()), wasm: registry::cached(reference, reporter)?.into() },
+            Some(reference) => {
+                let (pinned, packed) = registry::cached(reference, reporter)?;
+                Source { file: Some(pinned), wasm: packed.into() }
+            }
+            None if path.is_dir() && Source::built_in(name).is_none() => {
+                bail!(
+                    "it is a folder: name {}, which `kengine probe build` makes",
+                    build::component_path(path)?.display()
+                )
+            }
             None if path.is_file() && path.extension().is_some_and(|extension| extension == "py") => {
                 Source { file: Some(name.into()), wasm: build::python_file(path, reporter)?.into() }
             }
@@ -48,7 +57,10 @@ pub(super) fn find(runtime: &Runtime, request: &str, reporter: &dyn Reporter) ->
             return Ok((vec![Found { probe: Probe::load(runtime, source, alias)?, presets: Vec::new() }], None));
         }
         let bundle = Bundle::read(&source.wasm)?;
-        anyhow::Ok((unpack(runtime, &bundle, name, alias)?, Some((bundle, sha256(&source.wasm)))))
+        anyhow::Ok((
+            unpack(runtime, &bundle, source.file.as_deref().unwrap_or(name), alias)?,
+            Some((bundle, sha256(&source.wasm))),
+        ))
     };
     load().with_context(|| format!("probe {name}"))
 }

@@ -12,6 +12,7 @@ use serde_json::Value as Json;
 use super::build::component_path;
 use super::bundle::{Bundle, Entry, MAX_MIB, check_size, is_bundle, sha256};
 use super::find::{Found, preset, unpack};
+use super::scaffold::Language;
 use crate::Reporter;
 use crate::folder::replace;
 use crate::input::Lines;
@@ -42,7 +43,7 @@ pub fn pack(folders: &[PathBuf], out: &Path, limits: Limits, reporter: &dyn Repo
     check_replaceable(out)?;
     let (runtime, mut bundle) = (Runtime::new(limits)?, Bundle::default());
     for folder in folders {
-        add(&mut bundle, folder, &runtime).with_context(|| folder.display().to_string())?;
+        add(&mut bundle, folder, &runtime, reporter).with_context(|| folder.display().to_string())?;
     }
     let packed = bundle.write()?;
     // What could not be loaded is not worth sharing.
@@ -86,10 +87,19 @@ fn read_settings(path: &Path) -> Result<Settings> {
     })
 }
 
-fn add(bundle: &mut Bundle, folder: &Path, runtime: &Runtime) -> Result<()> {
+fn add(bundle: &mut Bundle, folder: &Path, runtime: &Runtime, reporter: &dyn Reporter) -> Result<()> {
     ensure!(folder.is_dir(), "it is not a folder");
     let Settings { name, built_in, options } = read_settings(&folder.join(SETTINGS)).context(SETTINGS)?;
     let component = component_path(folder)?;
+    let modified = |path: &Path| path.metadata().and_then(|found| found.modified()).ok();
+    for source in Language::ALL.map(|language| folder.join(language.source())) {
+        if modified(&source).zip(modified(&component)).is_some_and(|(edited, built)| edited > built) {
+            reporter.note(&format!(
+                "warning: {} is newer than what is packed: run `kengine probe build`",
+                source.display()
+            ));
+        }
+    }
     let source = match built_in {
         Some(name) => Source::built_in(&name).with_context(|| format!("there is no built-in probe {name}"))?,
         None if component.is_file() => Source { file: None, wasm: read_limited(&component, MAX_MIB)?.into() },

@@ -27,7 +27,7 @@ macro_rules! embed {
 
 pub(super) const WIT: Files = embed!("wit/deps/kengine-probe/probe.wit" = "wit/v0.1.0/probe.wit");
 pub(super) const PYTHON_SDK: Files = embed!("kengine_probe/" in "probes/sdk-python/kengine_probe/":
-    "__init__.py", "_glue.py", "_handles.py", "_options.py", "_outputs.py", "_probe.py", "_wit.py", "model.py", "py.typed");
+    "__init__.py", "_glue.py", "_guards.py", "_handles.py", "_options.py", "_outputs.py", "_probe.py", "_wit.py", "model.py", "py.typed");
 const RUST_SDK: Files =
     embed!("sdk/src/" in "probes/sdk/src/": "glue.rs", "lib.rs", "manifest.rs", "model.rs", "options.rs", "table.rs");
 const COMMON: Files = embed!("README.md" = "probes/templates/README.md", "probe.toml" = "probes/templates/probe.toml");

@@ -14,7 +14,7 @@ use serde_json::Value as Json;
 
 pub(crate) use kept::{KEPT, keep, kept_probes};
 
-use crate::folder::{earlier_entries, files_under, read_finished, read_record};
+use crate::folder::{RECORD_FILE, earlier_entries, files_under, read_finished, read_record};
 use crate::subject::{ModelRecord, Subject};
 use crate::{ModelSettings, Reporter};
 
@@ -86,18 +86,27 @@ impl Earlier {
                 paths.extend(files_under(folder, Path::new(entry))?);
             }
         }
+        // File managers leave these behind.
+        paths.retain(|path| !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")));
         let differs = |path: &&PathBuf| !are_same(&self.folder.join(path), &out.join(path)).unwrap_or(false);
-        let different: Vec<String> = paths.iter().filter(differs).map(|path| path.display().to_string()).collect();
+        let mut different: Vec<String> = paths.iter().filter(differs).map(|path| path.display().to_string()).collect();
         let (before, now) = (&self.record, read_record(out)?);
+        different.extend((findings(before) != findings(&now)).then(|| format!("{RECORD_FILE} (its summary)")));
         let changed = CIRCUMSTANCES.into_iter().filter(|&key| before[key] != now[key]);
         Ok(Summary {
             out: out.display().to_string(),
             same: different.is_empty(),
-            files: paths.len(),
+            files: paths.len() + 1,
             different,
             changes: changed.map(|key| format!("{key} was {} and is {}", before[key], now[key])).collect(),
         })
     }
+}
+
+/// A summary without what only says where and how fast the job ran.
+fn findings(record: &Json) -> Vec<(&String, &Json)> {
+    let is_finding = |key: &str| !["out", "resumed"].contains(&key) && !key.contains("second");
+    record["summary"].as_object().into_iter().flatten().filter(|(key, _)| is_finding(key)).collect()
 }
 
 fn are_same(ours: &Path, theirs: &Path) -> Result<bool> {

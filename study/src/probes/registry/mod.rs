@@ -37,12 +37,15 @@ fn digest(bytes: &[u8]) -> String {
     format!("sha256:{}", sha256(bytes))
 }
 
-fn transfer(reference: Reference, manifest: &[u8], file: &Path) -> Transfer {
-    let pinned = Reference { digest: Some(digest(manifest)), ..reference };
-    Transfer { reference: format!("{SCHEME}{pinned}"), file: file.display().to_string() }
+fn pinned(reference: &Reference, manifest: &[u8]) -> Reference {
+    Reference { digest: Some(digest(manifest)), ..reference.clone() }
 }
 
-pub fn push(file: &Path, reference: &str) -> Result<Transfer> {
+fn transfer(reference: Reference, manifest: &[u8], file: &Path) -> Transfer {
+    Transfer { reference: format!("{SCHEME}{}", pinned(&reference, manifest)), file: file.display().to_string() }
+}
+
+pub fn push(file: &Path, reference: &str, reporter: &dyn Reporter) -> Result<Transfer> {
     let (reference, packed): (Reference, _) = (reference.parse()?, read_limited(file, MAX_MIB)?);
     ensure!(reference.digest.is_none(), "push to a tag: the digest follows from the bundle");
     Bundle::read(&packed).with_context(|| file.display().to_string())?;
@@ -62,6 +65,7 @@ pub fn push(file: &Path, reference: &str) -> Result<Transfer> {
     let (config, layer) = (upload(CONFIG, b"{}")?, upload(LAYER, &packed)?);
     let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": [layer]}).to_string();
     client.send("PUT", &client.url(&format!("manifests/{}", reference.tag)), MANIFEST, manifest.as_bytes(), None)?;
+    remember(&reference, manifest.as_bytes(), &packed, reporter);
     Ok(transfer(reference, manifest.as_bytes(), file))
 }
 
@@ -69,22 +73,34 @@ pub fn push(file: &Path, reference: &str) -> Result<Transfer> {
 pub fn pull(reference: &str, out: Option<&Path>, reporter: &dyn Reporter) -> Result<Transfer> {
     let reference: Reference = reference.parse()?;
     let name = PathBuf::from(format!("{}.kprobe", reference.repository.rsplit('/').next().unwrap_or_default()));
-    let out = out.unwrap_or(&name);
-    check_replaceable(out)?;
+    let file = out.unwrap_or(&name);
+    check_replaceable(file)?;
     let (manifest, packed) = download(&reference, reporter)?;
-    replace(out, &packed[..])?;
-    Ok(transfer(reference, &manifest, out))
+    let is_only_copy =
+        |bytes: Vec<u8>| bytes != packed && bundle_entry(&sha256(&bytes)).is_none_or(|entry| !entry.exists());
+    ensure!(
+        out.is_some() || !fs::read(file).is_ok_and(is_only_copy),
+        "{} is another bundle: say with --out where this one goes",
+        file.display()
+    );
+    replace(file, &packed[..])?;
+    Ok(transfer(reference, &manifest, file))
 }
 
-/// It asks the registry only if the cache has no sound copy.
-pub(super) fn cached(reference: &str, reporter: &dyn Reporter) -> Result<Vec<u8>> {
+/// The reference with its digest, and the bundle. It asks the registry only if the cache has no sound copy.
+pub(super) fn cached(reference: &str, reporter: &dyn Reporter) -> Result<(String, Vec<u8>)> {
     let reference: Reference = reference.parse()?;
     let read = || {
         let manifest = fs::read(manifest_entry(&reference)?).ok()?;
         let (hex, _) = layer(&reference, &manifest).ok()?;
-        fs::read(cache_folder("bundles")?.join(&hex)).ok().filter(|packed| sha256(packed) == hex)
+        Some((manifest, fs::read(bundle_entry(&hex)?).ok().filter(|packed| sha256(packed) == hex)?))
     };
-    read().map_or_else(|| Ok(download(&reference, reporter)?.1), Ok)
+    let (manifest, packed) = read().map_or_else(|| download(&reference, reporter), Ok)?;
+    Ok((format!("{SCHEME}{}", pinned(&reference, &manifest)), packed))
+}
+
+fn bundle_entry(hex: &str) -> Option<PathBuf> {
+    Some(cache_folder("bundles")?.join(hex))
 }
 
 fn manifest_entry(reference: &Reference) -> Option<PathBuf> {
@@ -117,19 +133,22 @@ fn download(reference: &Reference, reporter: &dyn Reporter) -> Result<(Vec<u8>, 
     ensure!(sha256(&packed) == hex, "the bundle that the registry sent does not match its digest");
     Bundle::read(&packed)?;
 
-    let pinned = Reference { digest: Some(digest(&manifest)), ..reference.clone() };
+    remember(reference, &manifest, &packed, reporter);
+    Ok((manifest, packed))
+}
+
+fn remember(reference: &Reference, manifest: &[u8], packed: &[u8], reporter: &dyn Reporter) {
     let entries = [
-        (cache_folder("bundles").map(|folder| folder.join(hex)), &packed),
-        (manifest_entry(reference), &manifest),
-        (manifest_entry(&pinned), &manifest),
+        (bundle_entry(&sha256(packed)), packed),
+        (manifest_entry(reference), manifest),
+        (manifest_entry(&pinned(reference, manifest)), manifest),
     ];
-    let store = |(path, bytes): (Option<PathBuf>, &Vec<u8>)| {
+    let store = |(path, bytes): (Option<PathBuf>, &[u8])| {
         let path = path.context("there is no home folder: set KENGINE_CACHE")?;
         fs::create_dir_all(path.with_file_name(""))?;
-        replace(&path, &bytes[..])
+        replace(&path, bytes)
     };
     if let Err(error) = entries.into_iter().try_for_each(store) {
         reporter.note(&format!("warning: the bundle cannot be cached for use offline: {error:#}"));
     }
-    Ok((manifest, packed))
 }

@@ -36,6 +36,10 @@ impl FromStr for Reference {
 
     fn from_str(text: &str) -> Result<Self> {
         let rest = text.strip_prefix(SCHEME).unwrap_or(text);
+        ensure!(
+            !rest.contains("://"),
+            "leave the scheme out of \"{text}\": a reference begins with the registry's host"
+        );
         let (rest, digest) = rest.split_once('@').map_or((rest, None), |(rest, digest)| (rest, Some(digest)));
         digest.map(hex_of).transpose()?;
         let is_host = |host: &str| {
