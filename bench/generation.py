@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 from statistics import median
 
 from harness import THREADS, TOOLS, describe_machine, kengine, tokens
@@ -11,16 +12,16 @@ PREFILL = 512
 DECODE = 64
 
 
-def llama_cpp() -> list[float]:
+def llama_cpp(file: Path = TOOLS / "granite-bf16.gguf") -> list[float]:
     flags = f"-t {THREADS} -p {PREFILL} -n {DECODE} -r 1 -o json".split()
-    command = [str(TOOLS / "build/bin/llama-bench"), "-m", str(TOOLS / "granite-bf16.gguf"), *flags]
+    command = [str(TOOLS / "build/bin/llama-bench"), "-m", str(file), *flags]
     return [test["avg_ts"] for test in json.loads(subprocess.run(command, check=True, capture_output=True).stdout)]
 
 
-def ours(probes: str) -> list[float]:
+def ours(flags: str) -> list[float]:
     """As in llama-bench, decoding starts from an empty context."""
-    prefill = kengine(f"run --max-tokens 1 {probes}", [tokens(PREFILL)])
-    decode = kengine(f"run --max-tokens {DECODE + 1} --ignore-eos {probes}", [tokens(1)])
+    prefill = kengine(f"run --max-tokens 1 {flags}", [tokens(PREFILL)])
+    decode = kengine(f"run --max-tokens {DECODE + 1} --ignore-eos {flags}", [tokens(1)])
     return [prefill.summary["prefill_tokens_per_second"], decode.summary["decode_tokens_per_second"]]
 
 

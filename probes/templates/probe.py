@@ -1,6 +1,4 @@
-from collections import Counter
-
-from kengine_probe import Probe, Routing, Table
+from kengine_probe import Probe, Routing, Table, model
 
 
 class RouteCounter(Probe):
@@ -9,12 +7,16 @@ class RouteCounter(Probe):
     name = "probe-name"
 
     def configure(self) -> None:
-        self.counts: Counter[tuple[int, int]] = Counter()
+        self.counts = [[0] * model.experts() for _ in range(model.layers())]
 
     def routing(self, layer: int, routing: Routing) -> None:
-        self.counts.update((layer, expert) for expert in routing.experts() if expert is not None)
+        for expert in routing.experts():
+            if expert is not None:
+                self.counts[layer][expert] += 1
 
     def finish(self) -> None:
         table = Table("counts", layer=int, expert=int, tokens=int)
-        for (layer, expert), tokens in sorted(self.counts.items()):
-            table.add(layer, expert, tokens)
+        for layer, counts in enumerate(self.counts):
+            for expert, tokens in enumerate(counts):
+                if tokens > 0:
+                    table.add(layer, expert, tokens)

@@ -15,7 +15,7 @@ class Faulty(Probe):
     size = Option(int, "For an item", default=1, per_pass=True)
     data = Option(bytes, "A file", default=None)
     earlier = Option(Recording, "A run", default=None)
-    writes = {"routing"}
+    writes = {"routing", "scores"}
     at_layers = [1]
     calls = 0
 
@@ -48,6 +48,11 @@ class Faulty(Probe):
             case "negative": routing.select(0, (-1, 0, 1))
             case "return": return routing.experts()
             case "calls": self.table.add(None, self.calls, None, None, None, None)
+
+    def scores(self, layer, logits, candidates):
+        if self.act == "force":
+            logits.write(0, memoryview(logits.read_bytes(0, 1)).cast("f"))
+            candidates.force(range(logits.row_count()), experts=[6])
 """
 
 
@@ -112,6 +117,10 @@ def test_a_python_file_is_cached_confined_and_named_when_it_fails(folder):
     assert row == {"flag": True, "count": 7, "share": None, "text": "ab", "row": embedding.tolist(), "ids": [4, 5]}
     assert " None 0.0 " in log and log.count("refused") == 2
     assert folder.summary("rerun out")["same"]
+
+    folder.kengine(job("--probe faulty.py --set faulty.act=force --probe route-dump"))
+    experts = [route["expert"] for route in folder.table("route-dump/routes") if route["layer"] == 1]
+    assert experts.count(6) * 3 == len(experts)
 
     for act, cause in [
         ("raise", "ValueError: on purpose (faulty.py, line 32)"),

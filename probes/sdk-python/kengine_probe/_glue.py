@@ -5,8 +5,9 @@ import random
 import sys
 import traceback
 from collections.abc import Callable
+from io import TextIOWrapper
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from componentize_py_types import Err
 
@@ -14,12 +15,12 @@ from kengine_probe import _wit, model
 from kengine_probe._guards import guard_of, integer
 from kengine_probe._handles import Candidates, Routing, Tensor
 from kengine_probe._options import Option, Pass
-from kengine_probe._outputs import flush_all
+from kengine_probe._outputs import flush_all, unsent
 from kengine_probe._probe import Probe
 
 _HOOKS = ["scores", "routing", "contribution", "stage", "logits"]
 _METHODS = [*_HOOKS, "begin_pass", "end_pass", "configure", "finish"]
-_GUARDS = {protocol.__name__: guard_of(protocol) for protocol in (Candidates, Routing, Tensor)}
+_Candidates, _Routing, _Tensor = map(guard_of, [Candidates, Routing, Tensor])
 
 
 def _find_class(module: ModuleType) -> type[Probe]:
@@ -57,22 +58,24 @@ class _Glue:
         if not self.hooks and not self.has_passes:
             raise TypeError(f"{kind.__name__} defines none of the hooks {', '.join(_METHODS[:-2])}")
         self.probe: Any = None
-
-    def call(self, method: str, *arguments: Any) -> None:
-        lent = [guard(value) if (guard := _GUARDS.get(type(value).__name__)) else value for value in arguments]
-        try:
-            if getattr(self.probe, method)(*lent) is not None:
-                raise TypeError(f"{method} returns a value, which would be ignored: edit through what it is lent")
-        finally:
-            for guard, value in zip(lent, arguments, strict=True):
-                if guard is not value:
-                    guard._handle = None
+        self.calls: dict[str, Callable[..., object]] = {"configure": self.configure}
 
     def _defines(self, method: str) -> bool:
         return getattr(self.kind, method) is not getattr(Probe, method)
 
     def _access(self, hook: str) -> Any:
         return _wit.types.Access.WRITE if hook in self.writes else _wit.types.Access.READ
+
+    def _scores(self, layer: int, logits: Any, candidates: Any) -> Any:
+        lent = _Tensor(logits)
+        try:
+            return self.probe.scores(layer, lent, candidates)
+        finally:
+            lent._handle = None
+
+    def _finish(self) -> None:
+        self.probe.finish()
+        _flush_prints()
 
     def describe(self) -> Any:
         hooks = [_wit.types.HookUse(hook, self._access(hook)) for hook in ["pass"] * self.has_passes + self.hooks]
@@ -82,7 +85,14 @@ class _Glue:
     def configure(self, setup: Any) -> None:
         # Otherwise its state would be that of the build.
         random.seed(0)
+        cast(TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)
         probe = self.probe = self.kind()
+        self.calls |= {hook: getattr(probe, hook) for hook in _HOOKS} | {
+            "scores": self._scores,
+            "begin_pass": lambda handle: probe.begin_pass(Pass(handle, self.options)),
+            "end_pass": lambda handle: probe.end_pass(Pass(handle, self.options)),
+            "finish": self._finish,
+        }
         for option in self.options:
             setattr(probe, option._attribute, option._read(setup))
         probe.configure()
@@ -99,37 +109,39 @@ class _Glue:
                 getattr(setup, f"subscribe_{hook}")(*places, self._access(hook))
 
 
-def _exported(call: Callable[..., None]) -> Callable[..., None]:
-    def method(_: object, *arguments: Any) -> None:
-        try:
-            try:
-                call(*arguments)
-            finally:
-                flush_all()
-                sys.stdout.flush()
-                sys.stderr.flush()
-        except BaseException as error:
-            raise Err(_describe_failure(error)) from None
+def _exported(glue: _Glue, method: str, guard: Any = None) -> Callable[..., None]:
+    """`guard` wraps the last argument. This runs for every layer of every step, so it does as little as it can."""
 
-    return method
+    def exported(_: object, *arguments: Any) -> None:
+        lent = guard and guard(arguments[-1])
+        try:
+            call = glue.calls[method]
+            if (call(*arguments[:-1], lent) if lent else call(*arguments)) is not None:
+                raise TypeError(f"{method} returns a value, which would be ignored: edit through what it is lent")
+        except BaseException as error:
+            _flush_prints()
+            raise Err(_describe_failure(error)) from None
+        finally:
+            if lent:
+                lent._handle = None
+            if unsent:
+                flush_all()
+
+    return exported
+
+
+def _flush_prints() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
 
 
 def exports(module: ModuleType, name: str) -> dict[str, type]:
     """A class for each exported interface, by the name that the toolchain looks for."""
     glue = _Glue(_find_class(module), name)
-
-    def hook(method: str) -> Callable[..., None]:
-        return _exported(lambda *arguments: glue.call(method, *arguments))
-
-    def on_pass(method: str) -> Callable[..., None]:
-        return _exported(lambda handle: getattr(glue.probe, method)(Pass(handle, glue.options)))
-
+    guards = {"scores": _Candidates, "routing": _Routing}
+    lifecycle = {method: _exported(glue, method) for method in ["configure", "finish"]}
     interfaces: dict[str, dict[str, Any]] = {
-        "Lifecycle": {
-            "describe": lambda _: glue.describe(),
-            "configure": _exported(glue.configure),
-            "finish": hook("finish"),
-        },
-        "PassHook": {method: on_pass(method) for method in ["begin_pass", "end_pass"]},
-    } | {f"{name.title()}Hook": {f"on_{name}": hook(name)} for name in _HOOKS}
+        "Lifecycle": {"describe": lambda _: glue.describe(), **lifecycle},
+        "PassHook": {method: _exported(glue, method) for method in ["begin_pass", "end_pass"]},
+    } | {f"{hook.title()}Hook": {f"on_{hook}": _exported(glue, hook, guards.get(hook, _Tensor))} for hook in _HOOKS}
     return {name: type(name, (), methods) for name, methods in interfaces.items()}

@@ -48,6 +48,8 @@ def _method(name: str, declared: Any) -> Callable[..., Any]:
     def method(self: Guard, *arguments: Any, **keywords: Any) -> Any:
         if self._handle is None:
             raise RuntimeError("what a hook is lent is valid only until it returns: copy what you need")
+        if not (keys or arguments or keywords):
+            return getattr(self._handle, name)()
         if keywords or len(arguments) != len(keys):
             arguments = signature.bind(self, *arguments, **keywords).args[1:]
         return getattr(self._handle, name)(*map(operator.call, converters, arguments))

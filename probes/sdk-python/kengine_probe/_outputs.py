@@ -15,12 +15,12 @@ _KINDS: dict[object, tuple[str, object]] = {
 }
 _Stream, _TensorFile = guard_of(Stream), guard_of(TensorFile)
 _FLUSH_ROWS = 1 << 14
-_unsent: list["Table"] = []
+unsent: list["Table"] = []
 
 
 def flush_all() -> None:
-    while _unsent:
-        _unsent.pop()._flush()
+    while unsent:
+        unsent.pop()._flush()
 
 
 def _checked(kind: object, column: str, value: Any) -> Any:
@@ -58,7 +58,7 @@ class Table:
         columns = zip(self._columns.items(), cells, strict=True)
         row = [None if cell is None else _checked(kind, column, cell) for (column, kind), cell in columns]
         if not self._rows:
-            _unsent.append(self)
+            unsent.append(self)
         self._rows.append(row)
         if len(self._rows) >= _FLUSH_ROWS:
             flush_all()
