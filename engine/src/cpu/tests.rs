@@ -56,7 +56,7 @@ fn check(case: &str, expected: &[f64], tolerance: f64, compute: impl Fn(Kernel) 
 fn store(values: &[f32], encoding: Encoding) -> (Vec<u8>, Vec<f32>) {
     let one = |&value: &f32| match encoding {
         Encoding::Bf16 => (bf16::from_f32(value).to_le_bytes().to_vec(), bf16::from_f32(value).to_f32()),
-        Encoding::F16 => (f16::from_f32(value).to_le_bytes().to_vec(), f16::from_f32(value).to_f32()),
+        Encoding::F16 => (f16::from_f32_const(value).to_le_bytes().to_vec(), f16::from_f32_const(value).to_f32()),
         Encoding::F32 => (value.to_le_bytes().to_vec(), value),
     };
     let (bytes, values): (Vec<_>, Vec<_>) = values.iter().map(one).unzip();

@@ -55,7 +55,9 @@ impl Simd for Avx512 {
             let four = _mm512_add_ps(_mm512_shuffle_f32x4::<0x88>(ab, cd), _mm512_shuffle_f32x4::<0xdd>(ab, cd));
             let two = _mm512_add_ps(four, _mm512_permute_ps::<0xee>(four));
             let one = _mm512_add_ps(two, _mm512_movehdup_ps(two));
-            let firsts = _mm512_permutexvar_ps(_mm512_setr4_epi32(0, 4, 8, 12), one);
+            // As integers, which Miri can permute. The lanes are spelt out, lowest first.
+            let lanes = _mm512_setr_epi32(0, 4, 8, 12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0);
+            let firsts = _mm512_castsi512_ps(_mm512_permutexvar_epi32(lanes, _mm512_castps_si512(one)));
             _mm_storeu_ps(totals.as_mut_ptr(), _mm512_castps512_ps128(firsts));
         }
         totals
