@@ -18,6 +18,9 @@ use crate::{Matrix, Precision};
 
 /// Miri runs these tests for instruction sets that the CPU lacks, and has time for only a few sizes.
 const LENGTHS: &[usize] = if cfg!(miri) { &[35] } else { &[1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 130] };
+/// Miri cannot widen f16 with AVX-512.
+const ENCODINGS: &[Encoding] =
+    if cfg!(miri) { &[Encoding::Bf16, Encoding::F32] } else { &[Encoding::Bf16, Encoding::F16, Encoding::F32] };
 const OUTPUTS: &[usize] = if cfg!(miri) { &[5] } else { &[1, 2, 3, 4, 5, 6, 7, 8, 9] };
 
 /// From -1 to 1.
@@ -85,7 +88,7 @@ fn check_product(encoding: Encoding, count: usize, outputs: usize, width: usize)
 
 #[test]
 fn products_at_the_edges_of_tiles() {
-    for encoding in [Encoding::Bf16, Encoding::F16, Encoding::F32] {
+    for &encoding in ENCODINGS {
         for &width in LENGTHS {
             for count in 0..=14 {
                 OUTPUTS.iter().for_each(|&outputs| check_product(encoding, count, outputs, width));
@@ -110,7 +113,7 @@ fn products_at_the_edges_of_tasks() {
 fn products_of_many_inputs() {
     let widths: &[usize] = if cfg!(miri) { &[131] } else { &[1, 15, 16, 17, 127, 128, 129, 300] };
     let counts: &[usize] = if cfg!(miri) { &[7] } else { &[23, 24, 25, 29, 30, 31] };
-    for encoding in [Encoding::Bf16, Encoding::F16, Encoding::F32] {
+    for &encoding in ENCODINGS {
         for (&width, &count) in widths.iter().flat_map(|width| counts.iter().map(move |count| (width, count))) {
             let outputs: &[usize] = if cfg!(miri) { &[17] } else { &[1, 8, 15, 16, 17, 33] };
             outputs.iter().for_each(|&outputs| check_product(encoding, count, outputs, width));
