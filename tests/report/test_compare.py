@@ -1,0 +1,75 @@
+import pytest
+from pages import ROOT, TINY, Run, all_pages, cell_colours, choose, click_cell, is_shown, shown_facts, shown_rows
+
+TALLY = {"Flips": "flips", "Near-ties": "near_ties", "Hard": "hard", "Worst gap": "worst_gap", "KL": "kl"}
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    flags = ["--input", ROOT / "examples/prompts.jsonl", "--max-tokens", 24, "--ignore-eos"]
+    return Run(tmp_path_factory.mktemp("reference") / "out", "record", "--model", TINY, *flags)
+
+
+def follow(reference, tmp_path, flags):
+    return Run(tmp_path / "candidate", "record", "--model", TINY, "--follow", reference.path, *flags.split()).path
+
+
+def test_a_failed_gate_shows_each_flip_and_where_the_error_starts(show, reference, tmp_path):
+    candidate = follow(reference, tmp_path, "--probe ablate --set ablate.cells=1:4")
+    run = Run(tmp_path / "out", "compare", reference.path, candidate, code=1)
+    page = show(run.report)
+    facts = shown_facts(page.locator("#verdict"))
+    assert (facts["Gate"], facts["Hard flips"]) == ("fail", str(run.summary["hard"]))
+    assert is_shown(facts["KL"], run.summary["kl"]) and facts["First other bits"].startswith("layer 1 ")
+
+    flips = sorted(run.table("flips"), key=lambda flip: not flip["hard"])
+    walks = [item["input_ids"] + item["generated_ids"] for item in reference.table("generations")]
+    titles = page.locator("#flips :is(mark, .chip)").evaluate_all("parts => parts.map(part => part.title)")
+    tokens = [[walks[flip["item"]][flip["position"]], flip["expected"], flip["chosen"]] for flip in flips[:20]]
+    assert titles == [f"token {token}" for three in tokens for token in three]
+    for row, flip in zip(all_pages(page.locator("#flips")), flips, strict=True):
+        assert (row["Position"], row["Flip"]) == (str(flip["position"]), "hard" if flip["hard"] else "near-tie")
+        assert is_shown(row["Gap"], flip["gap"]) and is_shown(row["Head margin"], flip["head_margin"])
+
+    stages = [row for row in run.table("stages") if row["layer"] is not None]
+    order = [row["stage"] for row in stages if row["layer"] == 0]
+    stages.sort(key=lambda row: order.index(row["stage"]))
+    part = page.locator("#stages")
+    assert [colour == "var(--zero)" for colour in cell_colours(part)] == [row["error"] == 0 for row in stages]
+    click_cell(part, 17)
+    for name, field in [("Mean error", "error"), ("Worst ULPs", "ulps")]:
+        choose(part, Figure=name)
+        place, figure = page.inner_text("#stages .readout").split(": ")
+        assert place == f"{name} at layer {stages[17]['layer']} {stages[17]['stage']}"
+        assert is_shown(figure, stages[17][field])
+
+    for title, layer in zip(page.locator(".shared circle").all_text_contents(), run.table("layers"), strict=True):
+        assert is_shown(title.removeprefix(f"Layer {layer['layer']}: "), layer["overlap"])
+
+
+@pytest.mark.parametrize("flags", ["", "--stages digests"])
+def test_equal_runs_pass_with_nothing_to_show(show, reference, tmp_path, flags):
+    page = show(Run(tmp_path / "out", "compare", reference.path, follow(reference, tmp_path, flags)).report)
+    facts = shown_facts(page.locator("#verdict"))
+    assert (facts["Gate"], facts["KL"], facts["First other bits"]) == ("pass", "0", "none found")
+    assert page.locator("#flips").count() == 0
+
+
+def test_explain_shows_the_repairs(show, reference, tmp_path):
+    run = Run(tmp_path / "out", "explain", reference.path, follow(reference, tmp_path, "--precision bf16"))
+    page = show(run.report)
+    facts = shown_facts(page.locator("#cause"))
+    assert (facts["Finding"], facts["Suspects"]) == (run.summary["verdict"], "0")
+    assert is_shown(facts["Routing's share"], run.summary["routing"]["share"])
+    for row, repair in zip(shown_rows(page.locator(".repairs")), run.table("repairs"), strict=True):
+        assert row["Repaired"] == repair["repair"] and is_shown(row["Remaining"], repair["remaining"])
+        assert all(is_shown(row[title], repair[field]) for title, field in TALLY.items())
+    assert len(all_pages(page.locator("#flips"))) == run.summary["comparison"]["flips"]
+
+
+def test_explain_names_the_suspect(show, reference, tmp_path):
+    candidate = follow(reference, tmp_path, "--probe ablate --set ablate.cells=1:4")
+    run = Run(tmp_path / "out", "explain", reference.path, candidate)
+    rows, suspects = shown_rows(show(run.report).locator(".suspects")), run.summary["suspects"]
+    assert suspects and [row["Stage"] for row in rows] == [f"layer {row['layer']} {row['stage']}" for row in suspects]
+    assert is_shown(rows[0]["Worst error"], suspects[0]["worst"])
