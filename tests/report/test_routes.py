@@ -22,8 +22,8 @@ TEXT_PAGE = 1500
 @pytest.fixture(scope="module")
 def scored(tmp_path_factory):
     """Its text takes three pages, and its ablation leaves some slots empty."""
-    probes = "--probe ablate --set ablate.cells=1:2 --set ablate.mode=route-around --probe route-dump".split()
-    return Run(tmp_path_factory.mktemp("score") / "out", "score", "--model", TINY, "--input", CORPUS, *probes)
+    probes = "--probe ablate --set ablate.cells=1:2 --set ablate.mode=route-around --probe route-dump"
+    return Run(tmp_path_factory.mktemp("score") / "out", "score", "--model", TINY, "--input", CORPUS, *probes.split())
 
 
 def places(run):
@@ -109,6 +109,7 @@ def test_a_model_without_a_tokenizer_and_with_dense_layers(show, tmp_path):
     flags = ["--input", items, "--max-tokens", 3, "--ignore-eos", "--probe", "route-dump"]
     run = Run(tmp_path / "out", "run", "--model", MODELS / "deepseek_v3", *flags)
     page = show(run.report)
+    assert page.inner_text(".text h4") == "Item 0"
     assert page.inner_text(".text p").startswith("⟨5⟩⟨9⟩⟨7⟩")
     page.click("[data-token='4']")
     check_token(page, run, (0, 4))

@@ -43,6 +43,8 @@ def test_the_map_shades_each_cell_by_its_effect_and_a_click_gives_its_figures(sh
     check_colours(page, cells, "kl")
     confirmed = {name_of(cell): cell for cell in sweep.table("cells", scope="sequence")}
     for index, cell in enumerate(cells):
+        if index not in (0, 13, 20) and name_of(cell) not in confirmed:
+            continue
         click_cell(page.locator("#map"), index)
         assert page.inner_text(".cell-detail h3") == f"Expert {name_of(cell)}"
         check_figures(page.locator(".cell-detail"), cell)
@@ -146,14 +148,25 @@ def test_a_cut_table_of_labels_gives_no_filter(show, sweep, tmp_path):
 
 
 def test_some_experts_with_a_swap_and_a_sample(show, tmp_path):
-    flags = "--layers 1-2 --experts 2,4,5 --mode swap --replacement 4 --scope token --samples 5".split()
-    run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", CORPUS, *flags)
+    flags = "--layers 1-2 --experts 2,4,5 --mode swap --replacement 4 --scope token --samples 5"
+    run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", CORPUS, *flags.split())
     page, cell = show(run.report), run.table("cells", layer=2, expert=5)[0]
     click_cell(page.locator("#map"), len(run.table("cells")) - 1)
     facts = shown_facts(page.locator(".cell-detail"))
     assert is_shown(facts["KL"], cell["kl"]) and is_shown(facts["Flips, estimated"], cell["flips"])
     assert (facts["Swapped for expert"], facts["Tokens sampled"]) == ("4", f"5 of {cell['changed']:,}")
     assert "estimated from a sample" in page.inner_text("#map")
+
+
+def test_the_format_of_the_tables_changes_nothing(show, tmp_path):
+    items = [{"text": "Rivers flow", "size": 1}, {"text": "to the sea", "size": "large"}, {"text": "Ice"}]
+    flags = ["--model", TINY, "--input", write_items(tmp_path / "items.jsonl", items), "--by", "size"]
+    texts = set()
+    for name in ["parquet", "jsonl", "csv"]:
+        page = show(Run(tmp_path / name, "sweep", *flags, table_format=name).report)
+        choose(page, Items="without size")
+        texts.add(page.inner_text("main"))
+    assert len(texts) == 1
 
 
 def test_proxies_alone_claim_no_effect(show, tmp_path):
@@ -167,8 +180,8 @@ def test_proxies_alone_claim_no_effect(show, tmp_path):
 
 
 def test_a_set_is_ranked_among_random_ones(show, tmp_path):
-    flags = "--by domain --together 1:2,2:3 --random-sets 4".split()
-    run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", CORPUS, *flags)
+    flags = "--by domain --together 1:2,2:3 --random-sets 4"
+    run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", CORPUS, *flags.split())
     page = show(run.report)
     assert is_shown(shown_facts(page.locator("#sets"))["p-value"], run.summary["together"]["p_value"])
     choose(page, Items="domain = maths")

@@ -93,7 +93,12 @@ function swatch(colour, meaning) {
 /**
  * Colours figures. Outliers, zeros, and values that are missing or not finite each get a colour of their own.
  * @param {Value[]} values
- * @param {{kind: "log" | "linear" | "signed", title: string, missing: string, format?: Function, fenced?: boolean}} options
+ * @param {object} options
+ * @param {"log" | "linear" | "signed"} options.kind
+ * @param {string} options.title
+ * @param {string} options.missing What a hatched cell means
+ * @param {(value: number) => string} [options.format]
+ * @param {boolean} [options.fenced] Whether outliers are kept off the scale
  * @returns {Colouring}
  */
 function figureColouring(values, { kind, title, missing, format = formatTick, fenced = true }) {

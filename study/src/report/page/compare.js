@@ -98,7 +98,7 @@ function verdictSection(report, comparison) {
         gate && `${gate.in_band} of ${counted(gate.prompts, "prompt")} in band`,
       ],
       ["Hard flips", formatCount(comparison.hard), `in ${counted(comparison.compared, "decode position")}`],
-      ["Near-ties", formatCount(comparison.near_ties), "flips within the band"],
+      ["Near-ties", formatCount(comparison.near_ties), "within the band"],
       ["Worst gap", formatNumber(comparison.worst_gap), "nats"],
       ["KL", formatNumber(comparison.kl), "nats a position"],
       ["Free divergences", formatCount(comparison.free_divergences), "when each runs on its own"],
@@ -147,7 +147,8 @@ function flipsSection(report, comparison) {
     "flips",
     "Flips",
     note(
-      "Given the reference's text, the candidate would choose another token than the expected one. Hard flips come first.",
+      "Given the reference's text, the candidate would choose another token than the expected one. ",
+      "Hard flips come first.",
     ),
     table.cutNotice(),
     unlisted > 0 && caution(`The rows left out have ${counted(unlisted, "hard flip")}.`),

@@ -82,6 +82,15 @@ function formatName(value) {
   return typeof value === "object" ? JSON.stringify(value) : String(value);
 }
 
+/**
+ * An item that was given no id has its number as one.
+ * @param {number} item
+ * @param {Value | undefined} id
+ */
+function hasOwnId(item, id) {
+  return !isMissing(id) && formatName(id) !== String(item);
+}
+
 /** @param {{label: Value, value: Value}} group */
 function formatGroup({ label, value }) {
   return isMissing(value) ? `without ${formatName(label)}` : `${formatName(label)} = ${formatName(value)}`;

@@ -34,7 +34,7 @@ class Report {
   placeColumns() {
     const itemName = (item) => [
       item,
-      !isMissing(this.itemIds.get(item)) && el("span.item-id", {}, ` ${formatName(this.itemIds.get(item))}`),
+      hasOwnId(item, this.itemIds.get(item)) && el("span.item-id", {}, ` ${formatName(this.itemIds.get(item))}`),
     ];
     return [column("Item", "item", itemName), column("Position", "position")];
   }

@@ -169,7 +169,7 @@ class TextView {
 }
 
 function passName({ item, id, choice }) {
-  return `Item ${item}${isMissing(id) ? "" : ` (${formatName(id)})`}${isMissing(choice) ? "" : `, choice ${choice}`}`;
+  return `Item ${item}${hasOwnId(item, id) ? ` (${formatName(id)})` : ""}${isMissing(choice) ? "" : `, choice ${choice}`}`;
 }
 
 /**

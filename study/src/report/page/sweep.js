@@ -101,7 +101,8 @@ class SweepView {
       onChoice: () => this.showChosen(),
     });
     this.showPart(parts[0]);
-    this.map.choose(this.indexOf(this.strongest()[0] ?? this.cells[0]));
+    // The least safe cell is the strongest at either scope.
+    this.map.choose(this.indexOf(this.safest().at(-1) ?? this.cells[0]));
   }
 
   /** A cell's index in `cells`, and on the map. */
@@ -297,7 +298,7 @@ class SweepView {
       rows.length === 0
         ? note("The report has no such token for this expert.")
         : [
-            note(`Where its removal changes the prediction most, with at most one token of an item.${reach}`),
+            note(`Where its removal changes the prediction most. Each item offers only its strongest token.${reach}`),
             tableView(rows, columns.filter(Boolean)),
           ],
     ];
@@ -384,7 +385,8 @@ function setsSection(report) {
     fill(holder, tableView(rows, columns, 25));
   };
   showPart(0);
-  const asStrong = `${formatCount(together.random_as_strong)} of ${counted(together.random_sets, "random set")} as strong`;
+  const randomSets = counted(together.random_sets, "random set");
+  const asStrong = `${formatCount(together.random_as_strong)} of ${randomSets} as strong`;
   return section(
     "sets",
     "The set among random ones",

@@ -10,9 +10,9 @@ class Vocabulary {
     this.contexts = new Map(Object.entries(contexts));
   }
 
-  /** The text of a token on its own. @param {number} id */
+  /** The text of a token on its own. @param {number | null} id Null if the routes do not name it */
   text(id) {
-    const piece = this.pieces.get(id) ?? `⟨${id}⟩`;
+    const piece = this.pieces.get(id) ?? `⟨${id ?? "?"}⟩`;
     if (typeof piece === "string") return piece;
     return piece.map((byte) => `⟨0x${byte.toString(16).toUpperCase().padStart(2, "0")}⟩`).join("");
   }
