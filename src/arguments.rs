@@ -7,10 +7,13 @@ use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use kengine_study::probes::ProbeRequests;
+use kengine_study::shard::Shard;
 use kengine_study::{
     Date, Destination, Device, Format, Input, InputSource, Kernel, Limits, ModelSettings, Placement, Precisions,
     Settings,
 };
+
+use crate::reading::ReadingArguments;
 
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 const DEFAULT_BATCH_TOKENS: usize = 512;
@@ -153,9 +156,11 @@ pub fn model_files(model: &ModelSettings) -> Vec<PathBuf> {
 /// Those of a job that scores text.
 #[derive(Args)]
 pub struct CorpusArguments {
-    /// A JSON Lines file of items, or - for stdin
+    /// Items in JSON, CSV, TSV, Parquet or plain text, gzipped or not; a folder of text files; or - for stdin
     #[arg(long, value_name = "FILE")]
     input: Option<PathBuf>,
+    #[command(flatten)]
+    reading: ReadingArguments,
     /// One text to score instead
     #[arg(long, value_name = "TEXT", conflicts_with = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -168,6 +173,9 @@ pub struct CorpusArguments {
     /// Of the intervals and all other draws
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
+    /// Do only part I of N, counted from 0, for `kengine merge`
+    #[arg(long, value_name = "I/N")]
+    pub shard: Option<Shard>,
 }
 
 impl CorpusArguments {
@@ -175,7 +183,7 @@ impl CorpusArguments {
         let source = self.prompt.clone().map(InputSource::Prompt).or(self.input.clone().map(input_source));
         let source =
             source.context("there is no text to score: give --input, such as examples/corpus.jsonl, or --prompt")?;
-        Ok(Input { source, chat: self.chat })
+        Ok(Input { source, chat: self.chat, reading: self.reading.settle() })
     }
 }
 
@@ -224,9 +232,11 @@ pub struct PromptArguments {
     /// The text to continue [default: an example question]
     #[arg(long, value_name = "TEXT", conflicts_with = "input", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A JSON Lines file of items, or - for stdin
+    /// Items in JSON, CSV, TSV, Parquet or plain text, gzipped or not; a folder of text files; or - for stdin
     #[arg(long, value_name = "FILE")]
     input: Option<PathBuf>,
+    #[command(flatten)]
+    reading: ReadingArguments,
     /// Send the text as a user's message, through the model's chat template
     #[arg(long)]
     chat: bool,
@@ -238,7 +248,7 @@ impl PromptArguments {
             Some(text) => InputSource::Prompt(text),
             None => self.input.map_or(InputSource::Example(EXAMPLE_PROMPT), input_source),
         };
-        Input { source, chat: self.chat }
+        Input { source, chat: self.chat, reading: self.reading.settle() }
     }
 }
 

@@ -2,12 +2,15 @@
 
 mod arguments;
 mod commands;
+mod examples;
+mod reading;
 mod terminal;
 
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use kengine_study::signals;
 
 use terminal::Terminal;
 
@@ -38,6 +41,8 @@ enum Command {
     Ablate(commands::ablate::Arguments),
     /// Map what each expert causes over a corpus
     Sweep(commands::sweep::Arguments),
+    /// Put the shards of a sweep or a score together
+    Merge(commands::merge::Arguments),
     /// Write a smaller checkpoint, without the experts that a sweep ranks lowest
     Prune(commands::prune::Arguments),
     /// Save a greedy run with its logits, routes and stages, or walk another run's tokens
@@ -46,6 +51,8 @@ enum Command {
     Compare(commands::compare::Arguments),
     /// Find which operation causes a divergence, and which repair would clear it
     Explain(commands::explain::Arguments),
+    /// Write a run folder's report.html again
+    Report(commands::report::Arguments),
     /// Repeat a run from its folder, and say whether the results are the same
     Rerun(commands::rerun::Arguments),
     /// Show what a model is and what it needs
@@ -54,6 +61,8 @@ enum Command {
     /// Write, check, inspect and share probes
     #[command(subcommand)]
     Probe(commands::probe::Command),
+    /// Print a shell's completions, to be sourced from its start-up file
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Outcome {
@@ -70,8 +79,9 @@ fn main() -> ExitCode {
     if typed.get(1).is_none_or(|word| is_own_flag(&word.to_string_lossy())) && commands::ablate::is_asked_for() {
         typed.insert(typed.len().min(1), "ablate".into());
     }
-    let outcome = match Arguments::try_parse_from(typed).map(|arguments| arguments.command) {
-        Ok(command) => dispatch(command, &terminal),
+    let matches = examples::added_to(Arguments::command()).try_get_matches_from(typed);
+    let outcome = match matches.and_then(|matches| Arguments::from_arg_matches(&matches)) {
+        Ok(Arguments { command }) => signals::listen().and_then(|()| dispatch(command, &terminal)),
         Err(error) if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             error.exit()
         }
@@ -81,7 +91,7 @@ fn main() -> ExitCode {
         Ok(outcome) => ExitCode::from(outcome as u8),
         Err(error) => {
             terminal.fail(&format!("{error:#}"));
-            ExitCode::from(ERROR)
+            ExitCode::from(signals::exit_status().unwrap_or(ERROR))
         }
     }
 }
@@ -92,6 +102,13 @@ fn dispatch(command: Command, terminal: &Terminal) -> anyhow::Result<Outcome> {
         Command::Score(arguments) => commands::score::run(arguments, terminal)?,
         Command::Ablate(arguments) => commands::ablate::run(arguments, terminal)?,
         Command::Sweep(arguments) => commands::sweep::run(arguments, terminal)?,
+        Command::Merge(arguments) => commands::merge::run(arguments, terminal)?,
+        Command::Report(arguments) => commands::report::run(arguments, terminal)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "kengine", &mut script);
+            terminal.print(String::from_utf8_lossy(&script).trim_end());
+        }
         Command::Prune(arguments) => commands::prune::run(arguments, terminal)?,
         Command::Record(arguments) => commands::record::run(arguments, terminal)?,
         Command::Compare(arguments) => return commands::compare::run(arguments, terminal),

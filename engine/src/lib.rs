@@ -14,6 +14,7 @@ mod families;
 mod forward;
 mod hooks;
 pub mod hub;
+pub mod interrupt;
 mod inventory;
 mod lens;
 mod matrix;

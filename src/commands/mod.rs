@@ -3,10 +3,12 @@
 pub mod ablate;
 pub mod compare;
 pub mod explain;
+pub mod merge;
 pub mod model;
 pub mod probe;
 pub mod prune;
 pub mod record;
+pub mod report;
 pub mod rerun;
 pub mod run;
 pub mod score;

@@ -44,7 +44,7 @@ impl Arguments {
     pub fn settle(self) -> Result<Plan> {
         let Self { prompts, follow, max_tokens, ignore_eos, stages, whole_layers, goldens, job } = self;
         let (input, tokens) = match follow {
-            Some(path) => (Input { source: InputSource::File(path.clone()), chat: false }, Tokens::Followed(path)),
+            Some(path) => (Input::plain(InputSource::File(path.clone())), Tokens::Followed(path)),
             None => {
                 let input = prompts.settle();
                 (input.clone(), Tokens::Own(input))

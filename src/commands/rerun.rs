@@ -49,7 +49,7 @@ struct Redirection<'a> {
 impl Redirection<'_> {
     fn input(&self, input: &mut Input) {
         if matches!(input.source, InputSource::File(_) | InputSource::Stdin) {
-            input.source = InputSource::File(self.earlier.input());
+            *input = Input { chat: input.chat, ..Input::plain(InputSource::File(self.earlier.input())) };
         }
     }
 
@@ -98,9 +98,7 @@ impl Redirection<'_> {
                 let mut plan = arguments.settle()?;
                 match &mut plan.tokens {
                     Tokens::Own(input) => self.input(input),
-                    tokens => {
-                        *tokens = Tokens::Given(Input { source: InputSource::File(self.earlier.input()), chat: false })
-                    }
+                    tokens => *tokens = Tokens::Given(Input::plain(InputSource::File(self.earlier.input()))),
                 }
                 plan.ignore_eos |= plan.goldens.take().is_some();
                 self.settings(&mut plan.settings)?;

@@ -17,17 +17,26 @@ pub struct Arguments {
 impl Arguments {
     pub fn settle(self) -> Result<Plan> {
         let input = self.corpus.input()?;
-        Ok(Plan { settings: self.job.settle(&input)?, input, by: self.corpus.by, seed: self.corpus.seed })
+        Ok(Plan {
+            settings: self.job.settle(&input)?,
+            input,
+            by: self.corpus.by,
+            seed: self.corpus.seed,
+            shard: self.corpus.shard,
+        })
     }
 }
 
 pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
     let (json, plan) = (arguments.job.output.json, arguments.settle()?);
-    let summary = score::score(&plan, &terminal.reporter())?;
+    show(&score::score(&plan, &terminal.reporter())?, json, terminal)
+}
+
+pub fn show(summary: &Summary, json: bool, terminal: &Terminal) -> Result<()> {
     if json {
-        return terminal.print_json(&summary);
+        return terminal.print_json(summary);
     }
-    terminal.print(&table(&summary));
+    terminal.print(&table(summary));
     if summary.figures.kl.is_some() {
         terminal.print(&format!("\n{}", comparison(&summary.figures, "with the probes")));
     }

@@ -74,7 +74,7 @@ impl Job {
 }
 
 fn entries(settings: &Settings, outline: &Outline, probes: &[Probe]) -> Vec<String> {
-    let mut entries = [outline.files, &[rerun::KEPT.into()]].concat();
+    let mut entries = [outline.files, &[rerun::KEPT.into(), crate::report::WORDS_FILE.into()]].concat();
     entries.extend([ITEMS, PASSES].map(|table| settings.destination.format.file_name(table)));
     entries.extend(probes.first().map(|_| LOG_FILE.to_owned()));
     entries.extend(probes.iter().map(|probe| probe.name().to_owned()));

@@ -1,4 +1,6 @@
-//! Text for a terminal.
+//! Text and figures for people.
+
+pub const NOT_MEASURED: &str = "-";
 
 /// For text from users, models and probes. Spells out control codes, line breaks included, and the marks that reorder text.
 pub fn printable(text: &str) -> String {
@@ -16,4 +18,23 @@ pub fn printable(text: &str) -> String {
 /// Such as "1 item" or "2 items".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// To four significant digits.
+pub fn figure(value: impl Into<Option<f64>>) -> String {
+    match value.into().filter(|value: &f64| !value.is_nan()) {
+        None => NOT_MEASURED.into(),
+        Some(0.0) => "0".into(),
+        Some(value) if (1e-3..1e6).contains(&value.abs()) => {
+            format!("{value:.*}", (3.0 - value.abs().log10().floor()).max(0.0) as usize)
+        }
+        Some(value) => format!("{value:.3e}"),
+    }
+}
+
+pub fn percent(share: impl Into<Option<f64>>) -> String {
+    share
+        .into()
+        .filter(|share: &f64| !share.is_nan())
+        .map_or(NOT_MEASURED.into(), |share| format!("{:.1}%", 100.0 * share))
 }

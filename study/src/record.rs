@@ -16,6 +16,7 @@ use crate::passes::{PassTable, write_items};
 use crate::probes::OwnProbe;
 use crate::recording::goldens::{self, Golden};
 use crate::recording::{Hints, Run, Source, Spot, Trace};
+use crate::report::Words;
 use crate::run::{self, Event, GENERATIONS_FILE, Generator, write_generation};
 use crate::subject::Subject;
 use crate::{Input, InputSource, Reporter, Sampling, Settings, Unit};
@@ -124,7 +125,7 @@ fn followed_items(run: &Run, max_tokens: Option<usize>) -> Result<Input> {
         ))
     };
     let lines = run.walks.values().map(line).collect::<Option<_>>().context("an item has no tokens")?;
-    Ok(Input { source: InputSource::Derived { name, lines }, chat: false })
+    Ok(Input::plain(InputSource::Derived { name, lines }))
 }
 
 fn check_goldens(path: &Path, Settings { destination, .. }: &Settings) -> Result<()> {
@@ -199,6 +200,8 @@ fn walk(
     reporter.task_ends();
     hooks.finish()?;
     passes.close()?;
+    // All of them, since a comparison may flip to any.
+    Words::of(tokenizer.as_deref(), 0..subject.info().vocab_size as u32).write(folder)?;
     if let Some(path) = &plan.goldens {
         write_goldens(path, &subject, folder, &finished)?;
     }

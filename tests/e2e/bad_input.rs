@@ -53,7 +53,7 @@ fn a_bad_command_line_gets_one_line() {
         ("run --temperature 1 --top-p 1.5", "at most 1"),
         ("run --prompt a --max-tokens 18446744073709551615", "set --max-tokens to 398 or less"),
         ("run --input absent.jsonl", "cannot open absent.jsonl"),
-        ("run --input tiny", "is a folder"),
+        ("run --input tiny", "holds a table"),
         ("run --input empty.jsonl", "holds no items"),
         ("run --model tiny-f32 --prompt a", "has no tokenizer.json"),
         ("run --model ./absent", "neither a folder, a file, nor a hub id"),

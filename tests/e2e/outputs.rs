@@ -145,7 +145,20 @@ fn earlier_results_go_only_with_force_and_other_files_never() {
     let mut left: Vec<_> =
         std::fs::read_dir(scratch.path("out")).unwrap().map(|entry| entry.unwrap().file_name()).collect();
     left.sort();
-    assert_eq!(left, ["_inputs", "bare", "generations.jsonl", "items.csv", "notes.txt", "passes.csv", "run.json"]);
+    assert_eq!(
+        left,
+        [
+            "_inputs",
+            "bare",
+            "generations.jsonl",
+            "items.csv",
+            "notes.txt",
+            "passes.csv",
+            "report.html",
+            "run.json",
+            "words.json"
+        ]
+    );
     scratch.kengine("run --model tiny --out in.jsonl --force").fails(&["not a folder"]);
 }
 

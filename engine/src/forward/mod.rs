@@ -64,6 +64,7 @@ impl<B: Backend> Step<'_, B> {
             }
         }
         for layer in layers.clone() {
+            crate::interrupt::check()?;
             residual = self.layer(layer, residual, &mut positions)?;
         }
         if batch.pause_before.is_some() {

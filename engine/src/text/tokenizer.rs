@@ -37,6 +37,29 @@ impl Tokenizer {
         Ok((encoding.get_ids().to_vec(), before))
     }
 
+    /// The tokens of `text` alone, and those that the tokenizer puts before and after them by default.
+    pub fn encode_bare(&self, text: &str) -> Result<(Vec<u32>, [Vec<u32>; 2])> {
+        let encoding = self.0.encode_fast(text, true).map_err(|error| anyhow!("cannot tokenise the text: {error}"))?;
+        let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+        let start = added.iter().take_while(|&&flag| flag == 1).count();
+        let end = ids.len() - added[start..].iter().rev().take_while(|&&flag| flag == 1).count();
+        Ok((ids[start..end].to_vec(), [ids[..start].to_vec(), ids[end..].to_vec()]))
+    }
+
+    /// What a token adds in the middle of a text, which may be part of a character.
+    pub fn token_bytes(&self, token: u32) -> Option<Vec<u8>> {
+        let (spelling, alone) = (self.0.id_to_token(token)?, self.token_text(token)?);
+        if alone.contains(char::REPLACEMENT_CHARACTER) {
+            let fallback =
+                spelling.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
+            let bytes = fallback.map(|byte| vec![byte]).or_else(|| spelling.chars().map(byte_of).collect());
+            return bytes.or(Some(alone.into()));
+        }
+        // Some decoders drop the space that a text begins with.
+        let twice = self.0.decode(&[token, token], false).ok()?;
+        Some(twice.strip_prefix(&alone).unwrap_or(&alone).into())
+    }
+
     /// Leaves special tokens out.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.0.decode(tokens, true).map_err(|error| anyhow!("cannot decode tokens: {error}"))
@@ -46,6 +69,12 @@ impl Tokenizer {
     pub fn token_text(&self, token: u32) -> Option<String> {
         self.0.id_to_token(token).and_then(|_| self.0.decode(&[token], false).ok())
     }
+}
+
+/// Byte-level vocabularies spell the bytes that are not printable with the letters from U+0100 on.
+fn byte_of(letter: char) -> Option<u8> {
+    let mut unprintable = (0..=b' ').chain(0x7f..=0xa0).chain([0xad]);
+    u8::try_from(letter).ok().or_else(|| unprintable.nth(letter as usize - 0x100))
 }
 
 /// Turns a growing list of tokens into pieces of text, never cutting a character.

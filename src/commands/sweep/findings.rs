@@ -33,7 +33,12 @@ fn map(cells: &[CellFigures], measure: &str) -> Option<String> {
     let layers: Vec<&[CellFigures]> = cells.chunk_by(|a, b| a.cell.layer == b.cell.layer).collect();
     let mut sorted: Vec<f64> = cells.iter().filter_map(CellFigures::strength).collect();
     sorted.sort_by(f64::total_cmp);
-    if sorted.len() < BARS.len() || layers[0].len() > MAX_BARS {
+    // The bars of a shard's layers would not line up.
+    let experts = |cells: &[CellFigures]| cells.iter().map(|row| row.cell.expert).collect::<Vec<_>>();
+    if sorted.len() < BARS.len()
+        || layers.iter().any(|cells| experts(cells) != experts(layers[0]))
+        || layers[0].len() > MAX_BARS
+    {
         return None;
     }
     let bar = |value: f64| BARS[sorted.partition_point(|&other| other < value) * BARS.len() / sorted.len()];

@@ -93,6 +93,7 @@ impl Arguments {
             model,
             input,
             by: self.corpus.by,
+            shard: self.corpus.shard,
             design: Design {
                 mode,
                 scope,
@@ -112,11 +113,14 @@ impl Arguments {
 
 pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
     let json = arguments.output.json;
-    let summary = sweep::sweep(&arguments.settle()?, terminal)?;
+    show(&sweep::sweep(&arguments.settle()?, terminal)?, json, terminal)
+}
+
+pub fn show(summary: &sweep::Summary, json: bool, terminal: &Terminal) -> Result<()> {
     if json {
-        return terminal.print_json(&summary);
+        return terminal.print_json(summary);
     }
-    terminal.print(&findings::describe(&summary));
+    terminal.print(&findings::describe(summary));
     terminal.note(&format!("Results are in {}", summary.out));
     Ok(())
 }

@@ -12,6 +12,7 @@ mod tables;
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
+use kengine_engine::Tokenizer;
 use serde_json::json;
 
 pub use adjudication::{Flip, Rule, Tally};
@@ -26,6 +27,7 @@ pub(crate) use tables::{FLIP_FIGURES, Tables};
 
 use crate::folder::RunFolder;
 use crate::recording::Float;
+use crate::report::Words;
 use crate::{Destination, Reporter, Unit};
 use pair::Shared;
 use routers::Routers;
@@ -65,7 +67,7 @@ pub fn compare(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
     let pair = plan.open()?;
     let facts = json!({"command": plan.command, "rule": plan.rule});
     RunFolder::create(&plan.destination, "compare", &files, &[facts])?
-        .conclude(|folder| examine(&pair, &plan.rule, folder, reporter))
+        .conclude(|folder| examine(&pair, &plan.rule, None, folder, reporter))
 }
 
 impl Pair {
@@ -97,10 +99,19 @@ struct Examination<'a> {
     other_decode_positions: usize,
     prompts: Vec<PromptRow>,
     flips: Vec<FlipRow>,
+    words: Words,
+    /// Those expected or chosen at a flip.
+    flipped_tokens: BTreeSet<u32>,
 }
 
-/// Writes the [`Tables`].
-pub(crate) fn examine(pair: &Pair, rule: &Rule, folder: &RunFolder, reporter: &dyn Reporter) -> Result<Summary> {
+/// Writes the [`Tables`], and the flips' contexts.
+pub(crate) fn examine(
+    pair: &Pair,
+    rule: &Rule,
+    tokenizer: Option<&Tokenizer>,
+    folder: &RunFolder,
+    reporter: &dyn Reporter,
+) -> Result<Summary> {
     let float = pair
         .runs
         .iter()
@@ -121,17 +132,25 @@ pub(crate) fn examine(pair: &Pair, rule: &Rule, folder: &RunFolder, reporter: &d
         other_decode_positions: 0,
         prompts: Vec::new(),
         flips: Vec::new(),
+        words: Words::default(),
+        flipped_tokens: BTreeSet::new(),
     };
     let items = pair.indices().count();
     work.omissions.lacking("whole items", None, pair.runs.each_ref().map(|run| run.walks.len() - items), "item");
     reporter.task_begins("Comparing", Unit::Items, 0, items as u64);
     for (done, index) in (1..).zip(pair.indices()) {
+        kengine_engine::interrupt::check()?;
         work.add(&pair.item(index)?)?;
         reporter.task_reaches(done);
     }
     reporter.task_ends();
 
     let layers = work.write_growth()?;
+    for recording in pair.runs.iter().filter_map(|run| run.folder.as_deref()) {
+        work.words.spell(work.flipped_tokens.clone(), |_| Words::read(recording))?;
+    }
+    work.words.spell(work.flipped_tokens.clone(), |tokens| Ok(Words::of(tokenizer, tokens.iter().copied())))?;
+    work.words.write(folder)?;
     let Examination { tables, omissions, stages, routers, mut tally, gate, .. } = work;
     tables.close()?;
     let rows_compared = stages.growth.values().map(|growth| growth.rows).sum();
@@ -218,6 +237,12 @@ impl Examination<'_> {
         self.prompts.extend((self.prompts.len() < LISTED).then_some(row));
         for row in outcome.flips.into_iter().zip(at_flips).map(|(flip, routers)| FlipRow { flip, routers }) {
             self.tables.flips.push(&row)?;
+            if let Some(tokens) =
+                item.walks.iter().find_map(|walk| walk.tokens.as_ref()).filter(|_| self.words.has_room())
+            {
+                self.words.add_context(item.index, row.flip.position as usize, tokens);
+                self.flipped_tokens.extend([row.flip.expected].into_iter().chain(row.flip.chosen));
+            }
             self.flips.extend((self.flips.len() < LISTED).then_some(row));
         }
         Ok(())

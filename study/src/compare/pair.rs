@@ -23,6 +23,7 @@ pub struct Side {
 pub struct SideSummary {
     pub name: String,
     pub format: &'static str,
+    pub model: Option<String>,
     pub engine: Option<String>,
     pub precision: Option<String>,
     pub items: usize,
@@ -105,6 +106,7 @@ impl Pair {
         self.runs.each_ref().map(|run| SideSummary {
             name: run.name.clone(),
             format: run.source.name(),
+            model: run.record["model"]["name"].as_str().map(str::to_owned),
             engine: run.record["engine"].as_str().map(str::to_owned),
             precision: run.rounding.map(|rounding| rounding.name()),
             items: run.walks.len(),

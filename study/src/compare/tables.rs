@@ -65,7 +65,7 @@ pub(crate) struct Tables {
 
 impl Tables {
     pub fn files(format: Format) -> Vec<String> {
-        TABLES.map(|(name, _)| format.file_name(name)).into()
+        TABLES.iter().map(|(name, _)| format.file_name(name)).chain([crate::report::WORDS_FILE.into()]).collect()
     }
 
     pub fn create(folder: &RunFolder) -> Result<Self> {

@@ -107,7 +107,7 @@ pub fn explain(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
 
     let facts = [json!({"command": command, "rule": rule}), subject.record()];
     RunFolder::create(destination, "explain", &files, &facts)?.conclude(|folder| {
-        let comparison = compare::examine(&pair, rule, folder, reporter)?;
+        let comparison = compare::examine(&pair, rule, subject.view.tokenizer.as_deref(), folder, reporter)?;
         let inquiry =
             Inquiry { rerunner: Rerunner::new(&pair, rule, reporter)?, subject, comparison, notes: Vec::new() };
         inquiry.run(plan, patched, folder)

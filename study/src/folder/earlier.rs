@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value as Json;
 
 use super::{DEFAULT_PARENT, FORMAT_VERSION, RECORD_FILE};
-use crate::Destination;
+use crate::{Destination, Format};
 
 fn read(folder: &Path) -> Result<Json> {
     let path = folder.join(RECORD_FILE);
@@ -16,7 +16,10 @@ fn read(folder: &Path) -> Result<Json> {
 
 /// What that run wrote at the top level.
 pub(crate) fn earlier_entries(folder: &Path) -> Vec<String> {
-    let record = read(folder).unwrap_or_default();
+    listed_entries(&read(folder).unwrap_or_default())
+}
+
+pub(crate) fn listed_entries(record: &Json) -> Vec<String> {
     let is_plain = |name: &&str| matches!(Path::new(name).components().collect::<Vec<_>>()[..], [Component::Normal(only)] if only == *name);
     let listed = record["outputs"].as_array().filter(|_| record["kengine_version"].is_string());
     listed.into_iter().flatten().filter_map(Json::as_str).filter(is_plain).map(str::to_owned).collect()
@@ -38,6 +41,22 @@ pub(crate) fn read_finished(folder: &Path, job: &str) -> Result<Json> {
     ensure!(record["job"] == job, "{name} holds no {noun}: its job is {}", record["job"]);
     ensure!(record["finished"] == true, "the {noun} in {name} is unfinished: run its command again");
     Ok(record)
+}
+
+/// A summary without what only says where and how fast the job ran.
+pub(crate) fn findings(summary: &Json) -> Json {
+    let is_finding = |key: &str| !["out", "resumed"].contains(&key) && !key.contains("second");
+    let fields = summary.as_object().into_iter().flatten().filter(|(key, _)| is_finding(key));
+    fields
+        .map(|(key, value)| (key.clone(), if key == "comparison" { findings(value) } else { value.clone() }))
+        .collect()
+}
+
+/// The format of a run's tables. Every job with tables has one of these.
+pub(crate) fn table_format(record: &Json) -> Format {
+    let has = |name: String| listed_entries(record).contains(&name);
+    let is_used = |format: &Format| ["items", "prompts"].iter().any(|table| has(format.file_name(table)));
+    Format::ALL.into_iter().find(is_used).unwrap_or(Format::Parquet)
 }
 
 /// That of an unfinished run that can be resumed.

@@ -5,16 +5,17 @@ mod probe_outputs;
 mod tensors;
 
 use std::fs::{self, File, TryLockError};
-use std::io::{ErrorKind, Read};
+use std::io::{ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use kengine_host::ColumnKind;
 use serde_json::{Value as Json, json};
 
-pub(crate) use earlier::{earlier_entries, read_finished, read_record};
+pub(crate) use earlier::{earlier_entries, findings, listed_entries, read_finished, read_record, table_format};
 pub(crate) use probe_outputs::{LOG_FILE, ProbeFolders};
 
+use crate::report::{self, REPORT_FILE};
 use crate::table::{Table, specs};
 use crate::{Destination, Format};
 
@@ -30,7 +31,7 @@ impl Destination {
     pub(crate) fn check(&self, entries: &[String]) -> Result<()> {
         let Some(out) = self.out.as_deref().filter(|out| out.symlink_metadata().is_ok()) else { return Ok(()) };
         ensure!(out.is_dir(), "--out {} is not a folder", out.display());
-        let earlier = earlier_entries(out);
+        let (earlier, entries) = (earlier_entries(out), with_report(entries));
         for name in entries.iter().chain(&earlier).map(String::as_str).chain([RECORD_FILE]) {
             let doomed = out.canonicalize()?.join(name);
             if let Some(input) =
@@ -107,6 +108,8 @@ impl RunFolder {
         };
         let lock = lock(&path)?;
         destination.check(entries)?;
+        crate::signals::stop_gently();
+        let entries = with_report(entries);
 
         let mut record = json!({
             "format_version": FORMAT_VERSION,
@@ -120,7 +123,7 @@ impl RunFolder {
             record[key] = value.clone();
         }
         // If we are stopped while clearing, the record is unfinished and still lists what is left.
-        let doomed = [earlier_entries(&path), entries.to_vec()].concat();
+        let doomed = [earlier_entries(&path), entries.clone()].concat();
         record["outputs"] = json!(doomed);
         let mut folder = Self { path, format: destination.format, record, _lock: lock };
         folder.save()?;
@@ -137,8 +140,16 @@ impl RunFolder {
         &self.path
     }
 
+    pub fn write_json(&self, name: &str, value: &impl serde::Serialize) -> Result<()> {
+        let written = self.file(name)?.write_all((serde_json::to_string(value)? + "\n").as_bytes());
+        written.with_context(|| format!("cannot write {}", self.path.join(name).display()))
+    }
+
+    /// `name` may lie in a folder that does not exist yet.
     pub fn file(&self, name: &str) -> Result<File> {
-        create_new(&self.path.join(name))
+        let path = self.path.join(name);
+        fs::create_dir_all(path.with_file_name("")).with_context(|| format!("cannot create {}", path.display()))?;
+        create_new(&path)
     }
 
     pub fn table<N: ToString>(&self, name: &str, columns: &[(N, ColumnKind)]) -> Result<Table> {
@@ -153,17 +164,30 @@ impl RunFolder {
             Ok(summary) => {
                 self.record["finished"] = json!(true);
                 self.record["summary"] = serde_json::to_value(&summary)?;
+                if self.record["shard"].is_object() {
+                    self.record["shard"]["files"] = crate::shard::file_sizes(&self.path, &self.record)?;
+                }
+                // The results are worth keeping even if they cannot be shown.
+                let reported = report::write(&self.path, &self.record, None);
                 self.save()?;
                 if self.record["fingerprint"].is_string() {
                     remove(&self.path.join(PROGRESS))?;
                 }
+                reported.with_context(|| {
+                    format!("the results in {} are complete, but not their report", self.path.display())
+                })?;
                 Ok(summary)
             }
             Err(error) => {
                 self.record["error"] = json!(format!("{error:#}"));
                 // The record on disk already says "unfinished", and the first error matters more.
                 let _ = self.save();
-                Err(error)
+                if crate::signals::exit_status().is_none() {
+                    return Err(error);
+                }
+                let advice =
+                    if self.record["fingerprint"].is_string() { ", and the same command resumes it" } else { "" };
+                bail!("interrupted: the run in {} is unfinished{advice}", self.path.display())
             }
         }
     }
@@ -171,6 +195,11 @@ impl RunFolder {
     fn save(&self) -> Result<()> {
         replace(&self.path.join(RECORD_FILE), format!("{:#}\n", self.record).as_bytes())
     }
+}
+
+fn with_report(entries: &[String]) -> Vec<String> {
+    let added = (!entries.iter().any(|entry| entry == REPORT_FILE)).then(|| REPORT_FILE.to_owned());
+    entries.iter().cloned().chain(added).collect()
 }
 
 /// Readers see the old contents or the new, never a part.

@@ -1,5 +1,7 @@
 //! Checked and tokenised items. They wait in a temporary file, so that memory does not grow with them.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result};
 use kengine_host::{Pass, PassKind, PassOption, Probe};
 use serde::{Deserialize, Serialize};
@@ -31,7 +33,7 @@ impl Sequence {
 pub(crate) struct Item {
     pub index: u32,
     /// Where it stood in the input.
-    pub line: u64,
+    pub place: Option<String>,
     pub id: Json,
     pub labels: Map<String, Json>,
     /// By `PROBE.KEY`.
@@ -45,6 +47,11 @@ pub(crate) struct Item {
 impl Item {
     pub fn id_text(&self) -> String {
         label_text(&self.id)
+    }
+
+    /// The tokens that have another after them.
+    pub fn predictions(&self) -> u64 {
+        self.sequences.iter().map(|sequence| sequence.tokens.len() as u64 - 1).sum()
     }
 
     /// Its only one, or that of the right choice.
@@ -73,8 +80,6 @@ impl Item {
 }
 
 pub(crate) struct Corpus {
-    /// What errors call the input, if it has lines.
-    name: Option<String>,
     spool: Spool<Item>,
     count: u32,
     predictions: u64,
@@ -83,8 +88,9 @@ pub(crate) struct Corpus {
 }
 
 impl Corpus {
-    pub fn new(name: Option<String>, original: Original) -> Result<Self> {
-        Ok(Self { name, spool: Spool::new()?, count: 0, predictions: 0, labels: LabelColumns::default(), original })
+    pub fn new() -> Result<Self> {
+        let original = Original::new()?;
+        Ok(Self { spool: Spool::new()?, count: 0, predictions: 0, labels: LabelColumns::default(), original })
     }
 
     pub fn len(&self) -> u32 {
@@ -99,7 +105,7 @@ impl Corpus {
     pub fn push(&mut self, item: &Item) -> Result<()> {
         self.labels.add(&item.labels)?;
         self.count = self.count.checked_add(1).context("there are too many items")?;
-        self.predictions += item.sequences.iter().map(|sequence| sequence.tokens.len() as u64 - 1).sum::<u64>();
+        self.predictions += item.predictions();
         self.spool.push(item)
     }
 
@@ -107,13 +113,20 @@ impl Corpus {
         self.spool.read()
     }
 
+    /// Those that occur.
+    pub fn tokens(&mut self) -> Result<BTreeSet<u32>> {
+        self.items()?.try_fold(BTreeSet::new(), |mut all, item| {
+            all.extend(item?.sequences.into_iter().flat_map(|sequence| sequence.tokens));
+            Ok(all)
+        })
+    }
+
     /// Calls `check` with each item, and names the line of one that fails.
     pub fn check_each(&mut self, mut check: impl FnMut(&Item) -> Result<()>) -> Result<()> {
-        let name = self.name.clone();
         self.items()?.try_for_each(|item| {
             let item = item?;
-            check(&item).map_err(|error| match &name {
-                Some(name) => error.context(format!("{name}, line {}", item.line)),
+            check(&item).map_err(|error| match item.place {
+                Some(place) => error.context(place),
                 None => error,
             })
         })

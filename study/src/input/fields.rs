@@ -1,10 +1,12 @@
-//! One line of JSON, sorted into an item's id, content, probe options and labels.
+//! A record's fields, sorted into an item's id, content, probe options and labels.
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use kengine_host::Probe;
 use serde_json::{Map, Value as Json};
+
+use super::names::{CONTENT, listed};
 
 /// Past this, a JSON number that is no 64-bit integer has lost digits.
 const EXACT_FLOATS: f64 = (1u64 << 53) as f64;
@@ -41,13 +43,8 @@ pub(super) struct Fields {
 }
 
 impl Fields {
-    pub fn parse(line: &str, probes: &mut [Probe], notes: &mut BTreeSet<String>) -> Result<Self> {
-        ensure!(line.starts_with('{'), "expected a JSON object on each line, such as {{\"text\": \"...\"}}");
-        let mut fields: Map<String, Json> = serde_json::from_str(line).map_err(|error| {
-            anyhow!("not valid JSON: {}", error.to_string().replace(" at line 1 column ", " at column "))
-        })?;
-        // Data frames write a null wherever a row lacks a column.
-        fields.retain(|_, value| !value.is_null());
+    /// None of `fields` is null.
+    pub fn sort(mut fields: Map<String, Json>, probes: &mut [Probe], notes: &mut BTreeSet<String>) -> Result<Self> {
         let id = fields.shift_remove("id").map(check_id).transpose()?;
         let content = take_content(&mut fields)?;
 
@@ -77,11 +74,14 @@ fn check_id(id: Json) -> Result<Json> {
 }
 
 fn take_content(fields: &mut Map<String, Json>) -> Result<Content> {
-    let names = ["text", "input_ids", "prompt", "messages"];
-    let present: Vec<&str> = names.into_iter().filter(|name| fields.contains_key(*name)).collect();
+    let present: Vec<&str> = CONTENT.into_iter().filter(|name| fields.contains_key(*name)).collect();
     let name = match present[..] {
         [name] => name,
-        [] => bail!("the item has none of the fields {}", names.join(", ")),
+        [] => bail!(
+            "the item has none of the fields {} (--text-field names another). {}",
+            CONTENT.join(", "),
+            listed(fields)
+        ),
         [first, second, ..] => bail!("the item has both {first} and {second}: keep one"),
     };
     let value = fields.shift_remove(name).unwrap_or_default();
@@ -193,7 +193,8 @@ mod tests {
             let mut below = |limit: usize| random.next_u32() as usize % limit;
             let object: Map<String, Json> =
                 (0..1 + below(4)).map(|_| (names[below(10)].into(), values[below(10)].clone())).collect();
-            let Ok(fields) = Fields::parse(&json!(object).to_string(), &mut [], &mut BTreeSet::new()) else { continue };
+            let settled = crate::input::names::settle(object.clone(), None).unwrap();
+            let Ok(fields) = Fields::sort(settled, &mut [], &mut BTreeSet::new()) else { continue };
             let in_content = match fields.content {
                 Content::Endings { answer, .. } => 2 + answer.iter().count(),
                 _ => 1,

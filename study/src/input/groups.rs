@@ -21,6 +21,11 @@ pub(crate) struct Group {
 impl Corpus {
     pub fn groups_by(&mut self, labels: &[String]) -> Result<Vec<Group>> {
         let known = self.label_names();
+        // A header's names are in lower case, whatever the file has.
+        let as_known = |label: &String| {
+            Some(super::names::plain(label)).filter(|plain| !known.contains(label) && known.contains(plain))
+        };
+        let labels = &labels.iter().map(|label| as_known(label).unwrap_or(label.clone())).collect::<Vec<_>>();
         for (index, label) in labels.iter().enumerate() {
             ensure!(!labels[..index].contains(label), "--by {label} is given twice");
             let known = if known.is_empty() { "none".into() } else { known.join(", ") };

@@ -1,11 +1,12 @@
-//! The lines of a text file as people save it: UTF-8 or marked UTF-16, with any line ending.
+//! The lines of a text file as people save it: UTF-8, marked UTF-16 or Windows-1252, with any line ending.
 
 use std::io::{BufRead, BufReader, Read};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-const MAX_LINE_MIB: usize = 64;
+pub(super) const MAX_LINE_MIB: usize = 64;
+const NOT_TEXT: &str = "this is not UTF-8 text: save the file as UTF-8";
 /// A byte-order mark, which joined files have at the start of any line, and DOS's end of file.
 const MARKS: [char; 2] = ['\u{feff}', '\u{1a}'];
 
@@ -13,13 +14,16 @@ pub(crate) struct Lines {
     reader: Box<dyn BufRead>,
     number: u64,
     after_carriage_return: bool,
+    /// The first line that is UTF-8 beyond ASCII, and the first that is Windows-1252.
+    first_of_encoding: [Option<u64>; 2],
 }
 
 impl Lines {
     pub fn new(reader: impl Read + 'static) -> Self {
-        // Passed through, bad UTF-8 is an error below instead of a replacement character.
+        // Passed through, bad UTF-8 is dealt with below instead of becoming a replacement character.
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader);
-        Self { reader: Box::new(BufReader::new(decoded)), number: 0, after_carriage_return: false }
+        let reader = Box::new(BufReader::new(decoded));
+        Self { reader, number: 0, after_carriage_return: false, first_of_encoding: [None; 2] }
     }
 
     /// Of the line last read, from 1.
@@ -27,12 +31,34 @@ impl Lines {
         self.number
     }
 
+    pub fn is_windows_1252(&self) -> bool {
+        self.first_of_encoding[1].is_some()
+    }
+
+    /// The next line as it stands.
+    pub fn next_line(&mut self) -> Result<Option<String>> {
+        let Some(bytes) = self.next_bytes()? else { return Ok(None) };
+        ensure!(!bytes.contains(&0), NOT_TEXT);
+        let (line, is_legacy) = match String::from_utf8(bytes) {
+            Ok(line) => (line, false),
+            Err(error) => (windows_1252(error.as_bytes()).context(NOT_TEXT)?, true),
+        };
+        if !line.is_ascii() {
+            self.first_of_encoding[usize::from(is_legacy)].get_or_insert(self.number);
+        }
+        if let [Some(modern), Some(legacy)] = self.first_of_encoding {
+            bail!("line {modern} is UTF-8, but line {legacy} is not UTF-8 text: save the whole file as UTF-8");
+        }
+        Ok(Some(if line.starts_with(MARKS) || line.ends_with(MARKS) {
+            line.trim_matches(MARKS).to_owned()
+        } else {
+            line
+        }))
+    }
+
     /// The next line that is not blank, without the space around it.
     pub fn next_filled(&mut self) -> Result<Option<String>> {
-        self.next_decoded(|bytes| {
-            let line = String::from_utf8(bytes).ok().filter(|line| !line.contains('\0'));
-            line.context("this is not UTF-8 text: save the file as UTF-8")
-        })
+        self.next_trimmed(Self::next_line)
     }
 
     /// With each line at its own number, so that a parser's errors point to it.
@@ -48,12 +74,11 @@ impl Lines {
 
     /// For a log, in which other output may be any bytes.
     pub fn next_lossy(&mut self) -> Result<Option<String>> {
-        self.next_decoded(|bytes| Ok(String::from_utf8_lossy(&bytes).into_owned()))
+        self.next_trimmed(|lines| Ok(lines.next_bytes()?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned())))
     }
 
-    fn next_decoded(&mut self, decode: fn(Vec<u8>) -> Result<String>) -> Result<Option<String>> {
-        while let Some(bytes) = self.next_bytes()? {
-            let line = decode(bytes)?;
+    fn next_trimmed(&mut self, next: fn(&mut Self) -> Result<Option<String>>) -> Result<Option<String>> {
+        while let Some(line) = next(self)? {
             let line = line.trim_matches(|letter: char| letter.is_whitespace() || MARKS.contains(&letter));
             if !line.is_empty() {
                 return Ok(Some(line.to_owned()));
@@ -85,6 +110,15 @@ impl Lines {
             }
         }
     }
+}
+
+/// Any bytes decode, so this refuses those that look like damaged UTF-8 or like another script's encoding.
+fn windows_1252(bytes: &[u8]) -> Option<String> {
+    let text = encoding_rs::WINDOWS_1252.decode_without_bom_handling(bytes).0;
+    let has_utf8 = bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
+    let has_foreign_word = bytes.windows(4).any(|run| run.iter().all(|&byte| byte >= 0xc0));
+    let has_unassigned = text.contains(|letter: char| letter.is_control() && !letter.is_ascii());
+    (!has_utf8 && !has_foreign_word && !has_unassigned).then(|| text.into_owned())
 }
 
 #[cfg(test)]
@@ -128,8 +162,10 @@ mod tests {
     }
 
     #[test]
-    fn other_encodings_are_refused() {
-        for bytes in [&b"caf\xe9\n"[..], b"a\0b\0\n\0"] {
+    fn windows_1252_is_read_and_other_encodings_are_refused() {
+        assert_eq!(read(b"\x93caf\xe9\x94\n".to_vec()).unwrap(), [(1, "“café”".into())]);
+        let (russian, mixed, cut) = (b"\xf0\xe5\xea\xe0", b"caf\xe9\ncaf\xc3\xa9", b"caf\xc3\xa9 caf\xc3");
+        for bytes in [&russian[..], mixed, cut, b"a\0b\0\n\0"] {
             assert!(read(bytes.to_vec()).unwrap_err().to_string().contains("not UTF-8"));
         }
     }

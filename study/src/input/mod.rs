@@ -2,22 +2,26 @@
 
 mod corpus;
 mod fields;
+mod formats;
 mod groups;
 mod labels;
 mod lines;
+mod names;
 mod original;
 mod tokenise;
+mod windows;
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use kengine_host::Probe;
 use serde_json::json;
 
 pub(crate) use corpus::{Corpus, Item, Sequence};
+pub use formats::InputFormat;
 pub(crate) use groups::Group;
 pub(crate) use labels::label_text;
 pub(crate) use lines::Lines;
@@ -27,13 +31,17 @@ pub(crate) use tokenise::{Purpose, check_token};
 use crate::Reporter;
 use crate::subject::Subject;
 use fields::Fields;
+use formats::{Record, Sink};
+
+/// A folder may have one for each of its files.
+const MAX_FILE_NOTES: usize = 10;
 
 #[derive(Clone, Debug)]
 pub enum InputSource {
     Prompt(String),
     /// Stands in for a prompt that the user left out. It is a chat if the model has a template.
     Example(&'static str),
-    /// JSON Lines.
+    /// Or a folder.
     File(PathBuf),
     Stdin,
     /// JSON Lines that a job has made from the file of this name.
@@ -48,15 +56,41 @@ pub struct Input {
     pub source: InputSource,
     /// Whether a `text` or `prompt` is a user's message, to be put in the chat template.
     pub chat: bool,
+    pub reading: Reading,
+}
+
+/// What the user says about a file.
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    pub format: Option<InputFormat>,
+    pub text_field: Option<String>,
+    /// The tokens in an item that is cut from plain text.
+    pub window: Option<usize>,
+}
+
+impl Reading {
+    fn check(&self, format: InputFormat) -> Result<()> {
+        ensure!(
+            self.window.is_none() || format == InputFormat::Text,
+            "--window applies only to plain text that is read whole"
+        );
+        let has_fields = !matches!(format, InputFormat::Text | InputFormat::Lines);
+        ensure!(self.text_field.is_none() || has_fields, "--text-field names a column, and plain text has none");
+        Ok(())
+    }
 }
 
 /// An input that is known to exist. Opening it first spares a download before a mistyped name.
 pub(crate) struct OpenInput {
     /// What errors call it.
     name: String,
-    lines: Lines,
-    original: Original,
+    contents: Contents,
     input: Input,
+}
+
+enum Contents {
+    Stream(Box<dyn Read>),
+    Folder(PathBuf),
 }
 
 impl InputSource {
@@ -82,52 +116,90 @@ impl InputSource {
 }
 
 impl Input {
+    /// With no chat template, and in the format that its name says.
+    pub fn plain(source: InputSource) -> Self {
+        Self { source, chat: false, reading: Reading::default() }
+    }
+
     pub(crate) fn open(&self) -> Result<OpenInput> {
-        let (name, reader) = self.source.reader()?;
-        let (original, reader) = Original::of(reader)?;
-        Ok(OpenInput { name, lines: Lines::new(reader), original, input: self.clone() })
+        let (name, contents) = match &self.source {
+            InputSource::File(path) if path.is_dir() => (path.display().to_string(), Contents::Folder(path.clone())),
+            source => source.reader().map(|(name, reader)| (name, Contents::Stream(reader)))?,
+        };
+        Ok(OpenInput { name, contents, input: self.clone() })
     }
 }
 
 impl OpenInput {
     /// Also tells `probes` which of their options the items set.
     pub fn read(
-        mut self,
+        self,
         subject: &Subject,
         purpose: Purpose,
         probes: &mut [Probe],
         reporter: &dyn Reporter,
     ) -> Result<Corpus> {
-        let Input { source, mut chat } = self.input;
+        let Self { name, contents, input: Input { source, mut chat, mut reading } } = self;
         if let InputSource::Example(text) = source {
             reporter.note(&format!("No --prompt or --input, so here is an example: {text}"));
             chat |= subject.template()?.is_some();
         }
-        let numbered = matches!(source, InputSource::File(_) | InputSource::Stdin);
-        let mut corpus = Corpus::new(numbered.then(|| self.name.clone()), self.original)?;
-        let mut notes = BTreeSet::new();
-        loop {
-            let mut read_line = || -> Result<bool> {
-                let Some(line) = self.lines.next_filled()? else { return Ok(false) };
-                let Fields { id, content, labels, options } = Fields::parse(&line, probes, &mut notes)?;
-                let (sequences, answer) = tokenise::tokenise(content, subject, purpose, chat, &mut notes)?;
-                let index = corpus.len();
-                let id = id.unwrap_or(index.into());
-                corpus.push(&Item { index, line: self.lines.number(), id, labels, options, sequences, answer })?;
-                Ok(true)
-            };
-            let more = read_line();
-            let place = || match source {
-                InputSource::Derived { .. } => format!("{}, item {}", self.name, corpus.len()),
-                _ if numbered => format!("{}, line {}", self.name, self.lines.number()),
-                _ => self.name.clone(),
-            };
-            if !more.with_context(place)? {
-                break;
-            }
+        if !matches!(source, InputSource::File(_) | InputSource::Stdin) {
+            reading = Reading { format: Some(InputFormat::Json), ..Reading::default() };
         }
-        ensure!(corpus.len() > 0, "{} holds no items", self.name);
-        notes.iter().for_each(|note| reporter.note(note));
+        let (mut corpus, mut notes, mut file_notes) = (Corpus::new()?, BTreeSet::new(), BTreeSet::new());
+        let mut has_windows = false;
+        let mut take = |Record { place, fields, is_document }| {
+            let place = match source {
+                InputSource::File(_) | InputSource::Stdin => Some(place),
+                InputSource::Derived { .. } => Some(format!("{name}, item {}", corpus.len())),
+                _ => None,
+            };
+            let add = || {
+                let fields = names::settle(fields, reading.text_field.as_deref())?;
+                let parts =
+                    if is_document { windows::cut(fields, reading.window, subject, purpose)? } else { vec![fields] };
+                let is_cut = is_document && !parts[0].contains_key("text");
+                ensure!(
+                    !(is_cut && chat),
+                    "--chat needs a text that fits one window: raise --window, or give --input-format lines"
+                );
+                has_windows |= is_document;
+                parts.into_iter().try_for_each(|fields| {
+                    corpus.original.push(&fields)?;
+                    let Fields { id, content, labels, options } = Fields::sort(fields, probes, &mut notes)?;
+                    let (sequences, answer) = tokenise::tokenise(content, subject, purpose, chat, &mut notes)?;
+                    let (index, place) = (corpus.len(), place.clone());
+                    corpus.push(&Item {
+                        index,
+                        place,
+                        id: id.unwrap_or(index.into()),
+                        labels,
+                        options,
+                        sequences,
+                        answer,
+                    })
+                })
+            };
+            add().with_context(|| place.unwrap_or_else(|| name.clone()))
+        };
+        let mut sink = Sink { reading: &reading, notes: &mut file_notes, name: name.clone(), take: &mut take };
+        match contents {
+            Contents::Stream(reader) => formats::read(reader, InputFormat::Json, &mut sink)?,
+            Contents::Folder(root) => formats::read_folder(&root, &mut sink)?,
+        }
+        let items =
+            Some(corpus.len() as usize).filter(|&items| items > 0).ok_or_else(|| anyhow!("{name} holds no items"))?;
+        if has_windows && reading.format.is_none() {
+            let windows = crate::counted(items, "window");
+            reporter.note(&format!(
+                "{name} was read as running text, in {windows}. --input-format lines makes an item of each line"
+            ));
+        }
+        file_notes.iter().take(MAX_FILE_NOTES).chain(&notes).for_each(|note| reporter.note(note));
+        if file_notes.len() > MAX_FILE_NOTES {
+            reporter.note(&format!("There are {} more such notes", file_notes.len() - MAX_FILE_NOTES));
+        }
         Ok(corpus)
     }
 }

@@ -1,30 +1,22 @@
-//! A copy of the input as it was given, which the run folder keeps.
+//! The items as they were read, in JSON Lines whatever their file was. The run folder keeps them.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Seek, Write};
 
 use anyhow::{Context, Result};
+use serde_json::{Map, Value as Json};
+
+const FAILED: &str = "cannot keep the input in a temporary file (TMPDIR says where)";
 
 pub(crate) struct Original(File);
 
-struct Copying<R> {
-    from: R,
-    to: File,
-}
-
-impl<R: Read> Read for Copying<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.from.read(buffer)?;
-        self.to.write_all(&buffer[..count]).map(|()| count)
-    }
-}
-
 impl Original {
-    /// It grows as the reader that comes with it is read.
-    pub(super) fn of(from: impl Read) -> Result<(Self, impl Read)> {
-        let file = tempfile::tempfile().context("cannot keep the input in a temporary file (TMPDIR says where)")?;
-        let to = file.try_clone()?;
-        Ok((Self(file), Copying { from, to }))
+    pub fn new() -> Result<Self> {
+        tempfile::tempfile().context(FAILED).map(Self)
+    }
+
+    pub(super) fn push(&mut self, fields: &Map<String, Json>) -> Result<()> {
+        self.0.write_all((serde_json::to_string(fields)? + "\n").as_bytes()).context(FAILED)
     }
 
     pub fn copy_to(&self, to: &mut impl Write) -> io::Result<()> {

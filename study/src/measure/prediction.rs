@@ -35,7 +35,7 @@ impl Prediction {
 }
 
 /// From the untouched model to the altered one: at one token, or summed over many.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Change {
     pub delta_nll: f64,
     /// KL(untouched ‖ altered).

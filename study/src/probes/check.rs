@@ -83,7 +83,7 @@ impl Trial {
                 probes,
                 destination,
             },
-            input: Input { source: InputSource::Derived { name: "the check's input".into(), lines }, chat: false },
+            input: Input::plain(InputSource::Derived { name: "the check's input".into(), lines }),
             max_tokens: Some(GENERATED),
             ignore_eos: true,
             sampling: Sampling::GREEDY,

@@ -3,7 +3,6 @@
 mod choice;
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -23,7 +22,7 @@ use crate::sweep::Stored;
 use crate::{Cell, Destination, Format, Mode, ModelSettings, Reporter, Unit, probes};
 use choice::Evidence;
 
-const PRUNING_FILE: &str = "pruning.json";
+pub(crate) const PRUNING_FILE: &str = "pruning.json";
 const FORMAT_VERSION: u32 = 1;
 /// A warning names this many cells.
 const NAMED: usize = 20;
@@ -120,8 +119,7 @@ pub fn prune(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
             "corpus_sha256": sweep.corpus_sha256,
             "joint": summary.joint,
         });
-        let written = folder.file(PRUNING_FILE)?.write_all(format!("{pruning}\n").as_bytes());
-        written.with_context(|| format!("cannot write {PRUNING_FILE}")).map(|()| summary)
+        folder.write_json(PRUNING_FILE, &pruning).map(|()| summary)
     })
 }
 

@@ -114,7 +114,7 @@ pub(crate) struct Run {
     /// The layers of an array, which may or may not count the dense ones.
     stacked_layers: Option<usize>,
     /// Of a recording. Other runs have all their traces in memory.
-    folder: Option<PathBuf>,
+    pub folder: Option<PathBuf>,
     traces: Mutex<BTreeMap<usize, Arc<Trace>>>,
 }
 

@@ -8,17 +8,19 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use parquet::file::reader::SerializedFileReader;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 pub(crate) use kept::{KEPT, keep, kept_probes};
 
-use crate::folder::{RECORD_FILE, earlier_entries, files_under, read_finished, read_record};
+use crate::folder::{RECORD_FILE, earlier_entries, files_under, findings, read_finished, read_record};
 use crate::subject::{ModelRecord, Subject};
+use crate::table::ParquetRows;
 use crate::{ModelSettings, Reporter};
 
 const JOBS: [&str; 4] = ["run", "score", "sweep", "record"];
+/// These repeat the input or the tables.
+const NO_RESULTS: [&str; 3] = [KEPT, crate::report::REPORT_FILE, crate::shard::PART];
 /// Of `run.json`: what may explain a difference.
 const CIRCUMSTANCES: [&str; 6] = ["kengine_version", "precision", "device", "kernel", "threads", "batch_tokens"];
 
@@ -82,7 +84,7 @@ impl Earlier {
     pub fn compare(&self, out: &Path) -> Result<Summary> {
         let mut paths = BTreeSet::new();
         for folder in [&self.folder, out] {
-            for entry in earlier_entries(folder).iter().filter(|entry| *entry != KEPT) {
+            for entry in earlier_entries(folder).iter().filter(|entry| !NO_RESULTS.contains(&entry.as_str())) {
                 paths.extend(files_under(folder, Path::new(entry))?);
             }
         }
@@ -91,7 +93,9 @@ impl Earlier {
         let differs = |path: &&PathBuf| !are_same(&self.folder.join(path), &out.join(path)).unwrap_or(false);
         let mut different: Vec<String> = paths.iter().filter(differs).map(|path| path.display().to_string()).collect();
         let (before, now) = (&self.record, read_record(out)?);
-        different.extend((findings(before) != findings(&now)).then(|| format!("{RECORD_FILE} (its summary)")));
+        different.extend(
+            (findings(&before["summary"]) != findings(&now["summary"])).then(|| format!("{RECORD_FILE} (its summary)")),
+        );
         let changed = CIRCUMSTANCES.into_iter().filter(|&key| before[key] != now[key]);
         Ok(Summary {
             out: out.display().to_string(),
@@ -101,12 +105,6 @@ impl Earlier {
             changes: changed.map(|key| format!("{key} was {} and is {}", before[key], now[key])).collect(),
         })
     }
-}
-
-/// A summary without what only says where and how fast the job ran.
-fn findings(record: &Json) -> Vec<(&String, &Json)> {
-    let is_finding = |key: &str| !["out", "resumed"].contains(&key) && !key.contains("second");
-    record["summary"].as_object().into_iter().flatten().filter(|(key, _)| is_finding(key)).collect()
 }
 
 fn are_same(ours: &Path, theirs: &Path) -> Result<bool> {
@@ -130,20 +128,15 @@ fn have_same_bytes(ours: &Path, theirs: &Path) -> Result<bool> {
 
 /// A Parquet file names the version of the library that wrote it.
 fn have_same_rows(ours: &Path, theirs: &Path) -> Result<bool> {
-    let compare = || {
-        let rows = |path: &Path| {
-            let rows = SerializedFileReader::new(File::open(path)?)?.into_iter();
-            // As text, in which NaN equals NaN.
-            anyhow::Ok(rows.map(|row| row.map(|row| format!("{row:?}"))))
-        };
-        let (mut ours, mut theirs) = (rows(ours)?, rows(theirs)?);
-        loop {
-            match (ours.next().transpose()?, theirs.next().transpose()?) {
-                (Some(a), Some(b)) if a == b => {}
-                (a, b) => return Ok(a.is_none() && b.is_none()),
-            }
-        }
+    // As text, in which NaN equals NaN.
+    let rows = |path: &Path| {
+        anyhow::Ok(ParquetRows::new(File::open(path)?)?.rows().map(|row| row.map(|row| format!("{row:?}"))))
     };
-    // The reader panics on some damaged files.
-    std::panic::catch_unwind(compare).unwrap_or(Ok(false))
+    let (mut ours, mut theirs) = (rows(ours)?, rows(theirs)?);
+    loop {
+        match (ours.next().transpose()?, theirs.next().transpose()?) {
+            (Some(a), Some(b)) if a == b => {}
+            (a, b) => return Ok(a.is_none() && b.is_none()),
+        }
+    }
 }

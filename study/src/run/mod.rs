@@ -19,6 +19,7 @@ use crate::folder::{ProbeFolders, RunFolder};
 use crate::input::Purpose;
 use crate::job::{Job, Outline};
 use crate::passes::{PassTable, write_items};
+use crate::report::Words;
 use crate::{Input, Reporter, Sampling, Settings, Unit};
 use expert_load::ExpertLoad;
 pub(crate) use generator::{Event, Generator};
@@ -102,6 +103,7 @@ fn generate(
 
     let (items, tokenizer) = (corpus.len(), subject.view.tokenizer.clone());
     let (mut stream, mut only_text, mut cut_short) = (kengine_engine::TextStream::default(), None, 0);
+    let mut used = corpus.tokens()?;
     if items > 1 {
         reporter.task_begins("Generating", Unit::Items, 0, items.into());
     }
@@ -117,6 +119,7 @@ fn generate(
         }
         let text = tokenizer.as_ref().map(|tokenizer| tokenizer.decode(generated)).transpose()?;
         write_generation(&mut generations, &draft.line(text.as_deref()))?;
+        used.extend(generated);
         cut_short += u32::from(!draft.met_end);
         match text {
             Some(text) if items == 1 => only_text = Some(text),
@@ -130,6 +133,7 @@ fn generate(
     let probe_seconds = probes.iter().map(|probe| probe.name().to_owned()).zip(hooks.seconds()).collect();
     hooks.finish()?;
     passes.close()?;
+    Words::of(tokenizer.as_deref(), used).write(folder)?;
     Ok(Summary {
         out: folder.path().display().to_string(),
         items,

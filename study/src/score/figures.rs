@@ -1,13 +1,13 @@
 //! From scored tokens to the figures of a set of items.
 
 use kengine_host::ColumnKind::{self, Float64, Int64, Uint32};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::measure::{Change, Scored};
 use crate::statistics::intervals;
 
 /// One model's sums over a sequence.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Sums {
     pub nll: f64,
     correct: u32,
@@ -16,7 +16,7 @@ pub(crate) struct Sums {
 }
 
 /// Of a sequence, which for a multiple-choice item is that of the right choice.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Tally {
     pub tokens: u32,
     pub probed: Sums,

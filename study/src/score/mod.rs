@@ -3,27 +3,33 @@
 mod figures;
 mod tables;
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use kengine_host::ColumnKind::Text;
-use kengine_host::{Pass, PassKind, ProbeSet};
+use kengine_host::{Discard, Pass, PassKind, ProbeSet};
 use serde::Serialize;
 use serde_json::json;
 
 pub use figures::Figures;
 pub(crate) use figures::Tally;
+pub(crate) use tables::{CHOICES, TOKENS};
 
 use crate::folder::{ProbeFolders, RunFolder};
-use crate::input::{Group, Item, Purpose};
+use crate::input::{Corpus, Group, Item, Purpose};
 use crate::job::{Job, Outline};
 use crate::measure::{Scored, Untouched, Walker};
 use crate::passes::{PassTable, write_items};
+use crate::report::Words;
+use crate::shard::{self, Joinable, PART, Part, Phase, Shard};
 use crate::{Input, Reporter, Settings, Unit};
-use tables::{CHOICES, ChoiceTable, TOKENS, TokenTable};
+use tables::{ChoiceTable, TokenTable};
 
 const LABELS: &str = "labels";
+/// Of a shard's items.
+const TALLIES_FILE: &str = "tallies.jsonl";
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -33,6 +39,7 @@ pub struct Plan {
     pub by: Vec<String>,
     /// Of the intervals.
     pub seed: u64,
+    pub shard: Option<Shard>,
 }
 
 #[derive(Debug, Serialize)]
@@ -51,43 +58,109 @@ pub struct Summary {
     pub labels: Vec<LabelFigures>,
 }
 
+/// The items that one run scores.
+struct Share {
+    items: Range<usize>,
+    predictions: u64,
+}
+
+impl Share {
+    fn of(shard: Option<Shard>, corpus: &mut Corpus) -> Result<Self> {
+        let Some(shard) = shard else {
+            return Ok(Self { items: 0..corpus.len() as usize, predictions: corpus.predictions() });
+        };
+        let costs: Vec<u64> = corpus.items()?.map(|item| Ok(item?.predictions())).collect::<Result<_>>()?;
+        let items = shard.stretch(&costs);
+        Ok(Self { predictions: costs[items.clone()].iter().sum(), items })
+    }
+}
+
 pub fn score(plan: &Plan, reporter: &Arc<dyn Reporter>) -> Result<Summary> {
-    let outline = Outline {
+    let tables = [TOKENS, CHOICES, LABELS].map(|table| plan.settings.destination.format.file_name(table));
+    let mut outline = Outline {
         name: "score",
         purpose: Purpose::Score,
         own_probes: &[],
-        files: &[TOKENS, CHOICES, LABELS].map(|table| plan.settings.destination.format.file_name(table)),
+        files: &tables.into_iter().chain(plan.shard.map(|_| PART.into())).collect::<Vec<_>>(),
         record: json!({"scoring": {"by": plan.by, "seed": plan.seed}}),
     };
     let mut job = Job::check(&plan.settings, &plan.input, &outline, reporter.as_ref())?;
-    let groups = if plan.by.is_empty() { job.corpus.groups()? } else { job.corpus.groups_by(&plan.by)? };
+    let (groups, share) = (groups(&mut job.corpus, &plan.by)?, Share::of(plan.shard, &mut job.corpus)?);
+    if let Some(shard) = plan.shard {
+        check_joinable(&job)?;
+        outline.record["shard"] = shard.record(&mut job.corpus, &plan.by)?;
+    }
     job.create_folder(&plan.settings, outline)?.conclude(|folder| {
-        let tallies = walk(job, folder, reporter)?;
-        let labels = write_labels(folder, groups, &tallies, plan.seed)?;
-        Ok(Summary { out: folder.path().display().to_string(), figures: Figures::of(&tallies, plan.seed), labels })
+        if plan.shard.is_some() {
+            shard::keep_items(folder, &mut job.corpus)?;
+        }
+        let tallies = walk(job, &share, plan.shard.is_some(), folder, reporter)?;
+        if plan.shard.is_some() {
+            shard::keep(folder, TALLIES_FILE, tallies.iter().map(Ok))?;
+        }
+        summarise(folder, groups, &tallies, share.items.start, plan.seed)
     })
 }
 
-/// Returns a tally for each item.
-fn walk(job: Job, folder: &RunFolder, reporter: &Arc<dyn Reporter>) -> Result<Vec<Tally>> {
+pub(crate) fn merge(parts: &[Part], by: &[String], corpus: &mut Corpus, folder: &RunFolder) -> Result<Summary> {
+    let mut tallies = Vec::new();
+    for part in parts {
+        tallies.extend(shard::kept(&part.folder, TALLIES_FILE)?.collect::<Result<Vec<Tally>>>()?);
+    }
+    ensure!(tallies.len() == corpus.len() as usize, "the shards hold {} of {} items", tallies.len(), corpus.len());
+    let seed = parts[0].record["scoring"]["seed"].as_u64().context("the shard's record has no seed")?;
+    summarise(folder, groups(corpus, by)?, &tallies, 0, seed)
+}
+
+fn groups(corpus: &mut Corpus, by: &[String]) -> Result<Vec<Group>> {
+    if by.is_empty() { corpus.groups() } else { corpus.groups_by(by) }
+}
+
+/// Most probes that sum over the whole run show it on a run of nothing, and so are refused before any work.
+fn check_joinable(Job { subject, probes, .. }: &Job) -> Result<()> {
+    let joinable = Joinable::default();
+    let rehearsal = ProbeSet::start(probes, &subject.view, |probe| joinable.around(probe, Box::new(Discard)));
+    joinable.enter(Phase::Finishing);
+    // A probe may well object to having seen no pass.
+    let _ = rehearsal.and_then(ProbeSet::finish);
+    joinable.verdict()
+}
+
+/// Returns a tally for each item of the share.
+fn walk(
+    job: Job,
+    share: &Share,
+    is_shard: bool,
+    folder: &RunFolder,
+    reporter: &Arc<dyn Reporter>,
+) -> Result<Vec<Tally>> {
     let Job { mut subject, probes, mut corpus } = job;
     write_items(folder, &mut corpus)?;
+    Words::of(subject.view.tokenizer.as_deref(), corpus.tokens()?).write(folder)?;
     let (mut pass_table, mut token_table) = (PassTable::create(folder)?, TokenTable::create(folder)?);
     let mut choice_table = ChoiceTable::create(folder)?;
     let folders = ProbeFolders::new(folder, reporter);
-    let mut hooks = ProbeSet::start(&probes, &subject.view, |probe| folders.outputs(probe))?;
+    let joinable = Joinable::default();
+    let mut hooks = ProbeSet::start(&probes, &subject.view, |probe| match folders.outputs(probe) {
+        outputs if is_shard => joinable.around(probe, outputs),
+        outputs => outputs,
+    })?;
+    joinable.enter(Phase::Walking);
     let writes = probes.iter().any(|probe| probe.manifest().writes());
     if writes {
         subject.warn_of_rounding(reporter.as_ref());
     }
     let untouched = writes.then(|| Untouched::new(folder.path())).transpose()?;
 
-    reporter.task_begins("Scoring", Unit::Work, 0, corpus.predictions());
+    reporter.task_begins("Scoring", Unit::Work, 0, share.predictions);
     let sequences = corpus.items()?.flat_map(|item| match item.map(Rc::new) {
         Ok(item) => (0..item.sequences.len()).map(|sequence| Ok((item.clone(), sequence))).collect(),
         Err(error) => vec![Err(error)],
     });
-    let passes = (0..).zip(sequences).map(|(index, sequence)| {
+    let is_own = |(_, sequence): &(u32, Result<(Rc<Item>, usize)>)| {
+        sequence.as_ref().map_or(true, |(item, _)| share.items.contains(&(item.index as usize)))
+    };
+    let passes = (0..).zip(sequences).filter(is_own).map(|(index, sequence)| {
         let (item, sequence) = sequence?;
         Ok((item.pass(index, sequence, PassKind::Forced, &probes)?, (item, sequence)))
     });
@@ -106,20 +179,25 @@ fn walk(job: Job, folder: &RunFolder, reporter: &Arc<dyn Reporter>) -> Result<Ve
     Walker { subject: &mut subject, hooks: &mut hooks, untouched, feeds_last: false, reporter: reporter.as_ref() }
         .run(passes, |_, scored, _| Ok(scored), on_end)?;
     reporter.task_ends();
+    joinable.enter(Phase::Finishing);
     hooks.finish()?;
+    joinable.verdict()?;
     pass_table.close()?;
     token_table.0.close()?;
     choice_table.0.close()?;
     Ok(tallies)
 }
 
-fn write_labels(folder: &RunFolder, groups: Vec<Group>, tallies: &[Tally], seed: u64) -> Result<Vec<LabelFigures>> {
+/// `tallies` are those of the items from `first` on.
+fn summarise(folder: &RunFolder, groups: Vec<Group>, tallies: &[Tally], first: usize, seed: u64) -> Result<Summary> {
     let mut table = folder.table(LABELS, &[&[("label", Text), ("value", Text)], &Figures::COLUMNS[..]].concat())?;
     let figures = |Group { label, value, items }| {
-        let tallies: Vec<Tally> = items.into_iter().map(|item| tallies[item]).collect();
-        LabelFigures { label, value, figures: Figures::of(&tallies, seed) }
+        let own: Vec<Tally> =
+            items.into_iter().filter_map(|item: usize| tallies.get(item.checked_sub(first)?).copied()).collect();
+        own.first().map(|_| LabelFigures { label, value, figures: Figures::of(&own, seed) })
     };
-    let labels: Vec<LabelFigures> = groups.into_iter().map(figures).collect();
+    let labels: Vec<LabelFigures> = groups.into_iter().filter_map(figures).collect();
     labels.iter().try_for_each(|row| table.push(row))?;
-    table.close().map(|()| labels)
+    table.close()?;
+    Ok(Summary { out: folder.path().display().to_string(), figures: Figures::of(tallies, seed), labels })
 }

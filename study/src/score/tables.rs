@@ -10,8 +10,8 @@ use crate::folder::RunFolder;
 use crate::measure::Scored;
 use crate::table::Table;
 
-pub(super) const TOKENS: &str = "tokens";
-pub(super) const CHOICES: &str = "choices";
+pub(crate) const TOKENS: &str = "tokens";
+pub(crate) const CHOICES: &str = "choices";
 
 pub(super) struct TokenTable(pub Table);
 

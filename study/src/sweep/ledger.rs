@@ -21,8 +21,8 @@ pub(super) struct Ledger<T, const N: usize> {
 
 impl<T: Copy + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
     /// Keeps what the file already holds.
-    pub fn open(path: PathBuf, items: usize) -> Result<Self> {
-        let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
+    pub fn open(path: PathBuf, items: usize, is_writable: bool) -> Result<Self> {
+        let file = File::options().read(true).write(is_writable).create(is_writable).truncate(false).open(&path);
         Ok(Self {
             file: file.with_context(|| format!("cannot open {}", path.display()))?,
             path,
@@ -70,6 +70,10 @@ impl<T: Copy + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
         self.take(row, 0..self.items)
     }
 
+    pub fn copy_row(&self, row: usize, to: &Self, to_row: usize) -> Result<()> {
+        to.write(to_row, 0, &self.row(row)?)
+    }
+
     fn at(&self, row: usize, item: usize) -> std::io::Result<&File> {
         let offset = (row as u64 * self.items as u64 + item as u64) * ((N + 1) * WORD) as u64;
         (&self.file).seek(SeekFrom::Start(offset)).map(|_| &self.file)
@@ -90,7 +94,7 @@ mod tests {
     fn holes_and_torn_records_are_missing() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("ledger");
-        let ledger = Ledger::<[f64; 2], 2>::open(path.clone(), 3).unwrap();
+        let ledger = Ledger::<[f64; 2], 2>::open(path.clone(), 3, true).unwrap();
         ledger.write(1, 1, &[[0.0, 0.0], [1.5, -2.0]]).unwrap();
         assert_eq!(ledger.read(1, 1..3).unwrap(), Some(vec![[0.0, 0.0], [1.5, -2.0]]));
         assert!([(0, 0..1), (1, 0..2), (2, 0..1)].iter().all(|(row, items)| !ledger.has(*row, items).unwrap()));

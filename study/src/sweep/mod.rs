@@ -3,6 +3,7 @@
 mod agreement;
 mod at_cells;
 mod baseline;
+mod conclusion;
 mod figures;
 mod ledger;
 mod plan;
@@ -10,6 +11,7 @@ mod rerun;
 mod round;
 mod runner;
 mod sampler;
+mod shards;
 mod stored;
 mod summary;
 mod sums;
@@ -24,35 +26,63 @@ use sha2::{Digest, Sha256};
 pub use agreement::Agreement;
 pub use figures::{CellFigures, Impact, Proxies};
 pub use plan::{Design, Plan, Scope};
-pub(crate) use stored::Stored;
+pub(crate) use shards::merge;
+pub(crate) use stored::{CORPUS_FILE, Stored};
 pub use summary::{Summary, Together};
+pub(crate) use tables::CELL_ITEMS;
 pub use tables::SetFigures;
 
 use crate::folder::{PROGRESS, RunFolder};
 use crate::input::{Corpus, Group, Purpose};
 use crate::measure::Untouched;
 use crate::passes::{ITEMS, write_items};
+use crate::report::{WORDS_FILE, Words};
+use crate::shard::PART;
 use crate::subject::Subject;
 use crate::{Cell, Precisions, Reporter, ablation, counted, probes};
+use conclusion::Conclusion;
 use plan::Target;
 use round::{Round, Size};
 use runner::Runner;
 use sums::Ledgers;
-use tables::Results;
 
-/// Cells in the summary.
-const STRONGEST: usize = 10;
 const FEW_SAMPLES: usize = 30;
+/// Costs are shared out as whole numbers, in these parts of a plain run.
+const COST_STEPS: f64 = 1e9;
+
+/// All targets of a sweep, or those of a shard.
+struct Work {
+    targets: Vec<Target>,
+    /// Of each in the whole sweep.
+    numbers: Vec<usize>,
+}
+
+impl Work {
+    fn select(&self, indices: &[usize]) -> Self {
+        let (targets, numbers) =
+            indices.iter().map(|&index| (self.targets[index].clone(), self.numbers[index])).unzip();
+        Self { targets, numbers }
+    }
+
+    /// Those of the map, which a test of sets does not have.
+    fn cells(&self, design: &Design) -> Vec<Cell> {
+        self.targets.iter().filter(|_| design.together.is_none()).map(|target| target.0[0]).collect()
+    }
+
+    fn main_round<'a>(&'a self, design: &Design, ledgers: &'a Ledgers) -> Round<'a> {
+        let targets = if design.proxies_only { &[][..] } else { &self.targets };
+        Round { title: "Sweeping", targets, scope: design.scope, samples: design.samples, effects: &ledgers.effects }
+    }
+}
 
 struct Sweep<'a> {
-    design: &'a Design,
+    plan: &'a Plan,
     subject: Subject,
     corpus: Corpus,
+    sizes: Vec<Size>,
     groups: Vec<Group>,
     probes: [Probe; 2],
-    /// Those of the map, which a test of sets does not have.
-    cells: Vec<Cell>,
-    targets: Vec<Target>,
+    work: Work,
     reporter: &'a dyn Reporter,
 }
 
@@ -65,16 +95,13 @@ pub fn sweep(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
     }
     let input = plan.input.open()?;
     let subject = Subject::open(&plan.model, reporter)?;
-    let mut targets = design.targets(subject.info())?;
+    let targets = design.targets(subject.info())?;
     let mut corpus = input.read(&subject, Purpose::Score, &mut [], reporter)?;
-    let groups = corpus.groups_by(&plan.by)?;
+    let (groups, sizes) = (corpus.groups_by(&plan.by)?, Size::of_each(&mut corpus)?);
 
-    let cells: Vec<Cell> = targets.iter().filter(|_| design.together.is_none()).map(|target| target.0[0]).collect();
-    if design.proxies_only {
-        targets.clear();
-    }
-    let probes = load_probes(design, &cells)?;
-    let facts = [
+    let mut work = Work { numbers: (0..targets.len()).collect(), targets };
+    let probes = load_probes(design, &work.cells(design))?;
+    let mut facts = [
         json!({"command": plan.command}),
         subject.record(),
         json!({
@@ -83,17 +110,22 @@ pub fn sweep(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
             "corpus_sha256": stored::write_corpus(&mut corpus, &mut std::io::sink())?,
         }),
     ];
+    if let Some(shard) = plan.shard {
+        let costs = round::costs(&work.targets, design.scope, design.samples, Size::total(&sizes), &subject);
+        work = work.select(&shard.dealt(&costs.iter().map(|cost| (cost * COST_STEPS) as u64).collect::<Vec<_>>()));
+        facts[2]["shard"] = shard.record(&mut corpus, &plan.by)?;
+    }
     let fingerprint = fingerprint(&facts, &subject);
     let (folder, resumed) = RunFolder::resume_or_create(destination, "sweep", &entries, &facts, &fingerprint)?;
     if resumed {
         reporter.note(&format!("Resuming the unfinished sweep in {}", folder.path().display()));
     }
     crate::rerun::keep(&folder, &corpus, &[])?;
-    let sweep = Sweep { design, subject, corpus, groups, probes, cells, targets, reporter };
+    let sweep = Sweep { plan, subject, corpus, sizes, groups, probes, work, reporter };
     folder.conclude(|folder| Ok(Summary { resumed, ..sweep.run(folder, &fingerprint)? }))
 }
 
-fn entries(Plan { design, destination, by, .. }: &Plan) -> Vec<String> {
+fn entries(Plan { design, destination, by, shard, .. }: &Plan) -> Vec<String> {
     let (is_map, has_effects, has_labels) = (design.together.is_none(), !design.proxies_only, !by.is_empty());
     let tables = [
         (ITEMS, true),
@@ -106,7 +138,10 @@ fn entries(Plan { design, destination, by, .. }: &Plan) -> Vec<String> {
     ];
     let tables =
         tables.into_iter().filter(|&(_, is_written)| is_written).map(|(name, _)| destination.format.file_name(name));
-    tables.chain([stored::SWEEP_FILE, stored::CORPUS_FILE, PROGRESS, crate::rerun::KEPT].map(str::to_owned)).collect()
+    let files = [stored::SWEEP_FILE, CORPUS_FILE, WORDS_FILE, PROGRESS, crate::rerun::KEPT]
+        .into_iter()
+        .chain(shard.map(|_| PART));
+    tables.chain(files.map(str::to_owned)).collect()
 }
 
 fn load_probes(design: &Design, cells: &[Cell]) -> Result<[Probe; 2]> {
@@ -133,32 +168,19 @@ fn fingerprint([_, record, own]: &[Json; 3], subject: &Subject) -> String {
 
 impl Sweep<'_> {
     fn run(self, folder: &RunFolder, fingerprint: &str) -> Result<Summary> {
-        let Self { design, mut subject, mut corpus, groups, probes, cells, targets, reporter } = self;
+        let Self { plan, mut subject, mut corpus, sizes, groups, probes, work, reporter } = self;
+        let (design, sizes, size, cells) = (&plan.design, &sizes[..], Size::total(&sizes), work.cells(&plan.design));
         write_items(folder, &mut corpus)?;
-        let sizes: Vec<Size> =
-            corpus.items()?.map(|item| Ok(Size::of(item?.true_sequence()))).collect::<Result<_>>()?;
-        let (sizes, size) = (&sizes[..], Size::total(&sizes));
-        let ledgers = &Ledgers::open(folder, fingerprint, sizes.len())?;
-        let main = Round {
-            title: "Sweeping",
-            targets: &targets,
-            scope: design.scope,
-            samples: design.samples,
-            effects: &ledgers.effects,
-        };
-        let confirming = Round {
-            title: "Confirming",
-            scope: Scope::Sequence,
-            samples: None,
-            effects: &ledgers.confirmations,
-            ..main
-        };
-        let share = design.confirm.min(targets.len()) as f64 / targets.len().max(1) as f64;
+        Words::of(subject.view.tokenizer.as_deref(), corpus.tokens()?).write(folder)?;
+        let ledgers = &Ledgers::open(&folder.path().join(PROGRESS), fingerprint, sizes.len())?;
+        let main = work.main_round(design, ledgers);
+        let share = design.confirm.min(main.targets.len()) as f64 / main.targets.len().max(1) as f64;
         // Which cells will be the strongest is not known yet.
-        let later = if share > 0.0 { 1.0 + share * confirming.costs(size, &subject).iter().sum::<f64>() } else { 0.0 };
+        let all_confirmed: f64 = Round::confirming(main.targets, ledgers).costs(size, &subject).iter().sum();
+        let later = if share > 0.0 { 1.0 + share * all_confirmed } else { 0.0 };
         let runs = 1.0 + f64::from(design.samples.is_some()) + main.costs(size, &subject).iter().sum::<f64>() + later;
-        announce(design, cells.len().max(targets.len()), sizes, runs, reporter);
-        if !targets.is_empty() {
+        announce(design, work.targets.len(), sizes, runs, reporter);
+        if !main.targets.is_empty() {
             subject.warn_of_rounding(reporter);
         }
         let untouched = Untouched::new(folder.path())?;
@@ -176,40 +198,18 @@ impl Sweep<'_> {
         };
         runner.run(&main, later, &mut corpus)?;
 
-        let strongest = strongest_targets(&main, design.confirm)?;
-        let again = Round { targets: &strongest, ..confirming };
-        if !strongest.is_empty() {
-            runner.run(&again, 0.0, &mut corpus)?;
+        let confirmed = &conclusion::strongest(&main, design.confirm)?;
+        if !confirmed.is_empty() {
+            runner.run(&Round::confirming(&work.select(confirmed).targets, ledgers), 0.0, &mut corpus)?;
         }
-
-        let results = Results { folder, design, ledgers, sizes, groups: &groups };
-        let (mut map, together) = match design {
-            Design { together: Some(_), .. } => (Vec::new(), Together::of(&results.write_sets(&main)?)),
-            Design { proxies_only: true, .. } => (results.write_cells(&cells, &[])?, None),
-            _ => (results.write_cells(&cells, &[&main, &again])?, None),
-        };
-        stored::write(folder, &mut corpus, &map)?;
-        let confirmed = map.split_off(cells.len());
-        let has_effects = !map.is_empty() && !design.proxies_only;
-        Ok(Summary {
-            out: folder.path().display().to_string(),
-            mode: (!design.proxies_only).then_some(design.mode),
-            scope: (!design.proxies_only).then_some(design.scope),
-            items: sizes.len(),
-            tokens: size.scored,
-            untouched_nll: ledgers.nll.row(0)?.as_flattened().iter().sum::<f64>() / size.scored as f64,
-            resumed: false,
-            cells: map.len(),
-            unobserved: map.iter().filter(|row| row.unobserved).count(),
-            strongest: summary::largest(map.iter().map(CellFigures::strength), STRONGEST)
-                .into_iter()
-                .map(|at| map[at])
-                .collect(),
-            confirmed,
-            agreement: if has_effects { agreement::write_agreement(folder, &map)? } else { Vec::new() },
-            together,
-            map,
-        })
+        let mut summary = Conclusion { design, work: &work, confirmed, ledgers, sizes, groups: &groups }
+            .write(folder, &mut corpus)?;
+        if plan.shard.is_some() {
+            shards::keep(folder, design, &work, confirmed, ledgers, &mut corpus)?;
+            // A set's rank among only some of the others would mislead.
+            summary.together = None;
+        }
+        Ok(summary)
     }
 }
 
@@ -224,16 +224,4 @@ fn announce(design: &Design, targets: usize, sizes: &[Size], runs: f64, reporter
     if design.samples.is_some_and(|samples| samples < FEW_SAMPLES) {
         reporter.note(&format!("warning: under {FEW_SAMPLES} samples, the intervals are too narrow"));
     }
-}
-
-/// By KL, strongest first.
-fn strongest_targets(round: &Round, count: usize) -> Result<Vec<Target>> {
-    let total_kl = |target: usize| {
-        let effects = round.effects.row(target)?;
-        let total =
-            effects.iter().map(|effect| effect.kl).sum::<f64>() * figures::sampling_weight(&effects, round.scope);
-        Ok(effects.iter().any(|effect| effect.rerun > 0.0).then_some(total))
-    };
-    let totals: Vec<_> = (0..round.targets.len()).filter(|_| count > 0).map(total_kl).collect::<Result<_>>()?;
-    Ok(summary::largest(totals.into_iter(), count).into_iter().map(|index| round.targets[index].clone()).collect())
 }

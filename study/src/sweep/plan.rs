@@ -39,10 +39,11 @@ pub struct Plan {
     /// The labels to give figures for.
     pub by: Vec<String>,
     pub design: Design,
+    pub shard: Option<crate::shard::Shard>,
 }
 
 /// All that decides the numbers, besides the model and the corpus.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Design {
     pub mode: Mode,
     pub scope: Scope,
@@ -63,7 +64,7 @@ pub struct Design {
 }
 
 /// Cells that are ablated at once, ascending. There is at least one.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Target(pub Vec<Cell>);
 
 impl Target {

@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
+
 use super::Scope;
 use super::baseline::Needs;
 use super::plan::Target;
-use super::sums::Effects;
-use crate::input::Sequence;
+use super::sums::{Effects, Ledgers};
+use crate::input::{Corpus, Sequence};
 use crate::subject::Subject;
 
 /// The items of a group have about this share of a batch's rows, so that a batch mixes several targets.
@@ -24,6 +26,10 @@ impl Size {
         Self { fed: tokens.len() - 1, scored: tokens.len() - prompt_length }
     }
 
+    pub fn of_each(corpus: &mut Corpus) -> Result<Vec<Self>> {
+        corpus.items()?.map(|item| Ok(Self::of(item?.true_sequence()))).collect()
+    }
+
     pub fn total(sizes: &[Self]) -> Self {
         sizes
             .iter()
@@ -39,7 +45,11 @@ pub(super) struct Round<'a> {
     pub effects: &'a Effects,
 }
 
-impl Round<'_> {
+impl<'a> Round<'a> {
+    pub fn confirming(targets: &'a [Target], ledgers: &'a Ledgers) -> Self {
+        Self { title: "Confirming", targets, scope: Scope::Sequence, samples: None, effects: &ledgers.confirmations }
+    }
+
     pub fn needs(&self, targets: impl Iterator<Item = usize>, layers: usize) -> Needs {
         let mut needs = Needs::default();
         for cell in targets.flat_map(|target| &self.targets[target].0) {
@@ -72,22 +82,32 @@ impl Round<'_> {
         groups
     }
 
-    /// The work that each target is expected to take, in plain runs over a corpus of `size`.
     pub fn costs(&self, size: Size, subject: &Subject) -> Vec<f64> {
-        let info = subject.info();
-        let weights: Vec<f64> = (0..info.layers).map(|layer| subject.model.weights_per_token(layer) as f64).collect();
-        let cost = |target: &Target| {
-            let layer = target.first_layer();
-            // As if every expert were as popular.
-            let spared = (1.0 - info.top_k as f64 / info.experts as f64).powf(target.0.len() as f64);
-            let changed = (1.0 - spared) * size.scored as f64;
-            let work = match weights.get(layer + 1).filter(|_| self.scope == Scope::Sequence) {
-                Some(above) => size.fed as f64 * above + changed * (weights[layer] - above),
-                None => self.samples.map_or(changed, |most| changed.min(most as f64)) * weights[layer],
-            };
-            let with_control = if subject.is_noisy() { 2.0 } else { 1.0 };
-            with_control * work / (size.fed as f64 * weights[0])
-        };
-        self.targets.iter().map(cost).collect()
+        costs(self.targets, self.scope, self.samples, size, subject)
     }
+}
+
+/// The work that each target is expected to take, in plain runs over a corpus of `size`. It is the same on every machine.
+pub(super) fn costs(
+    targets: &[Target],
+    scope: Scope,
+    samples: Option<usize>,
+    size: Size,
+    subject: &Subject,
+) -> Vec<f64> {
+    let info = subject.info();
+    let weights: Vec<f64> = (0..info.layers).map(|layer| subject.model.weights_per_token(layer) as f64).collect();
+    let cost = |target: &Target| {
+        let layer = target.first_layer();
+        // As if every expert were as popular.
+        let spared: f64 = target.0.iter().map(|_| 1.0 - info.top_k as f64 / info.experts as f64).product();
+        let changed = (1.0 - spared) * size.scored as f64;
+        let work = match weights.get(layer + 1).filter(|_| scope == Scope::Sequence) {
+            Some(above) => size.fed as f64 * above + changed * (weights[layer] - above),
+            None => samples.map_or(changed, |most| changed.min(most as f64)) * weights[layer],
+        };
+        let with_control = if subject.is_noisy() { 2.0 } else { 1.0 };
+        with_control * work / (size.fed as f64 * weights[0])
+    };
+    targets.iter().map(cost).collect()
 }

@@ -16,7 +16,7 @@ use crate::input::{Corpus, Sequence, check_token};
 use crate::subject::ModelRecord;
 
 pub(super) const SWEEP_FILE: &str = "sweep.json";
-pub(super) const CORPUS_FILE: &str = "corpus.jsonl";
+pub(crate) const CORPUS_FILE: &str = "corpus.jsonl";
 /// Of both files.
 const FORMAT_VERSION: u32 = 1;
 
@@ -43,9 +43,7 @@ pub(super) fn write(folder: &RunFolder, corpus: &mut Corpus, cells: &[CellFigure
     let failed = |name: &str| format!("cannot write {}", folder.path().join(name).display());
     let corpus_sha256 =
         write_corpus(corpus, &mut BufWriter::new(folder.file(CORPUS_FILE)?)).with_context(|| failed(CORPUS_FILE))?;
-    let contents =
-        serde_json::to_string(&Contents { format_version: FORMAT_VERSION, corpus_sha256, cells: cells.to_vec() })?;
-    folder.file(SWEEP_FILE)?.write_all((contents + "\n").as_bytes()).with_context(|| failed(SWEEP_FILE))
+    folder.write_json(SWEEP_FILE, &Contents { format_version: FORMAT_VERSION, corpus_sha256, cells: cells.to_vec() })
 }
 
 /// A finished sweep.
@@ -62,6 +60,7 @@ pub(crate) struct Stored {
 impl Stored {
     pub fn open(folder: &Path) -> Result<Self> {
         let record = read_finished(folder, "sweep")?;
+        ensure!(record["shard"].is_null(), "{} is one shard of a sweep: merge them first", folder.display());
         let model = ModelRecord::deserialize(&record["model"])
             .with_context(|| format!("the record of {} is damaged", folder.display()))?;
         let path = folder.join(SWEEP_FILE);

@@ -1,11 +1,11 @@
 //! What a sweep keeps of each item, and the ledgers that it keeps it in.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use super::ledger::Ledger;
-use crate::folder::{PROGRESS, RunFolder};
+use crate::shard::PART;
 
 /// A struct of doubles that a [`Ledger`] can hold.
 macro_rules! record {
@@ -73,16 +73,23 @@ pub(super) struct Ledgers {
 
 impl Ledgers {
     /// The names hold the fingerprint, so that another sweep's sums can never be taken for ours.
-    pub fn open(folder: &RunFolder, fingerprint: &str, items: usize) -> Result<Self> {
-        let parent = folder.path().join(PROGRESS);
-        std::fs::create_dir_all(&parent).with_context(|| format!("cannot create {}", parent.display()))?;
-        let path = |name: &str| -> PathBuf { parent.join(format!("{name}-{fingerprint}")) };
+    pub fn open(parent: &Path, fingerprint: &str, items: usize) -> Result<Self> {
+        std::fs::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))?;
+        Self::with(|name| parent.join(format!("{name}-{fingerprint}")), items, true)
+    }
+
+    /// Those that a shard keeps.
+    pub fn kept(shard: &Path, items: usize, is_writable: bool) -> Result<Self> {
+        Self::with(|name| shard.join(PART).join(name), items, is_writable)
+    }
+
+    fn with(path: impl Fn(&str) -> PathBuf, items: usize, is_writable: bool) -> Result<Self> {
         Ok(Self {
-            nll: Ledger::open(path("nll"), items)?,
-            usage: Ledger::open(path("usage"), items)?,
-            survey: Ledger::open(path("survey"), items)?,
-            effects: Ledger::open(path("effects"), items)?,
-            confirmations: Ledger::open(path("confirmations"), items)?,
+            nll: Ledger::open(path("nll"), items, is_writable)?,
+            usage: Ledger::open(path("usage"), items, is_writable)?,
+            survey: Ledger::open(path("survey"), items, is_writable)?,
+            effects: Ledger::open(path("effects"), items, is_writable)?,
+            confirmations: Ledger::open(path("confirmations"), items, is_writable)?,
         })
     }
 }

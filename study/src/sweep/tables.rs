@@ -17,7 +17,7 @@ use crate::{Cell, Mode};
 
 pub(super) const CELLS: &str = "cells";
 pub(super) const CELLS_BY_LABEL: &str = "cells_by_label";
-pub(super) const CELL_ITEMS: &str = "cell_items";
+pub(crate) const CELL_ITEMS: &str = "cell_items";
 pub(super) const SETS: &str = "sets";
 pub(super) const SETS_BY_LABEL: &str = "sets_by_label";
 
@@ -189,10 +189,11 @@ impl Results<'_> {
         })
     }
 
-    pub fn write_sets(&self, round: &Round) -> Result<Vec<SetFigures>> {
+    /// `numbers` has that of each target.
+    pub fn write_sets(&self, round: &Round, numbers: &[usize]) -> Result<Vec<SetFigures>> {
         let (mut twin, mut rows) = (self.twin([SETS, SETS_BY_LABEL], &[SET, IMPACT])?, Vec::new());
-        self.each_target(round, |set, _, impacts| {
-            let (cells, mode) = (spell(&round.targets[set].0, usize::MAX), self.design.mode);
+        self.each_target(round, |index, _, impacts| {
+            let (set, cells, mode) = (numbers[index], spell(&round.targets[index].0, usize::MAX), self.design.mode);
             let figures =
                 |impact| SetFigures { set, is_random: set > 0, cells: cells.clone(), mode, scope: round.scope, impact };
             twin.push(impacts.into_iter().map(figures).collect()).map(|row| rows.push(row))

@@ -2,7 +2,7 @@ use std::fs::File;
 
 use anyhow::Result;
 use kengine_host::{Column, ColumnSpec, TableWriter};
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
 use super::cell_json;
 
@@ -16,10 +16,26 @@ impl Writer {
     }
 }
 
+fn is_formula(text: &str) -> bool {
+    text.starts_with(['=', '+', '-', '@', '\t', '\r']) && text.parse::<f64>().is_err()
+}
+
 /// An apostrophe keeps a spreadsheet from running text as a formula.
 fn inert(text: String) -> String {
-    let is_formula = text.starts_with(['=', '+', '-', '@', '\t', '\r']) && text.parse::<f64>().is_err();
-    if is_formula { format!("'{text}") } else { text }
+    if is_formula(&text) { format!("'{text}") } else { text }
+}
+
+/// CSV has no types, so a cell is whatever would have been written that way.
+pub(super) fn rows(file: File) -> Result<impl Iterator<Item = Result<Map<String, Json>>>> {
+    let text = |cell: &str| cell.strip_prefix('\'').filter(|rest| is_formula(rest)).unwrap_or(cell).to_owned();
+    let value = move |cell: &str| match serde_json::from_str::<Json>(cell) {
+        _ if cell.is_empty() => Json::Null,
+        Ok(value @ (Json::Bool(_) | Json::Number(_) | Json::Array(_))) if value.to_string().as_str() == cell => value,
+        _ => text(cell).into(),
+    };
+    let mut reader = csv::Reader::from_reader(file);
+    let names: Vec<String> = reader.headers()?.iter().map(text).collect();
+    Ok(reader.into_records().map(move |record| Ok(names.iter().cloned().zip(record?.iter().map(value)).collect())))
 }
 
 impl TableWriter for Writer {

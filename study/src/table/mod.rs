@@ -3,13 +3,18 @@
 mod csv;
 mod jsonl;
 mod parquet;
+mod parquet_rows;
+mod stored;
 
 use std::fs::File;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use kengine_host::{Cells, Column, ColumnKind, ColumnSpec, TableWriter};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
+
+pub(crate) use parquet_rows::ParquetRows;
+pub(crate) use stored::StoredTable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -19,13 +24,18 @@ pub enum Format {
 }
 
 impl Format {
-    pub(crate) fn file_name(self, table: &str) -> String {
-        let extension = match self {
+    pub(crate) const ALL: [Self; 3] = [Self::Parquet, Self::Jsonl, Self::Csv];
+
+    fn extension(self) -> &'static str {
+        match self {
             Self::Parquet => "parquet",
             Self::Jsonl => "jsonl",
             Self::Csv => "csv",
-        };
-        format!("{table}.{extension}")
+        }
+    }
+
+    pub(crate) fn file_name(self, table: &str) -> String {
+        format!("{table}.{}", self.extension())
     }
 
     /// `name` is what errors call the file.
@@ -54,17 +64,18 @@ impl TableWriter for Named {
     }
 }
 
-/// A cell for the text formats. JSON has no NaN or infinity and null means "not measured", so
-/// those are strings.
-fn cell_json(column: &Column, row: usize) -> Json {
-    fn number(value: f64) -> Json {
-        match value {
-            f64::INFINITY => json!("Infinity"),
-            f64::NEG_INFINITY => json!("-Infinity"),
-            _ if value.is_nan() => json!("NaN"),
-            _ => json!(value),
-        }
+/// JSON has no NaN or infinity and null means "not measured", so those are strings.
+fn number_json(value: f64) -> Json {
+    match value {
+        f64::INFINITY => json!("Infinity"),
+        f64::NEG_INFINITY => json!("-Infinity"),
+        _ if value.is_nan() => json!("NaN"),
+        _ => json!(value),
     }
+}
+
+/// A cell for the text formats.
+fn cell_json(column: &Column, row: usize) -> Json {
     if column.nulls.binary_search(&(row as u32)).is_ok() {
         return Json::Null;
     }
@@ -73,10 +84,10 @@ fn cell_json(column: &Column, row: usize) -> Json {
         Cells::Uint32(cells) => json!(cells[row]),
         Cells::Int64(cells) => json!(cells[row]),
         // Widened, so that a reader of doubles gets the very number that Parquet would give it.
-        Cells::Float32(cells) => number(cells[row].into()),
-        Cells::Float64(cells) => number(cells[row]),
+        Cells::Float32(cells) => number_json(cells[row].into()),
+        Cells::Float64(cells) => number_json(cells[row]),
         Cells::Text(cells) => json!(cells[row]),
-        Cells::Vector(cells) => cells[row].iter().map(|&value| number(value.into())).collect(),
+        Cells::Vector(cells) => cells[row].iter().map(|&value| number_json(value.into())).collect(),
         Cells::Integers(cells) => json!(cells[row]),
     }
 }
@@ -132,7 +143,8 @@ fn single_cell(kind: ColumnKind, value: &Json) -> Result<Column> {
         ColumnKind::Float32 => Cells::Float32(one(value)?),
         ColumnKind::Float64 => Cells::Float64(one(value)?),
         ColumnKind::Text => Cells::Text(vec![crate::input::label_text(value)]),
-        ColumnKind::Vector | ColumnKind::Integers => bail!("only probes write lists"),
+        ColumnKind::Vector => Cells::Vector(one(value)?),
+        ColumnKind::Integers => Cells::Integers(one(value)?),
     };
     Ok(Column { cells, nulls: if value.is_null() { vec![0] } else { Vec::new() } })
 }

@@ -1,0 +1,29 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use kengine_study::printable;
+use kengine_study::report::report;
+
+use crate::terminal::Terminal;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The folder of a finished run
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+    /// Show the routes of this many tokens [default: 100000, or fewer for a large model]
+    #[arg(long, value_name = "N")]
+    tokens: Option<usize>,
+    /// Print the report's path as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(Arguments { folder, tokens, json }: Arguments, terminal: &Terminal) -> Result<()> {
+    let path = report(&folder, tokens)?.display().to_string();
+    if json {
+        return terminal.print_json(&serde_json::json!({"report": path}));
+    }
+    terminal.print(&printable(&path));
+    Ok(())
+}

@@ -1,0 +1,20 @@
+//! Parquet, in which each row is an item.
+
+use std::io::Read;
+
+use anyhow::{Context, Result};
+
+use super::Sink;
+use crate::table::ParquetRows;
+
+pub(super) fn read(mut reader: Box<dyn Read>, sink: &mut Sink) -> Result<()> {
+    // Its index is at its end, where neither a pipe nor gzip can seek to.
+    let mut file = tempfile::tempfile().context("cannot make a temporary file (TMPDIR says where)")?;
+    let copied = std::io::copy(&mut reader, &mut file).map_err(anyhow::Error::from);
+    let rows =
+        copied.and_then(|_| ParquetRows::new(file)).with_context(|| format!("cannot read {} as Parquet", sink.name))?;
+    for (row, fields) in (1..).zip(rows.json()) {
+        sink.item(format!("{}, row {row}", sink.name), fields)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,93 @@
+//! A folder's tables by column, cut to what a page can hold.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::Value as Json;
+
+use super::routes::is_route_dump;
+use crate::Format;
+use crate::folder::{files_under, listed_entries, table_format};
+use crate::run::GENERATIONS_FILE;
+use crate::sweep::{CELL_ITEMS, CORPUS_FILE};
+use crate::table::StoredTable;
+
+pub(super) const MAX_ROWS: usize = 2000;
+const MAX_BYTES: usize = 2 << 20;
+/// Charts are drawn from these, so they are cut only far later.
+const CHARTED: [&str; 5] = ["cells", "cells_by_label", "stages", "layers", "own-errors"];
+const MAX_CHARTED_ROWS: usize = 200_000;
+const MAX_CHARACTERS: usize = 2000;
+const MAX_ELEMENTS: usize = 64;
+/// JavaScript would round a larger one.
+const MAX_EXACT_INTEGER: u64 = 1 << 53;
+
+#[derive(Serialize)]
+pub(super) struct Shown {
+    name: String,
+    probe: Option<String>,
+    rows: u64,
+    columns: Vec<String>,
+    values: Vec<Vec<Json>>,
+}
+
+pub(super) fn gather(folder: &Path, record: &Json) -> Result<Vec<Shown>> {
+    let (format, mut shown) = (table_format(record), Vec::new());
+    let probes = record["probes"].as_array().map_or(&[][..], Vec::as_slice);
+    for entry in listed_entries(record) {
+        if let Some(probe) = probes.iter().find(|probe| probe["name"] == entry && !is_route_dump(probe)) {
+            let files = files_under(folder, Path::new(&entry))?.into_iter();
+            // What does not read as a table is a stream that only has such a name.
+            let tables = files.filter_map(|path| StoredTable::at(folder.join(path), format));
+            shown.extend(tables.filter_map(|table| show(&table, probe["name"].as_str()).ok()));
+        } else if entry != CORPUS_FILE && entry != format.file_name(CELL_ITEMS) {
+            let format = if entry == GENERATIONS_FILE { Format::Jsonl } else { format };
+            shown.extend(StoredTable::at(folder.join(entry), format).map(|table| show(&table, None)).transpose()?);
+        }
+    }
+    Ok(shown)
+}
+
+fn show(table: &StoredTable, probe: Option<&str>) -> Result<Shown> {
+    let name = table.path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    let is_charted = probe.is_none() && CHARTED.contains(&&name[..]);
+    let is_shown =
+        |column: &&String| probe.is_some() || !(table.path.ends_with(GENERATIONS_FILE) && column.ends_with("_ids"));
+    let (mut columns, mut values, mut bytes) = (Vec::new(), Vec::new(), 0);
+    for row in table.rows()?.take(if is_charted { MAX_CHARTED_ROWS } else { MAX_ROWS }) {
+        let mut row = row?;
+        if columns.is_empty() {
+            columns = row.keys().filter(is_shown).cloned().collect();
+            values = vec![Vec::new(); columns.len()];
+        }
+        for (column, values) in columns.iter().zip(&mut values) {
+            let cell = shortened(row.get_mut(column).map(Json::take).unwrap_or_default());
+            bytes += if is_charted { 0 } else { cell.to_string().len() };
+            values.push(cell);
+        }
+        if bytes > MAX_BYTES {
+            break;
+        }
+    }
+    Ok(Shown { name, probe: probe.map(str::to_owned), rows: table.count()?, columns, values })
+}
+
+fn shortened(cell: Json) -> Json {
+    match cell {
+        Json::String(text) if text.chars().nth(MAX_CHARACTERS).is_some() => {
+            text.chars().take(MAX_CHARACTERS).chain(['…']).collect::<String>().into()
+        }
+        Json::Array(list) => {
+            let more = (list.len() > MAX_ELEMENTS).then(|| "…".into());
+            list.into_iter().take(MAX_ELEMENTS).map(shortened).chain(more).collect()
+        }
+        Json::Number(number)
+            if number.as_i128().is_some_and(|whole| whole.unsigned_abs() > MAX_EXACT_INTEGER.into()) =>
+        {
+            number.to_string().into()
+        }
+        Json::Object(_) => shortened(cell.to_string().into()),
+        other => other,
+    }
+}

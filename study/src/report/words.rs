@@ -1,0 +1,79 @@
+//! `words.json`: the text of a run's tokens, so that its report needs neither the model nor other runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use kengine_engine::Tokenizer;
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use crate::folder::RunFolder;
+
+pub(crate) const WORDS_FILE: &str = "words.json";
+const FORMAT_VERSION: u32 = 1;
+/// Before the token that a context is for.
+const CONTEXT_TOKENS: usize = 16;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Words {
+    format_version: u32,
+    /// By id: a text, or the bytes of a part of a character.
+    pub(super) pieces: BTreeMap<u32, Json>,
+    /// By `ITEM:POSITION`.
+    pub(super) contexts: BTreeMap<String, Context>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Context {
+    start: usize,
+    tokens: Vec<u32>,
+}
+
+impl Default for Words {
+    fn default() -> Self {
+        Self { format_version: FORMAT_VERSION, pieces: BTreeMap::new(), contexts: BTreeMap::new() }
+    }
+}
+
+impl Words {
+    /// Another engine's recording has none.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(WORDS_FILE);
+        let words: Self = if path.is_file() { super::read_json(&path)? } else { Self::default() };
+        ensure!(words.format_version <= FORMAT_VERSION, "a later kengine wrote {}", path.display());
+        Ok(words)
+    }
+
+    pub fn write(&self, folder: &RunFolder) -> Result<()> {
+        folder.write_json(WORDS_FILE, self)
+    }
+
+    pub fn of(tokenizer: Option<&Tokenizer>, tokens: impl IntoIterator<Item = u32>) -> Self {
+        let piece = |token: u32| {
+            let text = String::from_utf8(tokenizer?.token_bytes(token)?);
+            Some((token, text.map_or_else(|error| error.into_bytes().into(), Json::from)))
+        };
+        Self { pieces: tokens.into_iter().filter_map(piece).collect(), ..Self::default() }
+    }
+
+    /// Whether a page would show another row with a context.
+    pub fn has_room(&self) -> bool {
+        self.contexts.len() < super::tables::MAX_ROWS
+    }
+
+    /// Keeps the tokens that lead up to a row, and the one that it predicts.
+    pub fn add_context(&mut self, item: usize, position: usize, tokens: &[u32]) {
+        let start = position.saturating_sub(CONTEXT_TOKENS);
+        if let Some(tokens) = tokens.get(start..tokens.len().min(position + 2)).filter(|_| position < tokens.len()) {
+            self.contexts.insert(format!("{item}:{position}"), Context { start, tokens: tokens.to_vec() });
+        }
+    }
+
+    /// Takes the text of its contexts and of `more` from `find`.
+    pub fn spell(&mut self, mut more: BTreeSet<u32>, find: impl FnOnce(&BTreeSet<u32>) -> Result<Self>) -> Result<()> {
+        more.extend(self.contexts.values().flat_map(|context| &context.tokens));
+        self.pieces.extend(find(&more)?.pieces.into_iter().filter(|(token, _)| more.contains(token)));
+        Ok(())
+    }
+}
