@@ -1,21 +1,16 @@
 """Records a greedy run of a transformers model, for `kengine compare` and `kengine explain`."""
 
 import argparse
-import sys
 from pathlib import Path
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-from kengine._files import check_destination, read_lines
-from kengine._recorder import PRECISIONS, record
-
-_DTYPES = {name: dtype for dtype, name in PRECISIONS.items()}
+from kengine._extras import require
+from kengine._terminal import fail, note
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kengine-record", description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a hub id or a folder")
-    parser.add_argument("--precision", choices=_DTYPES, default="f32")
+    parser.add_argument("--precision", choices=("f32", "bf16", "f16"), default="f32")
     parser.add_argument("--device", default="cpu", help="any PyTorch device")
     parser.add_argument("--attention", help="transformers' attn_implementation, such as eager or sdpa")
     parser.add_argument("--experts", default="eager", help="its experts_implementation (default: eager)")
@@ -32,6 +27,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: argparse.Namespace) -> None:
+    require("record")
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from kengine._files import check_destination, read_lines
+    from kengine._recorder import PRECISIONS, record
+
     check_destination(arguments.out, arguments.force, arguments.follow)
     prompts = [] if arguments.prompt is None else [{"text": arguments.prompt}]
     if arguments.input and not (prompts := read_lines(arguments.input)):
@@ -39,7 +40,7 @@ def _run(arguments: argparse.Namespace) -> None:
     has_text = any(prompt.get("input_ids") is None for prompt in prompts)
     model = AutoModelForCausalLM.from_pretrained(
         arguments.model,
-        dtype=_DTYPES[arguments.precision],
+        dtype=next(dtype for dtype, name in PRECISIONS.items() if name == arguments.precision),
         attn_implementation=arguments.attention,
         experts_implementation=arguments.experts,
     )
@@ -61,11 +62,9 @@ def main() -> None:
     try:
         _run(arguments)
     # PyTorch asserts that a device exists.
-    except (OSError, EOFError, TypeError, ValueError, RuntimeError, AssertionError) as error:
-        message = "".join(letter if letter.isprintable() else " " for letter in str(error))
-        print(f"error: {message}", file=sys.stderr)
-        sys.exit(2)
-    print(f"The recording is in {arguments.out}", file=sys.stderr)
+    except (OSError, EOFError, TypeError, ValueError, RuntimeError, AssertionError, ImportError) as error:
+        fail(error)
+    note(f"The recording is in {arguments.out}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The command `kengine-ray`. It has no public names."""
