@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import gpu_families
 import torch
 from harness import ROOT, Outcome, kengine, tokens
 from safetensors.torch import load, load_file, save_file
@@ -199,6 +200,8 @@ def main() -> int:
     ]
     for pair in tiny:
         pair.check_parity(share=1.0, limit=2e-4)
+    for name, error in gpu_families.worst_errors(arguments.binary, arguments.device):
+        tiny[0].check(f"NLL of {name}", error, gpu_families.TOLERANCE)
     with tempfile.TemporaryDirectory() as parent:
         silenced = Pair(arguments.binary, arguments.device, shutil.copytree(tiny[0].folder, Path(parent) / "silenced"))
         silenced.check_null_effect()

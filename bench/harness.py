@@ -14,6 +14,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools/bench"
 BINARY = ROOT / "target/release/kengine"
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 THREADS = len(os.sched_getaffinity(0))
 
 
@@ -48,13 +49,14 @@ def kengine(arguments: str, items: list[list[int]], binary: Path = BINARY, outpu
         (folder / "in.jsonl").write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in items))
         flags = f"{arguments} --input in.jsonl --out out --threads {THREADS}".split()
         start, peak = time.perf_counter(), 0.0
-        process = subprocess.Popen([binary.resolve(), *flags], cwd=folder, stdout=subprocess.DEVNULL)
+        with (folder / "log").open("w") as log:
+            process = subprocess.Popen([binary.resolve(), *flags], cwd=folder, stdout=subprocess.DEVNULL, stderr=log)
         while process.poll() is None:
             peak = max(peak, anonymous_mb(process.pid))
             time.sleep(0.02)
         seconds = time.perf_counter() - start
         if process.returncode != 0:
-            raise SystemExit(f"kengine {arguments} failed")
+            raise SystemExit(f"kengine {arguments} failed: {(folder / 'log').read_text()}")
         record = json.loads((folder / "out/run.json").read_text())
         files = {name: path.read_bytes() for name in outputs if (path := folder / "out" / name).exists()}
         return Outcome(record["summary"], record, seconds, peak, files)

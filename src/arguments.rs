@@ -39,7 +39,7 @@ pub struct ModelArguments {
     /// CPU threads [default: all that are available]
     #[arg(long, value_name = "N", value_parser = count(1..=MAX_THREADS))]
     threads: Option<usize>,
-    /// For --device cpu: avx512-bf16, avx512, avx2 or portable. In f32 all give the same bits [default: the fastest]
+    /// For --device cpu: avx512-bf16, avx512, avx2, neon or portable. In f32 all give the same bits [default: the fastest]
     #[arg(long, value_name = "NAME", env = "KENGINE_KERNEL", hide_env_values = true)]
     kernel: Option<String>,
     /// The most tokens in one step of the forward pass. On --device cpu it changes no result [default: 512, and 2048 in a sweep]

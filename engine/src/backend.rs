@@ -93,6 +93,12 @@ pub(crate) trait Backend: Send + Sync {
 
     fn linear(&self, input: &Self::Tensor, linear: &Linear, precision: Precision) -> Result<Self::Tensor>;
 
+    /// Several projections of one input.
+    fn linears(&self, input: &Self::Tensor, linears: &[Linear; 3], precision: Precision) -> Result<[Self::Tensor; 3]> {
+        let [first, second, third] = linears.each_ref().map(|linear| self.linear(input, linear, precision));
+        Ok([first?, second?, third?])
+    }
+
     /// Turns pairs at the start of each head, and leaves the rest. A row of `rotations` holds a cosine for each
     /// pair, and then the sines.
     fn rotate(

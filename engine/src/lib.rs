@@ -24,6 +24,7 @@ mod overview;
 mod placement;
 mod precision;
 mod ranking;
+mod recycling;
 mod rope;
 mod routing;
 mod sampling;

@@ -1,7 +1,11 @@
 //! A row-major f32 matrix in host memory.
 
+use crate::recycling;
+
 /// Floats in one cache line.
 const LINE: usize = 16;
+/// Element-wise work on fewer values than this is not worth handing to another thread.
+pub(crate) const VALUES_PER_TASK: usize = 16 * 1024;
 
 /// Its data starts on a cache line, so that no vector load of a kernel straddles two.
 #[derive(Debug, Default)]
@@ -14,14 +18,32 @@ pub struct Matrix {
 
 impl Matrix {
     pub fn zeros(rows: usize, width: usize) -> Self {
-        let storage = vec![0.0f32; rows * width + LINE - 1];
+        let count = rows * width + LINE - 1;
+        let cleared = recycling::take(count).map(|mut storage| {
+            storage[..count].fill(0.0);
+            storage
+        });
+        Self::within(cleared.unwrap_or_else(|| vec![0.0; count]), rows, width)
+    }
+
+    /// For a caller that writes each value before it reads it. The tests start it as NaN, to show one that does not.
+    pub(crate) fn unfilled(rows: usize, width: usize) -> Self {
+        let count = rows * width + LINE - 1;
+        let mut matrix = Self::within(recycling::take(count).unwrap_or_else(|| vec![0.0; count]), rows, width);
+        if cfg!(test) {
+            matrix.values_mut().fill(f32::NAN);
+        }
+        matrix
+    }
+
+    fn within(storage: Vec<f32>, rows: usize, width: usize) -> Self {
         let start = storage.as_ptr().addr().wrapping_neg() / size_of::<f32>() % LINE;
         Self { storage, start, rows, width }
     }
 
     /// Each of `rows` must hold `width` values.
     pub fn from_rows<'a>(width: usize, rows: impl ExactSizeIterator<Item = &'a [f32]>) -> Self {
-        let mut matrix = Self::zeros(rows.len(), width);
+        let mut matrix = Self::unfilled(rows.len(), width);
         for (to, from) in matrix.rows_mut().zip(rows) {
             to.copy_from_slice(from);
         }
@@ -68,8 +90,18 @@ impl Matrix {
 
     /// The first row that holds a NaN or an infinity.
     pub fn first_non_finite_row(&self) -> Option<usize> {
-        // No early exit within a row, so that the loop vectorises.
-        self.rows().position(|row| !row.iter().fold(true, |finite, value| finite & value.is_finite()))
+        self.rows().position(|row| !is_finite(row))
+    }
+}
+
+pub(crate) fn is_finite(values: &[f32]) -> bool {
+    // No early exit, so that the loop vectorises.
+    values.iter().fold(true, |finite, value| finite & value.is_finite())
+}
+
+impl Drop for Matrix {
+    fn drop(&mut self) {
+        recycling::give(std::mem::take(&mut self.storage));
     }
 }
 

@@ -20,7 +20,11 @@ pub fn top(values: &[f32], count: usize) -> Vec<(f32, u32)> {
 
 /// Minus infinity if there are no values.
 pub fn largest(values: &[f32]) -> f32 {
-    values.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+    // In lanes, and with a plain comparison, so that the loop vectorises.
+    let larger = |a: f32, &b: &f32| if b > a { b } else { a };
+    let (chunks, tail) = values.as_chunks::<16>();
+    let step = |lanes: [f32; 16], chunk: &[f32; 16]| std::array::from_fn(|lane| larger(lanes[lane], &chunk[lane]));
+    chunks.iter().fold([f32::NEG_INFINITY; 16], step).iter().chain(tail).fold(f32::NEG_INFINITY, larger)
 }
 
 pub fn argmax(values: &[f32]) -> usize {

@@ -3,9 +3,12 @@
 use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
 
 use crate::checkpoint::Config;
 use crate::{Matrix, Row};
+
+const ROWS_PER_TASK: usize = 32;
 
 const COMMON_KEYS: [&str; 4] = ["rope_type", "type", "rope_theta", "partial_rotary_factor"];
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
@@ -68,14 +71,15 @@ impl Rope {
     pub fn rotations(&self, rows: &[Row]) -> Matrix {
         let pairs = self.frequencies.len();
         let mut rotations = Matrix::zeros(rows.len(), 2 * pairs);
-        for (row, rotation) in rows.iter().zip(rotations.rows_mut()) {
+        let by_row = rotations.values_mut().par_chunks_mut((2 * pairs).max(1)).zip(rows);
+        by_row.with_min_len(ROWS_PER_TASK).for_each(|(rotation, row)| {
             for (pair, frequency) in self.frequencies.iter().enumerate() {
                 // libm gives the same bits on every platform, which the system's library does not.
                 let (sine, cosine) = libm::sincos((row.position as f32 * frequency).into());
                 rotation[pair] = cosine as f32 * self.magnitude;
                 rotation[pairs + pair] = sine as f32 * self.magnitude;
             }
-        }
+        });
         rotations
     }
 }

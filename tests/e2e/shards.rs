@@ -81,7 +81,7 @@ fn a_merged_score_has_the_bytes_of_the_whole() {
 #[test]
 fn a_probes_rows_are_merged_in_some_order() {
     let (scratch, _) = corpus();
-    let job = format!("score --format jsonl --probe route-dump {}", crate::scratch::SAVE_LOGITS);
+    let job = format!("score --format jsonl --probe route-dump --probe stage-dump {}", crate::scratch::SAVE_LOGITS);
     for name in merged_and_whole(&scratch, &job, 3) {
         assert!(name.ends_with(".jsonl") && name.contains('/'), "{name}");
         let [whole, merged] = ["whole", "merged"].map(|folder| {

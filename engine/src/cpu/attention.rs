@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use super::Kernel;
 use super::cache::{BLOCK, Block, LayerCache, value_width};
-use super::kernels::Strided;
+use super::kernels::{SUMS, Strided};
 use crate::Matrix;
 use crate::architecture::Heads;
 use crate::backend::Attendance;
@@ -57,7 +57,7 @@ impl Attention<'_> {
     pub fn run(&self) -> Matrix {
         let mut order: Vec<usize> = (0..self.rows.len()).collect();
         order.sort_by_key(|&row| (self.rows[row].cache, self.rows[row].position));
-        let mut output = Matrix::zeros(self.rows.len(), self.heads.queries * self.heads.value_size);
+        let mut output = Matrix::unfilled(self.rows.len(), self.heads.queries * self.heads.value_size);
         let mut parts: Vec<_> =
             output.rows_mut().map(|row| row.chunks_exact_mut(self.group() * self.heads.value_size)).collect();
 
@@ -98,7 +98,8 @@ impl Attention<'_> {
         let queries = Strided { values: queries.values(), stride: size };
         let count = rows.len() * group;
 
-        let stride = (last + 1).next_multiple_of(BLOCK);
+        // The padding keeps rows from sharing sets of the cache.
+        let stride = (last + 1).next_multiple_of(BLOCK) + SUMS;
         let mut scores = Matrix::zeros(count, stride);
         for (index, block) in blocks.iter().enumerate() {
             let first = group * positions.partition_point(|&position| position <= index * BLOCK);
@@ -146,13 +147,13 @@ impl Attention<'_> {
             );
         };
         for (index, block) in blocks.iter().enumerate() {
-            let (start, values) = (index * BLOCK, block.values.row(head));
-            let whole = positions.partition_point(|&position| position < start + BLOCK);
-            for row in (0..whole).filter(|&row| positions[row] > start) {
-                mix(row..row + 1, start, &values[..(positions[row] - start) * width]);
-            }
-            if whole < rows.len() {
-                mix(whole..rows.len(), start, values);
+            let (mut start, end, values) = (index * BLOCK, (index + 1) * BLOCK, block.values.row(head));
+            // Each stretch of positions goes at once to all the rows that lie past it.
+            let mut first = positions.partition_point(|&position| position <= start);
+            while let Some(&position) = positions.get(first).filter(|_| start < end) {
+                let stop = position.min(end);
+                mix(first..rows.len(), start, &values[start % BLOCK * width..][..(stop - start) * width]);
+                (start, first) = (stop, positions.partition_point(|&position| position <= stop));
             }
         }
         let mut own_value = vec![0.0; width];

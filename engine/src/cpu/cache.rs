@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
 use super::kernels::SUMS;
 use crate::Matrix;
 use crate::architecture::Heads;
@@ -38,21 +40,38 @@ impl LayerCache {
         Self { blocks: self.blocks.iter().take(positions.div_ceil(BLOCK)).cloned().collect() }
     }
 
-    /// All earlier positions must be stored already.
-    pub(super) fn store(&mut self, heads: Heads, position: usize, keys: &[f32], values: &[f32]) {
-        let (offset, width) = (position % BLOCK, value_width(heads));
-        if position / BLOCK == self.blocks.len() {
-            self.blocks.push(Arc::new(Block {
-                keys: Matrix::zeros(heads.key_values, heads.size * BLOCK),
-                values: Matrix::zeros(heads.key_values, BLOCK * width),
-            }));
-        }
-        let block = Arc::make_mut(&mut self.blocks[position / BLOCK]);
-        for (element, &key) in block.keys.values_mut().chunks_exact_mut(BLOCK).zip(keys) {
-            element[offset] = key;
-        }
-        for (head, value) in block.values.rows_mut().zip(values.chunks_exact(heads.value_size)) {
-            head[offset * width..][..heads.value_size].copy_from_slice(value);
+    /// Each entry is a position, with its keys and values. They follow one another, and all that are stored already.
+    pub(super) fn store(&mut self, heads: Heads, entries: &[Entry]) {
+        let Some((&(first, _), &(last, _))) = entries.first().zip(entries.last()) else { return };
+        let runs: Vec<&[Entry]> = entries.chunk_by(|a, b| a.0 / BLOCK == b.0 / BLOCK).collect();
+        let empty = |_| {
+            let [keys, values] =
+                [heads.size, value_width(heads)].map(|width| Matrix::zeros(heads.key_values, BLOCK * width));
+            Arc::new(Block { keys, values })
+        };
+        self.blocks.par_extend((self.blocks.len()..last / BLOCK + 1).into_par_iter().map(empty));
+        self.blocks[first / BLOCK..]
+            .par_iter_mut()
+            .zip(runs)
+            .for_each(|(block, run)| Arc::make_mut(block).store(heads, run));
+    }
+}
+
+type Entry<'a> = (usize, [&'a [f32]; 2]);
+
+impl Block {
+    /// Head by head, so that the keys that are being transposed stay in the L1 cache.
+    fn store(&mut self, heads: Heads, entries: &[Entry]) {
+        let (size, value_size, width) = (heads.size, heads.value_size, value_width(heads));
+        for (head, (own_keys, own_values)) in self.keys.rows_mut().zip(self.values.rows_mut()).enumerate() {
+            for &(position, [keys, values]) in entries {
+                let offset = position % BLOCK;
+                for (element, &key) in own_keys.as_chunks_mut::<BLOCK>().0.iter_mut().zip(&keys[head * size..][..size])
+                {
+                    element[offset] = key;
+                }
+                own_values[offset * width..][..value_size].copy_from_slice(&values[head * value_size..][..value_size]);
+            }
         }
     }
 }

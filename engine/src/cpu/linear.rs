@@ -2,9 +2,9 @@
 
 use rayon::prelude::*;
 
-use super::kernels::{SUMS, Strided};
+use super::kernels::{PairKernel, SUMS, Strided};
 use super::{Kernel, each_row};
-use crate::checkpoint::{StoredRows, WeightRows};
+use crate::checkpoint::StoredRows;
 use crate::precision::bf16_bits;
 use crate::{Matrix, Precision};
 
@@ -14,43 +14,125 @@ const PANEL_BYTES: usize = 128 * 1024;
 const PANEL_MULTIPLE: usize = 16;
 /// The most inputs in a task.
 pub(super) const BLOCK_ROWS: usize = 192;
-/// More for the kernel that transposes its weights anew in each task.
-#[cfg(target_arch = "x86_64")]
-const PACKED_BLOCK_ROWS: usize = 4 * BLOCK_ROWS;
 
 /// With more inputs it pays to widen quantised weights once for all.
 const QUANTISED_INPUTS: usize = 2;
 
+/// A block of inputs, in the form that its kernel takes.
+enum Prepared {
+    /// As they are, or rounded to bf16.
+    Plain(Option<Matrix>),
+    Paired(PairKernel, Matrix),
+    #[cfg(target_arch = "x86_64")]
+    Packed(super::kernels::Packed, Matrix),
+}
+
+impl Prepared {
+    fn new(kernel: Kernel, inputs: &[&[f32]], weights: &[StoredRows], precision: Precision) -> Self {
+        let (width, is_rounded) = (weights[0].width(), precision == Precision::Bf16);
+        let pairs = weights.iter().map(|&weights| kernel.pairs_for(weights)).reduce(Option::and).flatten();
+        if let Some(pairs) = pairs.filter(|_| is_rounded) {
+            let pack = |&[low, high]: &[f32; 2]| f32::from_bits(bf16_bits(low) >> 16 | bf16_bits(high));
+            let paired = copies(inputs, width / 2, Precision::F32, |input, copy| {
+                copy.iter_mut().zip(input.as_chunks().0).for_each(|(lane, pair)| *lane = pack(pair));
+            });
+            return Self::Paired(pairs, paired);
+        }
+        #[cfg(target_arch = "x86_64")]
+        if let Some(packed) = kernel.packed_for(inputs.len()) {
+            let tiles: Vec<_> = packed.tiles(inputs.len()).collect();
+            let mut interleaved = Matrix::unfilled(tiles.len(), packed.tile_width(width));
+            each_row(&mut interleaved, precision, |tile, row| packed.interleave(&inputs[tiles[tile].clone()], row));
+            return Self::Packed(packed, interleaved);
+        }
+        Self::Plain(is_rounded.then(|| copies(inputs, width, precision, |input, copy| copy.copy_from_slice(input))))
+    }
+
+    /// `None` if the inputs serve as they are.
+    fn rows(&self) -> Option<Vec<&[f32]>> {
+        match self {
+            Self::Plain(rounded) => rounded.as_ref().map(rows),
+            Self::Paired(_, paired) => Some(rows(paired)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Packed(_, tiles) => Some(rows(tiles)),
+        }
+    }
+
+    fn multiply(&self, kernel: Kernel, panel: StoredRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
+        match (self, panel.codes().filter(|_| inputs.len() <= QUANTISED_INPUTS)) {
+            (Self::Plain(_), Some(codes)) => kernel.matmul_quantised(panel, codes, inputs, outputs),
+            (Self::Plain(_), None) => kernel.with_floats(panel, &mut |panel| kernel.matmul(panel, inputs, outputs)),
+            (Self::Paired(pairs, _), _) => kernel.with_floats(panel, &mut |panel| pairs.matmul(panel, inputs, outputs)),
+            #[cfg(target_arch = "x86_64")]
+            (Self::Packed(packed, _), _) => {
+                kernel.with_floats(panel, &mut |panel| packed.matmul(panel, inputs, outputs))
+            }
+        }
+    }
+}
+
 /// `inputs * weights^T`.
 pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, precision: Precision) -> Matrix {
-    let product = Product { kernel, weights, precision };
-    if let Some(pairs) = kernel.pairs_for(weights).filter(|_| precision == Precision::Bf16) {
-        let paired = copies(inputs, weights.width() / 2, Precision::F32, |input, copy| {
-            let pack = |&[low, high]: &[f32; 2]| f32::from_bits(bf16_bits(low) >> 16 | bf16_bits(high));
-            copy.iter_mut().zip(input.as_chunks().0).for_each(|(lane, pair)| *lane = pack(pair));
-        });
-        return product
-            .run(&rows(&paired), BLOCK_ROWS, |weights, inputs, outputs| pairs.matmul(weights, inputs, outputs));
+    let [product] = multiply_each(kernel, inputs, [weights], precision);
+    product
+}
+
+/// The same for several weights, which share the preparation of the inputs and one round of tasks.
+pub(super) fn multiply_each<const N: usize>(
+    kernel: Kernel,
+    inputs: &[&[f32]],
+    weights: [StoredRows; N],
+    precision: Precision,
+) -> [Matrix; N] {
+    // Blocks of even size, since a last one of a few rows would read all weights for little.
+    let block_rows = inputs.len().div_ceil(inputs.len().div_ceil(BLOCK_ROWS).max(1)).max(1);
+    let mut products = weights.map(|weights| Matrix::unfilled(inputs.len(), weights.count()));
+    let mut parts = products.each_mut().map(|product| {
+        let size = block_rows * product.width();
+        product.values_mut().chunks_mut(size.max(1))
+    });
+    let with_outputs = |inputs| (inputs, parts.each_mut().map(|blocks| blocks.next().unwrap_or_default()));
+    let blocks: Vec<_> = inputs.chunks(block_rows).map(with_outputs).collect();
+    blocks
+        .into_par_iter()
+        .with_max_len(1)
+        .for_each(|(inputs, outputs)| multiply_block(kernel, inputs, weights, outputs, precision));
+    products
+}
+
+fn multiply_block<const N: usize>(
+    kernel: Kernel,
+    inputs: &[&[f32]],
+    weights: [StoredRows; N],
+    outputs: [&mut [f32]; N],
+    precision: Precision,
+) {
+    // Panel after panel, each input's part of the output.
+    let (mut panels, mut parts) = (Vec::new(), Vec::new());
+    for (weights, block) in weights.into_iter().zip(outputs) {
+        let (count, size) = (weights.count(), panel_rows(weights, inputs.len()));
+        let mut rows: Vec<_> = block.chunks_exact_mut(count).map(|row| row.chunks_mut(size)).collect();
+        parts.reserve(count.div_ceil(size) * inputs.len());
+        for first in (0..count).step_by(size) {
+            panels.push(weights.slice(first..count.min(first + size)));
+            parts.extend(rows.iter_mut().filter_map(Iterator::next));
+        }
     }
-    #[cfg(target_arch = "x86_64")]
-    if let Some(packed) = kernel.packed_for(inputs.len()) {
-        let width = super::kernels::Packed::interleaved_width(weights.width());
-        let interleaved = copies(inputs, width, precision, |input, copy| packed.interleave(input, copy));
-        let matmul = |weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]| {
-            packed.matmul(weights, inputs, outputs)
-        };
-        return product.run(&rows(&interleaved), PACKED_BLOCK_ROWS, matmul);
-    }
-    let rounded = (precision == Precision::Bf16)
-        .then(|| copies(inputs, weights.width(), precision, |input, copy| copy.copy_from_slice(input)));
-    let rounded = rounded.as_ref().map(rows);
-    let inputs = rounded.as_deref().unwrap_or(inputs);
-    if let Some(codes) = weights.codes().filter(|_| inputs.len() <= QUANTISED_INPUTS) {
-        return product.run_stored(inputs, BLOCK_ROWS, weights.width(), |weights, inputs, outputs| {
-            kernel.matmul_quantised(weights, codes, inputs, outputs)
-        });
-    }
-    product.run(inputs, BLOCK_ROWS, |weights, inputs, outputs| kernel.matmul(weights, inputs, outputs))
+    let prepared = Prepared::new(kernel, inputs, &weights, precision);
+    let rows = prepared.rows();
+    parts.par_chunks_exact_mut(inputs.len()).zip(panels).with_max_len(1).for_each(|(parts, panel)| {
+        prepared.multiply(kernel, panel, rows.as_deref().unwrap_or(inputs), parts);
+        parts.iter_mut().for_each(|part| precision.round(part));
+    });
+}
+
+fn panel_rows(weights: StoredRows, inputs: usize) -> usize {
+    let value_bytes = match weights {
+        StoredRows::Plain(rows) => rows.encoding.bytes(),
+        _ if inputs <= QUANTISED_INPUTS && weights.codes().is_some() => 1,
+        _ => size_of::<f32>(),
+    };
+    (PANEL_BYTES / (value_bytes * weights.width())).max(1).next_multiple_of(PANEL_MULTIPLE)
 }
 
 /// `inputs * weights`, summed term by term, on the calling thread.
@@ -79,62 +161,11 @@ pub(super) fn multiply_transposed(
 }
 
 fn copies(inputs: &[&[f32]], width: usize, precision: Precision, copy: impl Fn(&[f32], &mut [f32]) + Sync) -> Matrix {
-    let mut copies = Matrix::zeros(inputs.len(), width);
+    let mut copies = Matrix::unfilled(inputs.len(), width);
     each_row(&mut copies, precision, |index, row| copy(inputs[index], row));
     copies
 }
 
 fn rows(matrix: &Matrix) -> Vec<&[f32]> {
     matrix.rows().collect()
-}
-
-struct Product<'a> {
-    kernel: Kernel,
-    weights: StoredRows<'a>,
-    precision: Precision,
-}
-
-impl Product<'_> {
-    fn run(
-        &self,
-        inputs: &[&[f32]],
-        most_rows: usize,
-        matmul: impl Fn(WeightRows, &[&[f32]], &mut [&mut [f32]]) + Sync,
-    ) -> Matrix {
-        let value_bytes =
-            if let StoredRows::Plain(rows) = self.weights { rows.encoding.bytes() } else { size_of::<f32>() };
-        self.run_stored(inputs, most_rows, value_bytes * self.weights.width(), |panel, inputs, outputs| {
-            self.kernel.with_floats(panel, &mut |panel| matmul(panel, inputs, outputs))
-        })
-    }
-
-    /// `row_bytes` is the room that a row of weights takes in the cache.
-    fn run_stored(
-        &self,
-        inputs: &[&[f32]],
-        most_rows: usize,
-        row_bytes: usize,
-        matmul: impl Fn(StoredRows, &[&[f32]], &mut [&mut [f32]]) + Sync,
-    ) -> Matrix {
-        let (weights, outputs) = (self.weights, self.weights.count());
-        let panel = (PANEL_BYTES / row_bytes).max(1).next_multiple_of(PANEL_MULTIPLE);
-        // Blocks of even size, since a last one of a few rows would read all weights for little.
-        let block_rows = inputs.len().div_ceil(inputs.len().div_ceil(most_rows).max(1)).max(1);
-        let mut product = Matrix::zeros(inputs.len(), outputs);
-        let blocks = product.values_mut().par_chunks_mut(block_rows * outputs).zip(inputs.par_chunks(block_rows));
-        blocks.with_max_len(1).for_each(|(block, inputs)| {
-            // Panel after panel, each input's part of the output.
-            let mut rows: Vec<_> = block.chunks_exact_mut(outputs).map(|row| row.chunks_mut(panel)).collect();
-            let mut parts = Vec::with_capacity(outputs.div_ceil(panel) * inputs.len());
-            for _ in 0..outputs.div_ceil(panel) {
-                parts.extend(rows.iter_mut().filter_map(Iterator::next));
-            }
-            parts.par_chunks_exact_mut(inputs.len()).with_max_len(1).enumerate().for_each(|(index, parts)| {
-                let first = index * panel;
-                matmul(weights.slice(first..outputs.min(first + panel)), inputs, parts);
-                parts.iter_mut().for_each(|part| self.precision.round(part));
-            });
-        });
-        product
-    }
 }

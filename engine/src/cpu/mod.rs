@@ -20,12 +20,10 @@ use crate::architecture::{Expert, Gating, Heads, Indexer, Linear, Norm};
 use crate::backend::{Attendance, Backend, Gaze};
 use crate::checkpoint::{MappedTensor, StoredRows};
 use crate::inventory::Weight;
+use crate::matrix::VALUES_PER_TASK;
 use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
 use crate::{Access, Matrix, Precision};
-
-/// Element-wise work on fewer values than this is not worth handing to another thread.
-const VALUES_PER_TASK: usize = 16 * 1024;
 
 pub(crate) struct Cpu {
     tensors: Vec<MappedTensor>,
@@ -45,13 +43,32 @@ impl Cpu {
     }
 
     fn project(&self, inputs: &[&[f32]], linear: &Linear, precision: Precision) -> Matrix {
-        let multiply = if linear.transposed { linear::multiply_transposed } else { linear::multiply };
-        let mut output = multiply(self.kernel, inputs, self.weights(&linear.weight), precision);
-        if let Some(bias) = &linear.bias {
-            let bias = self.weights(bias).to_f32();
-            each_row(&mut output, precision, |_, row| add(row, &bias));
-        }
+        let [output] = self.project_each(inputs, [linear], precision);
         output
+    }
+
+    fn project_each<const N: usize>(
+        &self,
+        inputs: &[&[f32]],
+        linears: [&Linear; N],
+        precision: Precision,
+    ) -> [Matrix; N] {
+        let weights = linears.map(|linear| self.weights(&linear.weight));
+        let mut outputs = if linears.iter().any(|linear| linear.transposed) {
+            std::array::from_fn(|index| {
+                let multiply = if linears[index].transposed { linear::multiply_transposed } else { linear::multiply };
+                multiply(self.kernel, inputs, weights[index], precision)
+            })
+        } else {
+            linear::multiply_each(self.kernel, inputs, weights, precision)
+        };
+        for (output, bias) in
+            outputs.iter_mut().zip(linears).filter_map(|(output, linear)| Some((output, linear.bias.as_ref()?)))
+        {
+            let bias = self.weights(bias).to_f32();
+            each_row(output, precision, |_, row| add(row, &bias));
+        }
+        outputs
     }
 
     /// Each row of the output is multiplied by its `weight`.
@@ -64,13 +81,13 @@ impl Cpu {
     ) -> Matrix {
         let gated = match &expert.gating {
             Gating::Silu { gate, up } => {
-                let (mut gated, up) = (self.project(inputs, gate, precision), self.project(inputs, up, precision));
+                let [mut gated, up] = self.project_each(inputs, [gate, up], precision);
                 each_row(&mut gated, precision, |index, row| self.kernel.silu_times(row, up.row(index)));
                 gated
             }
             &Gating::Clamped { ref both, alpha, limit } => {
                 let both = self.project(inputs, both, precision);
-                let mut gated = Matrix::zeros(inputs.len(), both.width() / 2);
+                let mut gated = Matrix::unfilled(inputs.len(), both.width() / 2);
                 each_row(&mut gated, precision, |index, row| {
                     self.kernel.clamped_gate(both.row(index), alpha, limit, row)
                 });
@@ -85,7 +102,7 @@ impl Cpu {
 
 /// Each row is rounded after `work`.
 fn each_row(matrix: &mut Matrix, precision: Precision, work: impl Fn(usize, &mut [f32]) + Sync) {
-    let width = matrix.width();
+    let width = matrix.width().max(1);
     (matrix.values_mut().par_chunks_exact_mut(width).enumerate())
         .with_min_len(VALUES_PER_TASK.div_ceil(width))
         .for_each(|(index, row)| {
@@ -94,10 +111,12 @@ fn each_row(matrix: &mut Matrix, precision: Precision, work: impl Fn(usize, &mut
         });
 }
 
-fn store([keys, values]: [&Matrix; 2], heads: Heads, rows: &[Attendance], caches: &mut [&mut cache::LayerCache]) {
+fn store(keys_values: [&Matrix; 2], heads: Heads, rows: &[Attendance], caches: &mut [&mut cache::LayerCache]) {
+    let mut by_cache = vec![Vec::new(); caches.len()];
     for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.stored) {
-        caches[row.cache].store(heads, row.position, keys.row(index), values.row(index));
+        by_cache[row.cache].push((row.position, keys_values.map(|matrix| matrix.row(index))));
     }
+    caches.par_iter_mut().zip(by_cache).for_each(|(cache, entries)| cache.store(heads, &entries));
 }
 
 fn add(total: &mut [f32], addend: &[f32]) {
@@ -135,12 +154,14 @@ impl Backend for Cpu {
     }
 
     fn select_rows(&self, tensor: &Matrix, rows: &[usize]) -> Result<Matrix> {
-        Ok(tensor.select_rows(rows))
+        let mut output = Matrix::unfilled(rows.len(), tensor.width());
+        each_row(&mut output, Precision::F32, |index, row| row.copy_from_slice(tensor.row(rows[index])));
+        Ok(output)
     }
 
     fn embed(&self, table: &Weight, tokens: &[u32], multiplier: f32, precision: Precision) -> Result<Matrix> {
         let table = self.weights(table);
-        let mut output = Matrix::zeros(tokens.len(), table.width());
+        let mut output = Matrix::unfilled(tokens.len(), table.width());
         each_row(&mut output, precision, |index, row| {
             let token = tokens[index] as usize;
             row.copy_from_slice(&table.slice(token..token + 1).to_f32());
@@ -152,7 +173,7 @@ impl Backend for Cpu {
     fn norm(&self, input: &Matrix, norm: &Norm, precision: Precision) -> Result<Matrix> {
         let (weight, bias) =
             (self.weights(&norm.weight).to_f32(), norm.bias.as_ref().map(|bias| self.weights(bias).to_f32()));
-        let mut output = Matrix::zeros(input.row_count(), input.width());
+        let mut output = Matrix::unfilled(input.row_count(), input.width());
         each_row(&mut output, precision, |index, row| {
             for (input, output) in input.row(index).chunks(weight.len()).zip(row.chunks_mut(weight.len())) {
                 let Some(bias) = &bias else {
@@ -176,6 +197,10 @@ impl Backend for Cpu {
         Ok(self.project(&input.rows().collect::<Vec<_>>(), linear, precision))
     }
 
+    fn linears(&self, input: &Matrix, linears: &[Linear; 3], precision: Precision) -> Result<[Matrix; 3]> {
+        Ok(self.project_each(&input.rows().collect::<Vec<_>>(), linears.each_ref(), precision))
+    }
+
     fn rotate(
         &self,
         heads: &mut Matrix,
@@ -195,7 +220,7 @@ impl Backend for Cpu {
             self.project(&input.rows().map(|row| &row[head * size..][..size]).collect::<Vec<_>>(), linear, precision)
         };
         let heads: Vec<Matrix> = linears.par_iter().enumerate().map(of_head).collect();
-        let mut output = Matrix::zeros(input.row_count(), heads.len() * heads[0].width());
+        let mut output = Matrix::unfilled(input.row_count(), heads.len() * heads[0].width());
         each_row(&mut output, Precision::F32, |index, row| {
             row.chunks_mut(heads[0].width()).zip(&heads).for_each(|(part, head)| part.copy_from_slice(head.row(index)));
         });
@@ -203,23 +228,25 @@ impl Backend for Cpu {
     }
 
     fn columns(&self, tensor: &Matrix, head_size: usize, columns: Range<usize>) -> Result<Matrix> {
-        let mut output = Matrix::zeros(tensor.row_count(), tensor.width() / head_size * columns.len());
-        for (part, head) in output.values_mut().chunks_mut(columns.len()).zip(tensor.values().chunks(head_size)) {
-            part.copy_from_slice(&head[columns.clone()]);
-        }
+        let mut output = Matrix::unfilled(tensor.row_count(), tensor.width() / head_size * columns.len());
+        each_row(&mut output, Precision::F32, |index, row| {
+            for (part, head) in row.chunks_mut(columns.len()).zip(tensor.row(index).chunks(head_size)) {
+                part.copy_from_slice(&head[columns.clone()]);
+            }
+        });
         Ok(output)
     }
 
     fn join(&self, first: &Matrix, second: &Matrix, heads: usize) -> Result<Matrix> {
-        let (mut output, sizes) = (
-            Matrix::zeros(first.row_count(), first.width() + second.width()),
-            [first, second].map(|part| part.width() / heads),
-        );
-        let parts = first.values().chunks(sizes[0]).zip(second.values().chunks(sizes[1]));
-        for (head, (first, second)) in output.values_mut().chunks_mut(sizes[0] + sizes[1]).zip(parts) {
-            head[..sizes[0]].copy_from_slice(first);
-            head[sizes[0]..].copy_from_slice(second);
-        }
+        let mut output = Matrix::unfilled(first.row_count(), first.width() + second.width());
+        let sizes = [first, second].map(|part| part.width() / heads);
+        each_row(&mut output, Precision::F32, |index, row| {
+            let parts = first.row(index).chunks(sizes[0]).zip(second.row(index).chunks(sizes[1]));
+            for (head, (first, second)) in row.chunks_mut(sizes[0] + sizes[1]).zip(parts) {
+                head[..sizes[0]].copy_from_slice(first);
+                head[sizes[0]..].copy_from_slice(second);
+            }
+        });
         Ok(output)
     }
 
@@ -274,7 +301,9 @@ impl Backend for Cpu {
         let (kernel, sinks) = (self.kernel, &sinks.map_or(Vec::new(), |sinks| self.weights(sinks).to_f32()));
         let mut mixed =
             attention::Attention { kernel, queries, keys, values, heads, rows, window, sinks, picks, caches }.run();
-        precision.round(mixed.values_mut());
+        if precision != Precision::F32 {
+            each_row(&mut mixed, precision, |_, _| ());
+        }
         Ok(mixed)
     }
 
@@ -314,8 +343,11 @@ impl Backend for Cpu {
                 terms[row].push(term);
             }
         }
-        let mut total = Matrix::zeros(input.row_count(), input.width());
-        each_row(&mut total, precision, |index, row| terms[index].iter().for_each(|term| add(row, term)));
+        let mut total = Matrix::unfilled(input.row_count(), input.width());
+        each_row(&mut total, precision, |index, row| {
+            row.fill(0.0);
+            terms[index].iter().for_each(|term| add(row, term));
+        });
         Ok(total)
     }
 
@@ -327,7 +359,9 @@ impl Backend for Cpu {
     }
 
     fn divide(&self, tensor: &mut Matrix, divisor: f32, precision: Precision) -> Result<()> {
-        each_row(tensor, precision, |_, row| row.iter_mut().for_each(|value| *value /= divisor));
+        if divisor != 1.0 {
+            each_row(tensor, precision, |_, row| row.iter_mut().for_each(|value| *value /= divisor));
+        }
         Ok(())
     }
 }

@@ -17,10 +17,12 @@ use crate::checkpoint::{Encoding, StoredRows, WeightRows};
 use crate::{Matrix, Precision};
 
 /// Miri runs these tests for instruction sets that the CPU lacks, and has time for only a few sizes.
-const LENGTHS: &[usize] = if cfg!(miri) { &[35] } else { &[1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 130] };
+const LENGTHS: &[usize] = if cfg!(miri) { &[19] } else { &[1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 130] };
 /// Miri cannot widen f16 with AVX-512.
 const ENCODINGS: &[Encoding] =
     if cfg!(miri) { &[Encoding::Bf16, Encoding::F32] } else { &[Encoding::Bf16, Encoding::F16, Encoding::F32] };
+const INPUTS: &[usize] =
+    if cfg!(miri) { &[1, 2, 3, 4, 5, 6] } else { &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14] };
 const OUTPUTS: &[usize] = if cfg!(miri) { &[5] } else { &[1, 2, 3, 4, 5, 6, 7, 8, 9] };
 
 /// From -1 to 1.
@@ -90,7 +92,7 @@ fn check_product(encoding: Encoding, count: usize, outputs: usize, width: usize)
 fn products_at_the_edges_of_tiles() {
     for &encoding in ENCODINGS {
         for &width in LENGTHS {
-            for count in 0..=14 {
+            for &count in INPUTS {
                 OUTPUTS.iter().for_each(|&outputs| check_product(encoding, count, outputs, width));
             }
         }
@@ -111,7 +113,7 @@ fn products_at_the_edges_of_tasks() {
 
 #[test]
 fn products_of_many_inputs() {
-    let widths: &[usize] = if cfg!(miri) { &[131] } else { &[1, 15, 16, 17, 127, 128, 129, 300] };
+    let widths: &[usize] = if cfg!(miri) { &[19] } else { &[1, 15, 16, 17, 127, 128, 129, 300] };
     let counts: &[usize] = if cfg!(miri) { &[7] } else { &[23, 24, 25, 29, 30, 31] };
     for &encoding in ENCODINGS {
         for (&width, &count) in widths.iter().flat_map(|width| counts.iter().map(move |count| (width, count))) {
@@ -245,6 +247,12 @@ fn miri_emulates_every_kernel() {
 }
 
 #[test]
+#[cfg(target_arch = "aarch64")]
+fn arm_has_its_own_kernel() {
+    assert_eq!(Kernel::fastest().name(), "neon");
+}
+
+#[test]
 fn elementwise_kernels() {
     for &length in LENGTHS {
         let (first, second) = (random(1, length), random(2, length));
@@ -315,7 +323,9 @@ fn attention_at_the_edges_of_blocks() {
             }
 
             let mut cache = LayerCache::default();
-            (0..length).for_each(|position| cache.store(heads, position, keys.row(position), values.row(position)));
+            let entries: Vec<_> =
+                (0..length).map(|position| (position, [keys.row(position), values.row(position)])).collect();
+            entries.chunks(100).for_each(|entries| cache.store(heads, entries));
             let rows: Vec<_> = (0..length).map(|position| Attendance { cache: 0, position, stored: true }).collect();
             let caches = &[&mut cache];
             check(&format!("{heads:?}, {length} positions"), &expected, 5e-6, |kernel| {

@@ -54,9 +54,7 @@ impl<B: Backend> Step<'_, B> {
         positions: &Positions<B>,
     ) -> Result<[B::Tensor; 3]> {
         let (backend, precision) = (self.backend, self.precisions.attention);
-        let [queries, keys, values] =
-            grouped.projections.each_ref().map(|linear| backend.linear(input, linear, precision));
-        let mut projected = [queries?, keys?, values?];
+        let mut projected = backend.linears(input, &grouped.projections, precision)?;
         for (tensor, norm) in projected.iter_mut().zip(grouped.norms.iter().flatten()) {
             *tensor = backend.norm(tensor, norm, self.precisions.norms)?;
         }

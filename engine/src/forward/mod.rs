@@ -8,10 +8,12 @@ use std::collections::btree_map::Entry;
 use std::ops::Range;
 
 use anyhow::{Result, bail};
+use rayon::prelude::*;
 
 use crate::architecture::{Architecture, FeedForward, Moe, Norm};
 use crate::backend::{Attendance, Backend, LayerCaches};
 use crate::batch::Picks;
+use crate::matrix::{VALUES_PER_TASK, is_finite};
 use crate::{Batch, Hooks, LogitsSink, Matrix, Precisions, Row, SavedState, Scores, Seat, Site, Stage};
 
 /// The head runs on this many rows at a time, because a row of logits is large.
@@ -168,7 +170,8 @@ impl<B: Backend> Step<'_, B> {
 
 /// Top-k and argmax would turn a NaN into a plausible choice.
 fn ensure_finite(values: &Matrix, rows: &[Row], what: impl Fn() -> String) -> Result<()> {
-    if let Some(index) = values.first_non_finite_row() {
+    let by_row = values.values().par_chunks(values.width()).with_min_len(VALUES_PER_TASK.div_ceil(values.width()));
+    if let Some(index) = by_row.position_first(|row| !is_finite(row)) {
         bail!(
             "{} hold NaN or infinity at {}: a weight is damaged or a value overflowed (the stage-dump probe shows where)",
             what(),

@@ -5,11 +5,14 @@
 mod rule;
 
 use anyhow::{Result, bail, ensure};
+use rayon::prelude::*;
 
 pub(crate) use rule::{Gate, RoutingRule};
 
 use crate::ranking::best_first;
 use crate::{Hooks, Matrix, Row};
+
+const ROWS_PER_TASK: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Standing {
@@ -102,12 +105,18 @@ impl Scores {
 
     fn route(self) -> Routing {
         let mut slots = vec![None; self.logits.row_count() * self.rule.top_k];
-        for (row, slots) in slots.chunks_exact_mut(self.rule.top_k).enumerate() {
+        let choose = |(row, slots): (usize, &mut [Option<Slot>])| {
             slots
                 .iter_mut()
                 .zip(self.chosen(row))
                 .for_each(|(slot, expert)| *slot = Some(Slot { expert, weight: 0.0 }));
             self.weigh(row, slots);
+        };
+        // A sweep routes saved scores outside the model's pool, and must not start threads beyond --threads.
+        if rayon::current_thread_index().is_some() {
+            slots.par_chunks_exact_mut(self.rule.top_k).enumerate().with_min_len(ROWS_PER_TASK).for_each(choose);
+        } else {
+            slots.chunks_exact_mut(self.rule.top_k).enumerate().for_each(choose);
         }
         Routing { scores: self, slots }
     }

@@ -238,7 +238,7 @@ impl Examination<'_> {
         for row in outcome.flips.into_iter().zip(at_flips).map(|(flip, routers)| FlipRow { flip, routers }) {
             self.tables.flips.push(&row)?;
             if let Some(tokens) =
-                item.walks.iter().find_map(|walk| walk.tokens.as_ref()).filter(|_| self.words.has_room())
+                item.walks.iter().find_map(|walk| walk.tokens.as_ref()).filter(|_| self.words.has_room(row.flip.hard))
             {
                 self.words.add_context(item.index, row.flip.position as usize, tokens);
                 self.flipped_tokens.extend([row.flip.expected].into_iter().chain(row.flip.chosen));

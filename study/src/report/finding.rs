@@ -18,7 +18,7 @@ pub(super) fn sentences(record: &Json, routes: &[Routes]) -> Vec<String> {
     let summary = &record["summary"];
     let mut sentences = match record["job"].as_str().unwrap_or_default() {
         "score" => score(summary),
-        "sweep" => sweep(summary),
+        "sweep" => sweep(summary, &record["sweep"]),
         "compare" => comparison(summary),
         "explain" => explanation(summary),
         "prune" => pruning(summary),
@@ -43,12 +43,13 @@ fn load(Routes { layers, load, tokens, experts, .. }: &Routes) -> Option<String>
         .flat_map(|(layer, counts)| counts.iter().enumerate().map(move |(expert, &count)| (count, layer, expert)));
     let unused = cells.clone().filter(|cell| cell.0 == 0).count();
     let (most, layer, expert) = cells.min_by_key(|cell| std::cmp::Reverse(cell.0))?;
-    Some(format!(
-        "Over {}, the busiest expert is {layer}:{expert}, chosen {}, and {unused} of {} experts were never chosen.",
-        counted(*tokens, "token"),
-        counted(most as usize, "time"),
-        layers.len() * experts
-    ))
+    let rest = if unused == 0 {
+        "every expert was used".into()
+    } else {
+        format!("{unused} of {} went unused", layers.len() * experts)
+    };
+    let (tokens, most) = (counted(*tokens, "token"), counted(most as usize, "time"));
+    Some(format!("Over {tokens}, expert {expert} of layer {layer} was the busiest, chosen {most}, and {rest}."))
 }
 
 fn generation(summary: &Json) -> Vec<String> {
@@ -78,9 +79,10 @@ fn effect(of: &Json) -> String {
         [Some(low), Some(high)] => format!("95% interval {} to {}", figure(low), figure(high)),
         _ => "too few items for an interval".into(),
     };
+    let about = if of["flips"].as_f64().is_some_and(|flips| flips.fract() != 0.0) { "about " } else { "" };
     let flips = counted(of["flips"].as_f64().unwrap_or(0.0).round() as usize, "position");
     format!(
-        "The NLL changes by {} nats a token ({interval}), and the likeliest token changes at {flips}.",
+        "The NLL changes by {} nats a token ({interval}), and the likeliest token changes at {about}{flips}.",
         number(&of["delta_nll"])
     )
 }
@@ -109,60 +111,67 @@ fn score(summary: &Json) -> Vec<String> {
     sentences
 }
 
-fn sweep(summary: &Json) -> Vec<String> {
-    let (strongest, set, cells) = (&summary["strongest"][0], &summary["together"], count(&summary["cells"], "expert"));
-    let name = format!("Expert {} of layer {}", strongest["expert"], strongest["layer"]);
-    let mut sentences = match (set["kl"].is_number(), strongest["kl"].is_number()) {
-        (true, _) => {
-            let rank = format!(
-                "{} of {} have as large a KL (p = {}).",
-                set["random_as_strong"],
-                count(&set["random_sets"], "random set"),
-                number(&set["p_value"])
-            );
-            let lead = format!(
-                "Taking out {} together moves the predictions by a KL of {}.",
-                label_text(&set["cells"]),
-                number(&set["kl"])
-            );
-            [lead, effect(set)].into_iter().chain(set["p_value"].is_number().then_some(rank)).collect()
+fn sweep(summary: &Json, design: &Json) -> Vec<String> {
+    let rows =
+        |key: &str| summary[key].as_array().into_iter().flatten().filter_map(|row| Some((row["kl"].as_f64()?, row)));
+    // A confirmed cell counts with the larger of its figures, as in pruning.
+    let best = rows("strongest").chain(rows("confirmed")).min_by(|a, b| b.0.total_cmp(&a.0));
+    let (top, set) = (best.map_or(&summary["strongest"][0], |(_, row)| row), &summary["together"]);
+    let (name, cells) =
+        (format!("Expert {} of layer {}", top["expert"], top["layer"]), count(&summary["cells"], "expert"));
+    let mut sentences = match best {
+        _ if set["kl"].is_number() => together(set),
+        Some((kl, _)) if summary["cells"] == 1 => {
+            vec![format!("{name} moves the predictions by a KL of {} when it is taken out.", figure(kl)), effect(top)]
         }
-        (_, true) => vec![
+        Some((kl, _)) => vec![
             format!(
                 "{name} matters most of the {cells} swept: without it the predictions move by a KL of {}.",
-                number(&strongest["kl"])
+                figure(kl)
             ),
-            effect(strongest),
+            effect(top),
         ],
-        _ if strongest["reap"].is_number() => vec![
-            format!("{name} has the largest REAP of {cells}, {}.", number(&strongest["reap"])),
+        None if top["reap"].is_number() => vec![
+            format!("{name} has the largest REAP of {cells}, {}.", number(&top["reap"])),
             "Nothing was ablated: these are proxies, not effects.".into(),
         ],
-        _ if summary["cells"] == 0 && set.is_null() => vec!["The tables have what this part measured.".into()],
-        _ => vec!["No effect was measured: no token of this corpus reached what was swept.".into()],
+        None if summary["cells"] == 0 && set.is_null() => vec!["The tables have what this part measured.".into()],
+        None => vec!["No effect was measured: no token of this corpus reached what was swept.".into()],
     };
+    if top["scope"] == "sequence" && summary["scope"] == "token" {
+        sentences.push("Those figures are from measuring that expert again at sequence scope.".into());
+    }
     let corpus = format!("{} in {}", count(&summary["tokens"], "scored token"), count(&summary["items"], "item"));
     let how =
         summary["mode"].as_str().map(|mode| format!(", in mode {mode} at {} scope", label_text(&summary["scope"])));
-    sentences.push(format!("This is over {corpus}{}.", how.unwrap_or_default()));
+    sentences.push(format!("The sweep is over {corpus}{}.", how.unwrap_or_default()));
     if summary["scope"] == "token" {
-        sentences.push("Token scope understates an expert that acts through later tokens.".into());
-    }
-    let confirmed =
-        summary["confirmed"].as_array().into_iter().flatten().filter_map(|row| Some((row["kl"].as_f64()?, row)));
-    if let Some((kl, row)) = confirmed.min_by(|a, b| b.0.total_cmp(&a.0)) {
+        let sampled = design["samples"].as_u64().map(|most| {
+            format!(" Its figures are estimates, each from at most {}.", counted(most as usize, "sampled token"))
+        });
         sentences.push(format!(
-            "Of those measured again at sequence scope, {}:{} is the strongest, with a KL of {}.",
-            row["layer"],
-            row["expert"],
-            figure(kl)
+            "Token scope understates an expert that acts through later tokens.{}",
+            sampled.unwrap_or_default()
         ));
     }
     if let Some(unobserved @ 1..) = summary["unobserved"].as_u64() {
-        sentences
-            .push(format!("The corpus says nothing about {unobserved} of the {cells}. Unobserved is not harmless."));
+        sentences.push(format!(
+            "The corpus says nothing about {}. Unobserved is not harmless.",
+            counted(unobserved as usize, "expert")
+        ));
     }
     sentences
+}
+
+fn together(set: &Json) -> Vec<String> {
+    let lead = format!(
+        "Taking out {} together moves the predictions by a KL of {}.",
+        label_text(&set["cells"]),
+        number(&set["kl"])
+    );
+    let (others, p_value) = (count(&set["random_sets"], "random set"), number(&set["p_value"]));
+    let rank = format!("The KL is as large in {} of {others} (p = {p_value}).", set["random_as_strong"]);
+    [lead, effect(set)].into_iter().chain(set["p_value"].is_number().then_some(rank)).collect()
 }
 
 fn stage(of: &Json) -> String {
@@ -181,7 +190,7 @@ fn comparison(summary: &Json) -> Vec<String> {
     if summary["flips"].is_u64() {
         let kl = summary["kl"].as_f64().map_or(String::new(), |kl| format!(" The mean KL is {}.", figure(kl)));
         let (flips, ties) = (count(&summary["flips"], "position"), count(&summary["near_ties"], "near-tie"));
-        sentences.push(format!("On the same tokens it chooses otherwise at {flips}, with {ties} among them.{kl}"));
+        sentences.push(format!("On the same tokens it chooses otherwise at {flips} ({ties}).{kl}"));
     }
     match (&summary["first_divergence"], &summary["first_beyond_rounding"]) {
         (Json::Null, _) if summary["rows_compared"] == 0 => {}

@@ -1,17 +1,18 @@
 //! A folder's tables by column, cut to what a page can hold.
 
+use std::collections::{BinaryHeap, HashMap};
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Serialize;
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
 use super::routes::is_route_dump;
 use crate::Format;
 use crate::folder::{files_under, listed_entries, table_format};
 use crate::run::GENERATIONS_FILE;
 use crate::sweep::{CELL_ITEMS, CORPUS_FILE};
-use crate::table::StoredTable;
+use crate::table::{Rows, StoredTable};
 
 pub(super) const MAX_ROWS: usize = 2000;
 const MAX_BYTES: usize = 2 << 20;
@@ -55,7 +56,16 @@ fn show(table: &StoredTable, probe: Option<&str>) -> Result<Shown> {
     let is_shown =
         |column: &&String| probe.is_some() || !(table.path.ends_with(GENERATIONS_FILE) && column.ends_with("_ids"));
     let (mut columns, mut values, mut bytes) = (Vec::new(), Vec::new(), 0);
-    for row in table.rows()?.take(if is_charted { MAX_CHARTED_ROWS } else { MAX_ROWS }) {
+    let (count, mut rows) = (table.count()?, table.rows()?);
+    if probe.is_none() && name == "flips" && count > MAX_ROWS as u64 {
+        let is_hard =
+            |row: &Result<Map<String, Json>>| row.as_ref().is_ok_and(|row| row.get("hard") == Some(&true.into()));
+        rows = Box::new(rows.filter(is_hard).chain(table.rows()?.filter(move |row| !is_hard(row))));
+    }
+    if probe.is_some() {
+        rows = earliest(table).unwrap_or(rows);
+    }
+    for row in rows.take(if is_charted { MAX_CHARTED_ROWS } else { MAX_ROWS }) {
         let mut row = row?;
         if columns.is_empty() {
             columns = row.keys().filter(is_shown).cloned().collect();
@@ -70,7 +80,31 @@ fn show(table: &StoredTable, probe: Option<&str>) -> Result<Shown> {
             break;
         }
     }
-    Ok(Shown { name, probe: probe.map(str::to_owned), rows: table.count()?, columns, values })
+    Ok(Shown { name, probe: probe.map(str::to_owned), rows: count, columns, values })
+}
+
+/// The first rows by pass and position, since the order in a probe's file depends on the batches.
+fn earliest(table: &StoredTable) -> Result<Rows> {
+    let first = table.rows()?.next().context("it is empty")??;
+    let find = |names: &[&'static str]| names.iter().copied().find(|name| first.get(*name).is_some_and(Json::is_u64));
+    let pass = find(&["pass", "item"]).context("it is not by pass")?;
+    let (mut keys, mut index) = (BinaryHeap::new(), 0);
+    table.scan([pass, find(&["position"]).unwrap_or(pass)], |key| {
+        keys.push((key.map(|part| part as u64), index));
+        index += 1;
+        if keys.len() > MAX_ROWS {
+            keys.pop();
+        }
+        Ok(())
+    })?;
+    let places: HashMap<usize, usize> = keys.into_sorted_vec().into_iter().map(|(_, index)| index).zip(0..).collect();
+    let mut rows = vec![Map::new(); places.len()];
+    for (index, row) in table.rows()?.enumerate().take(places.keys().max().map_or(0, |last| last + 1)) {
+        if let Some(&place) = places.get(&index) {
+            rows[place] = row?.into_iter().map(|(name, cell)| (name, shortened(cell))).collect();
+        }
+    }
+    Ok(Box::new(rows.into_iter().map(Ok)))
 }
 
 fn shortened(cell: Json) -> Json {

@@ -57,9 +57,9 @@ impl Words {
         Self { pieces: tokens.into_iter().filter_map(piece).collect(), ..Self::default() }
     }
 
-    /// Whether a page would show another row with a context.
-    pub fn has_room(&self) -> bool {
-        self.contexts.len() < super::tables::MAX_ROWS
+    /// Whether a page would show another flip, which it does for hard ones first.
+    pub fn has_room(&self, is_hard: bool) -> bool {
+        self.contexts.len() < super::tables::MAX_ROWS * (1 + usize::from(is_hard))
     }
 
     /// Keeps the tokens that lead up to a row, and the one that it predicts.

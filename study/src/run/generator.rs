@@ -6,6 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use kengine_engine::{Batch, CacheId, Context, Row, Sampler, Seat};
 use kengine_host::{Pass, PassKind, Probe, ProbeSet};
+use rayon::prelude::*;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
@@ -190,13 +191,14 @@ impl<'a> Generator<'a> {
         let (drafts, ignore_eos, mut grown) = (&mut self.drafts, self.plan.ignore_eos, Vec::new());
         let start = Instant::now();
         model.forward(Batch::new(seats), self.hooks, &mut |indices, logits| {
-            for (&index, logits) in indices.iter().zip(logits.rows()) {
-                let draft = &mut drafts[owners[index]];
+            let growing: Vec<usize> = indices.iter().map(|&index| owners[index]).collect();
+            let own = drafts.iter_mut().enumerate().filter(|(index, _)| growing.binary_search(index).is_ok());
+            own.zip(logits.rows()).collect::<Vec<_>>().into_par_iter().for_each(|((_, draft), logits)| {
                 let token = draft.sampler.next_token(logits);
                 draft.pass.tokens.push(token);
                 draft.met_end = !ignore_eos && end_tokens.contains(&token);
-                grown.push(owners[index]);
-            }
+            });
+            grown.extend(growing);
             Ok(())
         })?;
         self.speed.add_step(is_prefill, owners.len(), start.elapsed().as_secs_f64());

@@ -40,7 +40,7 @@ pub fn merge(shards: &[PathBuf], out: Option<PathBuf>, force: bool, command: &[S
 
     let mut facts = first.record.clone();
     facts.as_object_mut().into_iter().for_each(|fields| fields.retain(|name, _| !OWN_FIELDS.contains(&&name[..])));
-    facts["command"] = json!(without_flags(&first.record["command"], &[("--shard", 1)]));
+    facts["command"] = json!(without_flags(&first.record["command"], &[("--shard", 1), ("--out", 1), ("--force", 0)]));
     facts["merged"] = json!({"command": command, "shards": parts.len()});
     let entries: Vec<String> = listed_entries(&first.record).into_iter().filter(|entry| entry != PART).collect();
     let destination =

@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde_json::{Value as Json, json};
 
 pub(crate) use parquet_rows::ParquetRows;
-pub(crate) use stored::StoredTable;
+pub(crate) use stored::{Rows, StoredTable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {

@@ -101,6 +101,7 @@ impl ParquetRows {
                     .with_context(|| format!("it has no column {name}"))?;
                 guarded(|| match self.0.get_row_group(group)?.get_column_reader(column)? {
                     ColumnReader::Int32ColumnReader(reader) => numbers(reader, |value| value.cast_unsigned().into()),
+                    ColumnReader::Int64ColumnReader(reader) => numbers(reader, |value| value as f64),
                     ColumnReader::FloatColumnReader(reader) => numbers(reader, f64::from),
                     ColumnReader::DoubleColumnReader(reader) => numbers(reader, |value| value),
                     _ => bail!("its column {name} holds no numbers"),

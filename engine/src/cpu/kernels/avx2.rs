@@ -95,6 +95,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn splat_half(self, bits: u16) -> __m256 {
+        // SAFETY: `self` proves the instructions.
+        unsafe { _mm256_cvtph_ps(_mm_set1_epi16(bits.cast_signed())) }
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32, vector: __m256) {
         // SAFETY: `self` proves the instruction, and the caller promises the room.
         unsafe { _mm256_storeu_ps(to, vector) }

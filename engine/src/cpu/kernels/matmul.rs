@@ -22,6 +22,13 @@ pub(super) fn matmul<S: Simd>(simd: S, weights: WeightRows, inputs: &[&[f32]], o
 /// A few inputs stay in the L1 cache while all the weights stream past them.
 #[inline(always)]
 fn by_inputs<S: Simd>(simd: S, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
+    // One pass lets the arithmetic hide behind the reading of the weights.
+    match (S::MATMUL_TILE.0, inputs.len()) {
+        (2, 4) => return by_weights::<S, 1, 4>(simd, weights, inputs, outputs),
+        (2, 5) => return by_weights::<S, 1, 5>(simd, weights, inputs, outputs),
+        (2, 6) => return by_weights::<S, 1, 6>(simd, weights, inputs, outputs),
+        _ => {}
+    }
     let mut first = 0;
     // Tiles of even size, since a last tile of one input would keep the FMA units waiting.
     for tiles_left in (1..=inputs.len().div_ceil(S::MATMUL_TILE.1)).rev() {
@@ -60,10 +67,10 @@ fn by_weights<S: Simd, const ROWS: usize, const INPUTS: usize>(
             std::array::from_fn(|row| &weights.bytes[(first + row).min(count - 1) * row_bytes..][..row_bytes]);
         let row_starts = rows.map(<[u8]>::as_ptr);
         // Rows are too short for the hardware prefetcher, so fetch the next tile during this one.
-        let next_tile = row_starts[0].wrapping_add(ROWS * row_bytes);
+        let next_tile = row_starts[0].wrapping_add(ROWS.max(2) * row_bytes);
         let mut sums = [[simd.zero_sums(); ROWS]; INPUTS];
         for step in 0..steps {
-            for line in 0..tile_step_bytes / CACHE_LINE {
+            for line in 0..tile_step_bytes.div_ceil(CACHE_LINE) {
                 simd.prefetch(next_tile.wrapping_add(step * tile_step_bytes + line * CACHE_LINE));
             }
             // SAFETY: rows and inputs hold `weights.width` values, at least `steps * SUMS`.

@@ -11,11 +11,14 @@ mod avx2;
 mod avx512;
 mod elementwise;
 mod matmul;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 #[cfg(target_arch = "x86_64")]
 mod packed;
 mod pairs;
 mod portable;
 mod products;
+mod q8;
 mod quantised;
 mod simd;
 mod softmax;
@@ -46,6 +49,8 @@ enum InstructionSet {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
     Portable(portable::Portable),
 }
 
@@ -97,6 +102,8 @@ impl Kernel {
             avx512::Avx512::detect().map(|simd| Self(InstructionSet::Avx512(simd), None)),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(|simd| Self(InstructionSet::Avx2(simd), None)),
+            #[cfg(target_arch = "aarch64")]
+            Some(Self(InstructionSet::Neon(neon::Neon), None)),
             Some(Self(InstructionSet::Portable(portable::Portable), None)),
         ];
         detected.into_iter().flatten().collect()
@@ -140,6 +147,8 @@ impl Kernel {
             InstructionSet::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::Neon(_) => "neon",
             InstructionSet::Portable(_) => "portable",
         }
     }
@@ -167,6 +176,8 @@ macro_rules! dispatch {
                     // SAFETY: only `detect` makes `simd`, after it has found these features.
                     #[cfg(target_arch = "x86_64")]
                     InstructionSet::Avx2(simd) => unsafe { with_avx2(simd, $($argument),*) },
+                    #[cfg(target_arch = "aarch64")]
+                    InstructionSet::Neon(simd) => $module::$name(simd, $($argument),*),
                     InstructionSet::Portable(simd) => $module::$name(simd, $($argument),*),
                 }
             }

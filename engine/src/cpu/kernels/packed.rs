@@ -4,6 +4,8 @@
 //! weight rows is widened and transposed once, and a vector then holds one partial sum of eight outputs.
 
 use std::arch::x86_64::*;
+use std::cell::Cell;
+use std::ops::Range;
 
 use super::SUMS;
 use super::avx2::Avx2;
@@ -12,35 +14,59 @@ use crate::Matrix;
 use crate::checkpoint::{Encoding, WeightRows};
 
 const LANES: usize = Avx2::LANES;
-/// Outputs and inputs in a tile.
+/// Outputs and inputs in a tile. One with fewer inputs than the least repeats its last.
 const STRIP: usize = 2 * LANES;
 const TILE_INPUTS: usize = 6;
+const LEAST_INPUTS: usize = 4;
 /// Keeps rows whose length is a power of two from sharing sets of the cache.
 const PADDING: usize = 16;
 const CACHE_LINE: usize = 64;
+const UNROLLED: usize = 4;
+const LEVELS: usize = SUMS.ilog2() as usize;
+
+thread_local! {
+    static WIDENED: Cell<Matrix> = Cell::default();
+}
+
+/// Taken in this order, each partial sum can be folded as soon as it is known, as [`super::total`] folds them.
+/// The order is its own inverse.
+const fn turn_of(sum: usize) -> usize {
+    sum.reverse_bits() >> (usize::BITS as usize - LEVELS)
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::cpu) struct Packed(pub(super) Avx2);
 
 impl Packed {
     /// With fewer, the transposition costs more than it saves.
-    pub const MIN_INPUTS: usize = if cfg!(miri) { 7 } else { 24 };
+    pub const MIN_INPUTS: usize = 7;
 
-    pub fn interleaved_width(width: usize) -> usize {
-        width.next_multiple_of(SUMS) + PADDING
+    /// Of even size, since a last one of one input would keep the FMA units waiting.
+    pub fn tiles(self, inputs: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+        let count = inputs.div_ceil(TILE_INPUTS);
+        (0..count).map(move |tile| tile * inputs / count..(tile + 1) * inputs / count)
     }
 
-    /// Sorts the terms of an input by partial sum, into zeros of [`Self::interleaved_width`].
-    pub fn interleave(self, input: &[f32], output: &mut [f32]) {
+    pub fn tile_width(self, width: usize) -> usize {
+        SUMS * turn_length(width, TILE_INPUTS)
+    }
+
+    /// Lays a tile's inputs out as `[turn][step][input]`, in a row of [`Self::tile_width`].
+    pub fn interleave(self, inputs: &[&[f32]], output: &mut [f32]) {
         // SAFETY: `self` proves the instructions.
-        unsafe { interleave(self.0, input, output) }
+        unsafe { interleave(self.0, inputs, output) }
     }
 
-    /// `outputs[i][j] = inputs[i] . weights[j]`, for interleaved inputs.
-    pub fn matmul(self, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
+    /// `outputs[i][j] = inputs[i] . weights[j]`, for the inputs that `tiles` hold interleaved.
+    pub fn matmul(self, weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]) {
         // SAFETY: `self` proves the instructions.
-        unsafe { matmul(self.0, weights, inputs, outputs) }
+        unsafe { matmul(self, weights, tiles, outputs) }
     }
+}
+
+/// With room for the rest of the vector that holds the last step.
+fn turn_length(width: usize, inputs: usize) -> usize {
+    (width.div_ceil(SUMS) - 1) * inputs.max(LEAST_INPUTS) + LANES
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -67,70 +93,83 @@ fn transpose([a, b, c, d, e, f, g, h]: [__m256; LANES]) -> [__m256; LANES] {
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-fn interleave(simd: Avx2, input: &[f32], output: &mut [f32]) {
-    let steps = input.len().div_ceil(SUMS);
-    let (blocks, rest) = input.as_chunks::<{ LANES * SUMS }>();
-    for (index, block) in blocks.iter().enumerate() {
+fn interleave(simd: Avx2, inputs: &[&[f32]], output: &mut [f32]) {
+    let (width, size) = (inputs[0].len(), inputs.len().max(LEAST_INPUTS));
+    let (whole, length) = (width / SUMS, turn_length(width, size));
+    assert!(size <= TILE_INPUTS && inputs.iter().all(|input| input.len() == width) && output.len() >= SUMS * length);
+    let rows: [&[f32]; TILE_INPUTS] = std::array::from_fn(|input| inputs[input.min(inputs.len() - 1)]);
+    let mut tails = [[0.0; SUMS]; TILE_INPUTS];
+    for (padded, row) in tails.iter_mut().zip(rows) {
+        padded[..width % SUMS].copy_from_slice(&row[whole * SUMS..]);
+    }
+    for step in 0..width.div_ceil(SUMS) {
         for first_sum in [0, LANES] {
-            let mut rows = [simd.splat(0.0); LANES];
-            for (row, terms) in rows.iter_mut().zip(block.as_chunks::<SUMS>().0) {
-                // SAFETY: the slice has `LANES` values.
-                *row = unsafe { simd.load(terms[first_sum..][..LANES].as_ptr()) };
+            let mut block = [simd.splat(0.0); LANES];
+            for input in 0..TILE_INPUTS {
+                let terms =
+                    if step < whole { rows[input].as_ptr().wrapping_add(step * SUMS) } else { tails[input].as_ptr() };
+                // SAFETY: either has `SUMS` values.
+                block[input] = unsafe { simd.load(terms.add(first_sum)) };
             }
-            for (sum, terms) in (first_sum..).zip(transpose(rows)) {
-                // SAFETY: as above.
-                unsafe { simd.store(output[sum * steps + index * LANES..][..LANES].as_mut_ptr(), terms) };
+            // What a vector holds past the inputs, the next step overwrites.
+            for (sum, terms) in (first_sum..).zip(transpose(block)) {
+                // SAFETY: a turn has room for a vector at its last step, and the assertion covers all turns.
+                unsafe { simd.store(output.as_mut_ptr().add(turn_of(sum) * length + step * size), terms) };
             }
         }
-    }
-    for (at, &value) in (input.len() - rest.len()..).zip(rest) {
-        output[at % SUMS * steps + at / SUMS] = value;
     }
 }
 
 #[target_feature(enable = "avx2,fma,f16c")]
-fn matmul(simd: Avx2, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
-    let (steps, count) = (weights.width.div_ceil(SUMS), weights.count());
-    let mut strip = Matrix::zeros(SUMS, steps * STRIP + PADDING);
-    let mut partial = [[[simd.splat(0.0); 2]; TILE_INPUTS]; SUMS];
-    let tiles = inputs.len().div_ceil(TILE_INPUTS);
+fn matmul(packed @ Packed(simd): Packed, weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]) {
+    let (width, count) = (weights.width, weights.count());
+    let (mut strip, stride) = (WIDENED.take(), width.div_ceil(SUMS) * STRIP + PADDING);
+    if strip.width() < SUMS * stride {
+        strip = Matrix::unfilled(1, SUMS * stride);
+    }
+    let inputs: Vec<Range<usize>> = packed.tiles(outputs.len()).collect();
+    let mut waiting = [[[simd.splat(0.0); 2]; TILE_INPUTS]; LEVELS + 1];
     for first in (0..count).step_by(STRIP) {
-        let rows = weights.slice(first..count.min(first + STRIP));
+        let (rows, to) = (weights.slice(first..count.min(first + STRIP)), strip.values_mut());
         // A literal in each arm makes the encoding a constant of the inlined loops.
         match weights.encoding {
-            Encoding::Bf16 => pack(simd, WeightRows { encoding: Encoding::Bf16, ..rows }, &mut strip),
-            Encoding::F16 => pack(simd, WeightRows { encoding: Encoding::F16, ..rows }, &mut strip),
-            Encoding::F32 => pack(simd, WeightRows { encoding: Encoding::F32, ..rows }, &mut strip),
+            Encoding::Bf16 => pack(simd, WeightRows { encoding: Encoding::Bf16, ..rows }, to, stride),
+            Encoding::F16 => pack(simd, WeightRows { encoding: Encoding::F16, ..rows }, to, stride),
+            Encoding::F32 => pack(simd, WeightRows { encoding: Encoding::F32, ..rows }, to, stride),
         }
         // The next strip is fetched a little at a time while this one is used.
-        let lines = rows.bytes.len().div_ceil(CACHE_LINE * SUMS * tiles);
-        let mut ahead = Prefetch { next: rows.bytes.as_ptr_range().end, lines };
-        let mut done = 0;
-        for tiles_left in (1..=tiles).rev() {
-            let size = (inputs.len() - done).div_ceil(tiles_left);
-            let (inputs, outputs, columns) =
-                (&inputs[done..][..size], &mut outputs[done..], first..first + rows.count());
-            match size {
-                ..=4 => tile::<4>(simd, &strip, inputs, outputs, columns, &mut ahead, &mut partial),
-                5 => tile::<5>(simd, &strip, inputs, outputs, columns, &mut ahead, &mut partial),
-                _ => tile::<6>(simd, &strip, inputs, outputs, columns, &mut ahead, &mut partial),
+        let lines = rows.bytes.len().div_ceil(CACHE_LINE * SUMS * tiles.len());
+        let mut work = Strip {
+            values: to,
+            stride,
+            width,
+            columns: first..first + rows.count(),
+            ahead: rows.bytes.as_ptr_range().end,
+            lines,
+            waiting: &mut waiting,
+        };
+        for (inputs, interleaved) in inputs.iter().zip(tiles) {
+            match (inputs.len(), &mut outputs[inputs.clone()]) {
+                (..=4, outputs) => tile::<4>(simd, &mut work, interleaved, outputs),
+                (5, outputs) => tile::<5>(simd, &mut work, interleaved, outputs),
+                (_, outputs) => tile::<6>(simd, &mut work, interleaved, outputs),
             }
-            done += size;
         }
     }
+    WIDENED.set(strip);
 }
 
-/// Row `sum` of `strip` becomes `[step][output]`. Past the last weight row, that row is repeated.
+/// `strip` becomes `[turn][step][output]`. Past the last weight row, that row is repeated.
 #[inline(always)]
-fn pack(simd: Avx2, weights: WeightRows, strip: &mut Matrix) {
+fn pack(simd: Avx2, weights: WeightRows, strip: &mut [f32], stride: usize) {
     let (encoding, step_bytes) = (weights.encoding, SUMS * weights.encoding.bytes());
-    let (whole, stride) = (weights.width / SUMS, strip.width());
-    assert!(strip.row_count() == SUMS && weights.width.div_ceil(SUMS) * STRIP <= stride);
+    let whole = weights.width / SUMS;
+    assert!(strip.len() >= SUMS * stride && weights.width.div_ceil(SUMS) * STRIP <= stride);
     let rows: [&[u8]; STRIP] = std::array::from_fn(|row| {
         let row = row.min(weights.count() - 1);
         weights.slice(row..row + 1).bytes
     });
-    let to = strip.values_mut().as_mut_ptr();
+    let to = strip.as_mut_ptr();
     for step in 0..whole {
         // SAFETY: each row has `whole` steps, and the assertion covers the strip.
         unsafe {
@@ -151,6 +190,26 @@ fn pack(simd: Avx2, weights: WeightRows, strip: &mut Matrix) {
 /// `SUMS` values must be readable at each of `rows`, and `STRIP` writable at `to` and `SUMS - 1` strides after it.
 #[inline(always)]
 unsafe fn pack_step(simd: Avx2, encoding: Encoding, rows: [*const u8; STRIP], to: *mut f32, stride: usize) {
+    if encoding == Encoding::Bf16 {
+        // Two neighbours move as one value, which halves the shuffles.
+        for first_output in [0, LANES] {
+            let mut block = [simd.splat(0.0); LANES];
+            // SAFETY: `simd` proves the instructions, and the caller promises the memory.
+            unsafe {
+                for (vector, row) in block.iter_mut().zip(&rows[first_output..]) {
+                    *vector = simd.load(row.cast());
+                }
+                for (pair, vector) in transpose(block).into_iter().enumerate() {
+                    let bits = _mm256_castps_si256(vector);
+                    let (even, odd) =
+                        (_mm256_slli_epi32::<16>(bits), _mm256_and_si256(bits, _mm256_set1_epi32(-1 << 16)));
+                    simd.store(to.add(turn_of(2 * pair) * stride + first_output), _mm256_castsi256_ps(even));
+                    simd.store(to.add(turn_of(2 * pair + 1) * stride + first_output), _mm256_castsi256_ps(odd));
+                }
+            }
+        }
+        return;
+    }
     for (first_output, first_sum) in [(0, 0), (LANES, 0), (0, LANES), (LANES, LANES)] {
         let mut block = [simd.splat(0.0); LANES];
         // SAFETY: `simd` proves the instructions, and the caller promises the memory.
@@ -159,67 +218,78 @@ unsafe fn pack_step(simd: Avx2, encoding: Encoding, rows: [*const u8; STRIP], to
                 *vector = simd.widen(encoding, row.add(first_sum * encoding.bytes()));
             }
             for (sum, vector) in (first_sum..).zip(transpose(block)) {
-                simd.store(to.add(sum * stride + first_output), vector);
+                simd.store(to.add(turn_of(sum) * stride + first_output), vector);
             }
         }
     }
 }
 
-/// Of a tile, by sum and input. All tiles share one, since clearing it would cost a twentieth of their time.
-type PartialSums = [[[__m256; 2]; TILE_INPUTS]; SUMS];
-
-struct Prefetch {
-    next: *const u8,
-    /// For each partial sum of each tile.
+struct Strip<'a> {
+    values: &'a [f32],
+    stride: usize,
+    width: usize,
+    columns: Range<usize>,
+    /// What to prefetch next, and how much in each turn.
+    ahead: *const u8,
     lines: usize,
+    /// A tile's folded sums that wait for as many more, and last its totals. All tiles share them, to spare clearing.
+    waiting: &'a mut [[[__m256; 2]; TILE_INPUTS]; LEVELS + 1],
 }
 
-/// At most `INPUTS` inputs against a strip. If there are fewer the last is repeated, and those results are dropped.
+/// `outputs` may be fewer than `INPUTS`.
 #[target_feature(enable = "avx2,fma,f16c")]
-fn tile<const INPUTS: usize>(
-    simd: Avx2,
-    strip: &Matrix,
-    inputs: &[&[f32]],
-    outputs: &mut [&mut [f32]],
-    columns: std::ops::Range<usize>,
-    ahead: &mut Prefetch,
-    partial: &mut PartialSums,
-) {
-    let steps = (strip.width() - PADDING) / STRIP;
-    let starts: [*const f32; INPUTS] =
-        std::array::from_fn(|input| inputs[input.min(inputs.len() - 1)][..SUMS * steps].as_ptr());
-    for (sum, weights) in strip.rows().enumerate() {
-        for _ in 0..ahead.lines {
-            _mm_prefetch::<_MM_HINT_T1>(ahead.next.cast());
-            ahead.next = ahead.next.wrapping_add(CACHE_LINE);
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+fn tile<const INPUTS: usize>(simd: Avx2, strip: &mut Strip, interleaved: &[f32], outputs: &mut [&mut [f32]]) {
+    let (steps, length) = (strip.width.div_ceil(SUMS), turn_length(strip.width, INPUTS));
+    assert!(
+        interleaved.len() >= SUMS * length
+            && strip.values.len() >= SUMS * strip.stride
+            && strip.stride >= steps * STRIP
+    );
+    let waiting = &mut *strip.waiting;
+    for turn in 0..SUMS {
+        for _ in 0..strip.lines {
+            _mm_prefetch::<_MM_HINT_T1>(strip.ahead.cast());
+            strip.ahead = strip.ahead.wrapping_add(CACHE_LINE);
         }
         let mut sums = [[simd.splat(0.0); 2]; INPUTS];
-        for step in 0..steps {
-            // SAFETY: a row of the strip has `steps * STRIP` values, and the slicing above has checked the inputs.
+        let (weights, inputs) = (strip.values[turn * strip.stride..].as_ptr(), interleaved[turn * length..].as_ptr());
+        let mut add_step = |step: usize| {
+            // SAFETY: the assertion covers every step of every turn.
             unsafe {
-                let from = weights.as_ptr().add(step * STRIP);
-                let (low, high) = (simd.load(from), simd.load(from.add(LANES)));
+                let (low, high) = (simd.load(weights.add(step * STRIP)), simd.load(weights.add(step * STRIP + LANES)));
                 for input in 0..INPUTS {
-                    let value = simd.splat(*starts[input].add(sum * steps + step));
+                    let value = simd.splat(*inputs.add(step * INPUTS + input));
                     sums[input] = [simd.mul_add(low, value, sums[input][0]), simd.mul_add(high, value, sums[input][1])];
                 }
             }
-        }
-        partial[sum][..INPUTS].copy_from_slice(&sums);
-    }
-    for input in 0..inputs.len().min(INPUTS) {
-        for (half, output) in outputs[input][columns.clone()].chunks_mut(LANES).enumerate().take(2) {
-            // The order of `super::total`.
-            let eight = |at: usize| _mm256_add_ps(partial[at][input][half], partial[at + 8][input][half]);
-            let four = |at: usize| _mm256_add_ps(eight(at), eight(at + 4));
-            let total = _mm256_add_ps(_mm256_add_ps(four(0), four(2)), _mm256_add_ps(four(1), four(3)));
-            let mut last = [0.0; LANES];
-            let is_whole = output.len() == LANES;
-            // SAFETY: either has room for `LANES` values.
-            unsafe { simd.store(if is_whole { output.as_mut_ptr() } else { last.as_mut_ptr() }, total) };
-            if !is_whole {
-                output.copy_from_slice(&last[..output.len()]);
+        };
+        for first in (0..steps / UNROLLED).map(|round| round * UNROLLED) {
+            for step in 0..UNROLLED {
+                add_step(first + step);
             }
+        }
+        for step in steps / UNROLLED * UNROLLED..steps {
+            add_step(step);
+        }
+        let folds = (turn.trailing_ones() as usize).min(LEVELS);
+        for earlier in &waiting[..folds] {
+            for input in 0..INPUTS {
+                sums[input] = [
+                    _mm256_add_ps(earlier[input][0], sums[input][0]),
+                    _mm256_add_ps(earlier[input][1], sums[input][1]),
+                ];
+            }
+        }
+        waiting[folds][..INPUTS].copy_from_slice(&sums);
+    }
+    for (output, &[low, high]) in outputs.iter_mut().zip(&waiting[LEVELS]) {
+        let (output, mut last) = (&mut output[strip.columns.clone()], [0.0; STRIP]);
+        let to = if output.len() == STRIP { output.as_mut_ptr() } else { last.as_mut_ptr() };
+        // SAFETY: either has room for two vectors.
+        unsafe { (simd.store(to, low), simd.store(to.add(LANES), high)) };
+        if output.len() < STRIP {
+            output.copy_from_slice(&last[..output.len()]);
         }
     }
 }

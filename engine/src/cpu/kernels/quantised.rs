@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use super::SUMS;
 use super::simd::Simd;
+use crate::checkpoint::gguf::{BlockRows, Quantisation};
 use crate::checkpoint::unpacked::{Codes, GROUP, Unpacked};
 use crate::checkpoint::{Encoding, StoredRows, WeightRows};
 
@@ -53,6 +54,9 @@ pub(super) fn matmul_quantised(
     inputs: &[&[f32]],
     outputs: &mut [&mut [f32]],
 ) {
+    if let StoredRows::Blocks(rows @ BlockRows { quantisation: Quantisation::Q8_0, .. }) = weights {
+        return super::q8::matmul(simd, rows, inputs, outputs);
+    }
     // A literal in each arm makes the codes a constant of the inlined loops.
     match codes {
         Codes::Bytes => by_tiles(simd, weights, Codes::Bytes, inputs, outputs),

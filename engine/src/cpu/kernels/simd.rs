@@ -38,6 +38,11 @@ pub(super) trait Simd: Copy {
     /// The value of an f16.
     fn half(self, bits: u16) -> f32;
 
+    #[inline(always)]
+    fn splat_half(self, bits: u16) -> Self::Vector {
+        self.splat(self.half(bits))
+    }
+
     /// # Safety
     /// `LANES` values must be writable at `to`, which need not be aligned.
     unsafe fn store(self, to: *mut f32, vector: Self::Vector);

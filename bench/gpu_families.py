@@ -1,0 +1,31 @@
+"""Every family and weight format on a device, against the values that transformers gave for the tests' checkpoints."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness import ROOT, kengine
+from safetensors.numpy import load_file
+
+FIXTURES = ROOT / "tests/fixtures"
+TOLERANCE = 1e-4
+CELLS = {"zero": "1:2,2:0,2:3", "route-around": "1:2,2:0,2:3", "swap": "1:2:0,2:0:5,2:3:5", "mask": "1:2,2:0,2:3"}
+
+
+def worst_errors(binary: Path, device: str) -> Iterator[tuple[str, float]]:
+    """For each checkpoint, the largest error in a token's NLL over prefill, decode and the four modes."""
+    ids = json.loads((FIXTURES / "expected/families.json").read_text())["input_ids"]
+    for group, pattern in [("families", "{}"), ("gguf", "gguf/{}.gguf")]:
+        expected = load_file(FIXTURES / f"expected/{group}.safetensors")
+        for name in json.loads((FIXTURES / f"expected/{group}.json").read_text())["models"]:
+            cases = [(name, ""), (name, "--batch-tokens 1")] + [
+                (f"{name} {mode}", f"--probe ablate --set ablate.mode={mode} --set ablate.cells={cells}")
+                for mode, cells in CELLS.items()
+                if name != "llama"
+            ]
+            score = f"score --model {FIXTURES / 'models' / pattern.format(name)} --device {device} --format jsonl"
+            errors = []
+            for case, flags in cases:
+                rows = kengine(f"{score} {flags}", [ids], binary, outputs=("tokens.jsonl",)).rows("tokens.jsonl")
+                errors += [abs(row["nll"] - nll) for row, nll in zip(rows, expected[case].ravel(), strict=True)]
+            yield pattern.format(name), max(errors)
