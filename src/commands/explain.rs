@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use kengine_study::explain::{self, OwnError, Plan, Repair, RepairRow, RoutingShare, Summary, Verdict};
-use kengine_study::{Reporter, printable};
+use kengine_study::printable;
 
 use super::compare::findings::{self, count, list, stage, tally_cells};
 use crate::arguments::{ModelArguments, model_files};
@@ -65,7 +65,7 @@ pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
             list("The rule", &summary.rule.split(". ").map(str::to_owned).collect::<Vec<_>>())
         ),
     ]));
-    terminal.note(&format!("Results are in {}", summary.out));
+    terminal.note_results(&summary.out);
     Ok(())
 }
 

@@ -123,7 +123,7 @@ pub fn run(Arguments { folder, model, out, force, json, limits }: Arguments, ter
             count => list(&format!("The results are DIFFERENT, in {count} of {files}:"), &summary.different),
         };
         terminal.print(&paragraphs(&[finding, list("Not as before:", &summary.changes)]));
-        terminal.note(&format!("Results are in {}", summary.out));
+        terminal.note_results(&summary.out);
     }
     Ok(Outcome::of_gate(summary.same))
 }

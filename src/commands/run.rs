@@ -71,7 +71,7 @@ pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
     }
     terminal.note("");
     terminal.note(&speed(&summary));
-    terminal.note(&format!("Results are in {}", summary.out));
+    terminal.note_results(&summary.out);
     Ok(())
 }
 

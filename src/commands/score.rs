@@ -1,5 +1,4 @@
 use anyhow::Result;
-use kengine_study::Reporter;
 use kengine_study::score::{self, Figures, Plan, Summary};
 
 use crate::arguments::{CorpusArguments, JobArguments};
@@ -40,7 +39,7 @@ pub fn show(summary: &Summary, json: bool, terminal: &Terminal) -> Result<()> {
     if summary.figures.kl.is_some() {
         terminal.print(&format!("\n{}", comparison(&summary.figures, "with the probes")));
     }
-    terminal.note(&format!("Results are in {}", summary.out));
+    terminal.note_results(&summary.out);
     Ok(())
 }
 

@@ -79,6 +79,10 @@ impl Terminal {
         self.state().write_out(&text.chars().map(safe).collect::<String>());
     }
 
+    pub fn note_results(&self, folder: &str) {
+        self.note(&format!("Results are in {folder}. Open its report.html to see them."));
+    }
+
     pub fn fail(&self, message: &str) {
         self.state().task = None;
         self.note(&format!("error: {message}"));

@@ -18,6 +18,7 @@ fn a_bad_line_is_named_before_any_work() {
         (r#"{"input_ids": []}"#, "input_ids is empty"),
         (r#"{"input_ids": [301]}"#, "token 301 is out of range"),
         (r#"{"input_ids": [4294967297]}"#, "token 4294967297 is out of range"),
+        (r#"{"input_ids": [5, 0], "attention_mask": [1, 0]}"#, "marks padding"),
         (r#"{"input_ids": [-1]}"#, "-1, which is no token id"),
         (r#"{"input_ids": [1.5]}"#, "1.5, which is no token id"),
         (r#"{"prompt": "a", "choices": ["b"], "answer": 1}"#, "an index from 0 to 0"),

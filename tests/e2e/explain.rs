@@ -33,6 +33,14 @@ fn a_run_against_itself_has_no_error_at_all() {
 }
 
 #[test]
+fn the_default_model_is_the_references_whoever_recorded_it() {
+    let scratch = Scratch::with_reference("tiny");
+    scratch.follow("candidate", "").succeeds();
+    scratch.edit_json("ref/run.json", |record| record["model"] = json!({"name": "./tiny/."}));
+    assert_eq!(explain(&scratch, "ref candidate")["model"], "./tiny/.");
+}
+
+#[test]
 fn each_repair_is_the_run_with_that_precision() {
     let scratch = Scratch::with_reference("tiny");
     scratch.follow("rounded", "--precision bf16").succeeds();

@@ -82,6 +82,9 @@ fn lists_come_from_parquet_and_csv() {
     let chat = chat.to_string().replace('"', "\"\"");
     scratch.write("a.csv", format!("input_ids,prompt,choices,answer,messages\n5 9 20,,,,\n,the,\"[\"\" sea\"\", \"\" rain\"\"]\",1.0,\n,,,,\"{chat}\""));
     assert_eq!(scored(&scratch, "a.csv"), expected);
+    let labelled = scored_lines(&scratch, &[json!({"label_text": "a", "input_ids": [5, 9]})]);
+    scratch.write("both.csv", "text,input_ids\na,5 9");
+    assert_eq!(scored(&scratch, "both.csv --text-field input_ids"), labelled);
 }
 
 #[test]

@@ -13,11 +13,16 @@ ITEMS = {
     "text": ['the café, by the "sea"; it\u2019s wet', "the rain\nreturns"],
 }
 LISTS = {
-    "input_ids": [[5, 9, 20], None, None],
-    "prompt": [None, "the", None],
-    "choices": [None, [" sea", " rain"], None],
-    "answer": [None, 1.0, None],
-    "messages": [None, None, [{"role": "user", "content": "the sea"}, {"role": "assistant", "content": "the rain"}]],
+    "input_ids": [[5, 9, 20], None, None, None],
+    "prompt": [None, "the", None, ""],
+    "choices": [None, [" sea", " rain"], None, None],
+    "answer": [float("nan"), 1.0, None, None],
+    "messages": [
+        None,
+        None,
+        [{"role": "user", "content": "the sea"}, {"role": "assistant", "content": "the rain"}],
+        None,
+    ],
 }
 
 FOLDER.mkdir(exist_ok=True)

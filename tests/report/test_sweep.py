@@ -191,6 +191,15 @@ def test_a_set_is_ranked_among_random_ones(show, tmp_path):
         assert row["Set"] == ("random" if wanted["is_random"] else "given")
 
 
+@pytest.mark.parametrize(
+    "job", ["sweep --together 1:2 --random-sets 3", "sweep --layers 1", "sweep --layers 1 --experts 0", "score"]
+)
+def test_a_shard_says_that_it_is_one_even_if_it_is_empty(show, tmp_path, job):
+    shard = "0/99" if job == "score" else "1/2"
+    run = Run(tmp_path / "out", *job.split(), "--model", TINY, "--input", CORPUS, "--shard", shard)
+    assert f"only shard {shard}" in show(run.report).locator("h1").inner_text()
+
+
 def test_pruning_shows_what_went_and_what_that_cost(show, sweep, tmp_path):
     run = Run(tmp_path / "out", "prune", sweep.path, "--keep", 5, table_format=None)
     page, pruning = show(run.report), json.loads((run.path / "pruning.json").read_text())

@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use kengine_study::Positions;
 use kengine_study::compare::{self, Plan, Rule, Side, Verdict};
-use kengine_study::{Positions, Reporter};
 
 use crate::Outcome;
 use crate::arguments::{OutputArguments, count, typed_command};
@@ -97,7 +97,7 @@ pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<Outcome> {
         terminal.print_json(&summary)?;
     } else {
         terminal.print(&findings::all(&summary, &plan.rule));
-        terminal.note(&format!("Results are in {}", summary.out));
+        terminal.note_results(&summary.out);
     }
     Ok(Outcome::of_gate(summary.verdict == Verdict::Pass))
 }

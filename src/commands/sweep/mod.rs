@@ -2,8 +2,8 @@ mod findings;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use kengine_study::Mode;
 use kengine_study::sweep::{self, Design, Plan, Scope};
-use kengine_study::{Mode, Reporter};
 
 use crate::arguments::{CorpusArguments, ModelArguments, OutputArguments, count, typed_command};
 use crate::terminal::Terminal;
@@ -121,6 +121,6 @@ pub fn show(summary: &sweep::Summary, json: bool, terminal: &Terminal) -> Result
         return terminal.print_json(summary);
     }
     terminal.print(&findings::describe(summary));
-    terminal.note(&format!("Results are in {}", summary.out));
+    terminal.note_results(&summary.out);
     Ok(())
 }

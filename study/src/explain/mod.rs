@@ -92,12 +92,11 @@ pub fn explain(plan: &Plan, reporter: &dyn Reporter) -> Result<Summary> {
 
     let pair = plan.comparison.open()?;
     let patched = patched_builds(plan, &pair)?;
-    let recorded = pair
-        .runs
-        .iter()
-        .find_map(|run| ModelRecord::deserialize(&run.record["model"]).ok().map(|model| model.locator()));
-    let stated = pair.runs.iter().find_map(|run| run.record["model"]["name"].as_str().map(str::to_owned));
-    let name = recorded.or(stated).filter(|_| !plan.names_model);
+    // The reference's comes first, since the candidate's would hide a difference in the weights.
+    let named = |model: &serde_json::Value| {
+        ModelRecord::deserialize(model).ok().map(|model| model.locator()).or(model["name"].as_str().map(str::to_owned))
+    };
+    let name = pair.runs.iter().find_map(|run| named(&run.record["model"])).filter(|_| !plan.names_model);
     let context = if name.is_some() { "the model that the recordings name (--model gives another)" } else { "--model" };
     let settings = ModelSettings { name: name.unwrap_or_else(|| plan.model.name.clone()), ..plan.model.clone() };
     let subject = Subject::open(&settings, reporter).context(context)?;

@@ -234,6 +234,12 @@ pub(crate) fn files_under(root: &Path, start: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
+/// The folder may be a stranger's: a link must not bring in one of our files, nor a pipe make us wait.
+pub(crate) fn plain_file(path: &Path) -> Result<File> {
+    ensure!(path.symlink_metadata()?.is_file(), "it is no plain file");
+    Ok(File::open(path)?)
+}
+
 fn create_new(path: &Path) -> Result<File> {
     File::create_new(path).with_context(|| format!("cannot create {}", path.display()))
 }

@@ -82,7 +82,7 @@ fn take_content(fields: &mut Map<String, Json>) -> Result<Content> {
             CONTENT.join(", "),
             listed(fields)
         ),
-        [first, second, ..] => bail!("the item has both {first} and {second}: keep one"),
+        [first, second, ..] => bail!("the item has both {first} and {second}: keep one, or name it with --text-field"),
     };
     let value = fields.shift_remove(name).unwrap_or_default();
     if name == "prompt" {
@@ -99,6 +99,10 @@ fn take_content(fields: &mut Map<String, Json>) -> Result<Content> {
             let id =
                 |id: &Json| whole_number(id).with_context(|| format!("input_ids holds {id}, which is no token id"));
             let ids: Vec<u64> = list(value, name)?.iter().map(id).collect::<Result<_>>()?;
+            let mask = fields.get("attention_mask").and_then(Json::as_array);
+            let is_padded =
+                mask.is_some_and(|mask| mask.iter().any(|seen| whole_number(seen) == Some(0) || *seen == false));
+            ensure!(!is_padded, "attention_mask marks padding, which would be read as text: remove it from input_ids");
             let within = |length: Json| {
                 let fitting = whole_number(&length).filter(|length| (1..ids.len() as u64).contains(length));
                 fitting.with_context(|| format!("{PROMPT_LENGTH} is {length}, but must leave a token on each side"))

@@ -30,6 +30,7 @@ pub(super) fn settle(mut fields: Map<String, Json>, text_field: Option<&str>) ->
     ensure!(fields.contains_key(&own), "the item has no {field}, which --text-field names. {}", listed(&fields));
     let has_endings = ["continuation", "choices"].iter().any(|name| *name != own && fields.contains_key(*name));
     renamed(fields, |name| match name {
+        "input_ids" | "messages" if name == own => name.into(),
         _ if name == own => if has_endings { "prompt" } else { "text" }.into(),
         _ if CONTENT.contains(&name) => format!("label_{name}"),
         _ => name.into(),

@@ -26,6 +26,8 @@ pub(super) fn cut(
     if tokens.len() <= own {
         return Ok(vec![document]);
     }
+    let context = subject.info().context_length;
+    ensure!(window <= context, "--window {window} is longer than the model's context of {context}");
     let labels: Vec<_> = document.into_iter().filter(|(name, _)| name != "text").collect();
     let item =
         |ids: Vec<u32>| [("input_ids".to_owned(), ids.into())].into_iter().chain(labels.iter().cloned()).collect();

@@ -17,6 +17,7 @@ fn count(value: &Json, noun: &str) -> String {
 pub(super) fn sentences(record: &Json, routes: &[Routes]) -> Vec<String> {
     let summary = &record["summary"];
     let mut sentences = match record["job"].as_str().unwrap_or_default() {
+        "score" if summary["items"] == 0 => vec!["It has no items.".into()],
         "score" => score(summary),
         "sweep" => sweep(summary, &record["sweep"]),
         "compare" => comparison(summary),
@@ -62,7 +63,7 @@ fn recording(summary: &Json) -> Vec<String> {
     let lead = if summary["decode_positions"].is_u64() {
         format!("A recording of {positions} in {items}.")
     } else {
-        "A recording.".into()
+        summary["items"].as_u64().map_or("A recording.".into(), |_| format!("A recording of {items}."))
     };
     let free = summary["free_divergences"]
         .as_u64()
@@ -119,14 +120,15 @@ fn sweep(summary: &Json, design: &Json) -> Vec<String> {
     let (top, set) = (best.map_or(&summary["strongest"][0], |(_, row)| row), &summary["together"]);
     let (name, cells) =
         (format!("Expert {} of layer {}", top["expert"], top["layer"]), count(&summary["cells"], "expert"));
+    let fate = if summary["mode"] == "swap" { "replaced" } else { "taken out" };
     let mut sentences = match best {
         _ if set["kl"].is_number() => together(set),
         Some((kl, _)) if summary["cells"] == 1 => {
-            vec![format!("{name} moves the predictions by a KL of {} when it is taken out.", figure(kl)), effect(top)]
+            vec![format!("{name} moves the predictions by a KL of {} when it is {fate}.", figure(kl)), effect(top)]
         }
         Some((kl, _)) => vec![
             format!(
-                "{name} matters most of the {cells} swept: without it the predictions move by a KL of {}.",
+                "{name} matters most of the {cells} swept: when it is {fate}, the predictions move by a KL of {}.",
                 figure(kl)
             ),
             effect(top),
@@ -138,8 +140,13 @@ fn sweep(summary: &Json, design: &Json) -> Vec<String> {
         None if summary["cells"] == 0 && set.is_null() => vec!["The tables have what this part measured.".into()],
         None => vec!["No effect was measured: no token of this corpus reached what was swept.".into()],
     };
-    if top["scope"] == "sequence" && summary["scope"] == "token" {
-        sentences.push("Those figures are from measuring that expert again at sequence scope.".into());
+    if summary["scope"] == "token" && best.is_some() {
+        let at = |key: &str| rows(key).find(|(_, row)| row["layer"] == top["layer"] && row["expert"] == top["expert"]);
+        if let Some((again, _)) = at("confirmed") {
+            let first = at("strongest").map_or(String::new(), |(kl, _)| format!("{} at token scope, and ", figure(kl)));
+            sentences
+                .insert(1, format!("It was measured twice: its KL is {first}{} at sequence scope.", figure(again)));
+        }
     }
     let corpus = format!("{} in {}", count(&summary["tokens"], "scored token"), count(&summary["items"], "item"));
     let how =
@@ -179,7 +186,7 @@ fn stage(of: &Json) -> String {
     of["layer"].as_u64().map_or(stage.clone(), |layer| format!("{stage} of layer {layer}"))
 }
 
-fn comparison(summary: &Json) -> Vec<String> {
+fn verdict(summary: &Json) -> Vec<String> {
     let tally =
         format!("{} in {}", count(&summary["hard"], "hard flip"), count(&summary["compared"], "decode position"));
     let mut sentences = vec![match summary["verdict"].as_str() {
@@ -192,6 +199,12 @@ fn comparison(summary: &Json) -> Vec<String> {
         let (flips, ties) = (count(&summary["flips"], "position"), count(&summary["near_ties"], "near-tie"));
         sentences.push(format!("On the same tokens it chooses otherwise at {flips} ({ties}).{kl}"));
     }
+    sentences.extend(summary["not_compared"][0].as_str().map(|_| "Not everything could be compared.".into()));
+    sentences
+}
+
+fn comparison(summary: &Json) -> Vec<String> {
+    let mut sentences = verdict(summary);
     match (&summary["first_divergence"], &summary["first_beyond_rounding"]) {
         (Json::Null, _) if summary["rows_compared"] == 0 => {}
         (Json::Null, _) => sentences.push("Every value that was compared has the same bits.".into()),
@@ -200,12 +213,11 @@ fn comparison(summary: &Json) -> Vec<String> {
             stage(first)
         )),
         (first, beyond) => sentences.push(format!(
-            "The first bits differ at {}, and the first beyond rounding at {}.",
+            "The first bits differ at {}, and the first by more than one operation's rounding at {}.",
             stage(first),
             stage(beyond)
         )),
     }
-    sentences.extend(summary["not_compared"][0].as_str().map(|_| "Not everything could be compared.".into()));
     sentences
 }
 
@@ -221,10 +233,12 @@ fn explanation(summary: &Json) -> Vec<String> {
             stage(&summary["suspects"][0])
         ),
     };
-    let cause = format!("The cause is {}: {}.", label_text(&summary["verdict"]), label_text(&summary["reason"]));
+    let reason = label_text(&summary["reason"]);
+    let whole = if reason.ends_with('%') { " of the divergence" } else { "" };
+    let cause = format!("The cause is {}: {reason}{whole}.", label_text(&summary["verdict"]));
     let routing =
         summary["routing"]["share"].as_f64().map(|share| format!("Routing's share of the KL is {}.", percent(share)));
-    [lead, cause].into_iter().chain(routing).chain(comparison(&summary["comparison"])).collect()
+    [lead, cause].into_iter().chain(routing).chain(verdict(&summary["comparison"])).collect()
 }
 
 fn pruning(summary: &Json) -> Vec<String> {

@@ -7,6 +7,7 @@ mod routes;
 mod tables;
 mod words;
 
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +15,7 @@ use serde_json::{Value as Json, json};
 
 pub(crate) use words::{WORDS_FILE, Words};
 
-use crate::folder::{findings, read_record, replace, table_format};
+use crate::folder::{findings, plain_file, read_record, replace, table_format};
 use crate::printable;
 use crate::prune::PRUNING_FILE;
 
@@ -46,6 +47,7 @@ pub fn report(folder: &Path, tokens: Option<usize>) -> Result<PathBuf> {
 /// Nothing on the page says when, where or how fast the job ran, so equal results give equal pages.
 pub(crate) fn write(folder: &Path, record: &Json, tokens: Option<usize>) -> Result<()> {
     let (job, format) = (record["job"].as_str().context("the record names no job")?, table_format(record));
+    ensure!(job == "record" || record["summary"].is_object(), "the record of {} has no summary", folder.display());
     let mut words = Words::read(folder)?;
     let summary = if job == "prune" { read_json(&folder.join(PRUNING_FILE))? } else { findings(&record["summary"]) };
     let peaks = peaks::gather(folder, record, &mut words)?;
@@ -87,7 +89,7 @@ pub(crate) fn write(folder: &Path, record: &Json, tokens: Option<usize>) -> Resu
 }
 
 fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
-    let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(path)?)?);
+    let read = || anyhow::Ok(serde_json::from_reader(BufReader::new(plain_file(path)?))?);
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 

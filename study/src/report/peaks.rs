@@ -1,7 +1,6 @@
 //! The tokens that each cell of a sweep matters most for.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
@@ -10,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use super::Words;
-use crate::folder::table_format;
+use crate::folder::{plain_file, table_format};
 use crate::input::Sequence;
 use crate::sweep::{CELL_ITEMS, CORPUS_FILE};
 use crate::table::StoredTable;
@@ -53,7 +52,7 @@ pub(super) fn gather(folder: &Path, record: &Json, words: &mut Words) -> Result<
     let mut positions = BTreeMap::<usize, Vec<usize>>::new();
     peaks.iter().for_each(|peak| positions.entry(peak.item).or_default().push(peak.position));
     let mut add_contexts = || {
-        for (item, line) in BufReader::new(File::open(folder.join(CORPUS_FILE))?).lines().enumerate() {
+        for (item, line) in BufReader::new(plain_file(&folder.join(CORPUS_FILE))?).lines().enumerate() {
             let Some(positions) = positions.get(&item) else { continue };
             let Sequence { tokens, .. } = serde_json::from_str(&line?)?;
             positions.iter().for_each(|&position| words.add_context(item, position, &tokens));

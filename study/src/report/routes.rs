@@ -71,6 +71,8 @@ pub(super) fn gather(folder: &Path, probe: &str, model: &Json, format: Format, m
         Ok(())
     })?;
     let (layers, tokens): (Vec<u32>, usize) = (layers.into_iter().collect(), lengths.values().sum());
+    let is_possible = layers.is_empty() || (top_k > 0 && layers.len() * experts <= MAX_SLOTS);
+    ensure!(is_possible, "{} does not fit the record's model", margins.path.display());
     let slots = (layers.len() * top_k).max(1);
     let shown = most.unwrap_or(MAX_TOKENS.min(MAX_SLOTS / slots)).min(tokens);
     ensure!(

@@ -1,7 +1,6 @@
 //! Writes the folder that the unsharded job would have.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{ITEMS_FILE, PART, Part, items_digest, kept, set, without_flags};
-use crate::folder::{LOG_FILE, RECORD_FILE, RunFolder, files_under, listed_entries, table_format};
+use crate::folder::{LOG_FILE, RECORD_FILE, RunFolder, files_under, listed_entries, plain_file, table_format};
 use crate::input::{Corpus, Item};
 use crate::passes::{PASSES, write_items};
 use crate::report::WORDS_FILE;
@@ -83,12 +82,9 @@ fn corpus(part: &Part) -> Result<Corpus> {
 
 fn copy(part: &Part, path: &Path, to: &RunFolder) -> Result<()> {
     let from = part.folder.join(path);
-    ensure!(!from.is_symlink(), "{} is a link, which no job writes", from.display());
     let mut copy = to.file(&path.to_string_lossy())?;
-    File::open(&from)
-        .and_then(|mut file| std::io::copy(&mut file, &mut copy))
-        .map(drop)
-        .with_context(|| format!("cannot copy {}", from.display()))
+    let copied = plain_file(&from).and_then(|mut file| Ok(std::io::copy(&mut file, &mut copy)?));
+    copied.map(drop).with_context(|| format!("cannot copy {}", from.display()))
 }
 
 /// Tables at or under `entry` follow one another. Any other file is for one pass, and so in one shard.
@@ -123,8 +119,12 @@ fn join(parts: &[Part], entry: &str, format: Format, folder: &RunFolder) -> Resu
 /// What a probe says of one shard need not hold for all, so each line names its own.
 fn join_logs(parts: &[Part], folder: &RunFolder) -> Result<()> {
     let mut log = None;
-    for (index, path) in
-        parts.iter().map(|part| part.folder.join(LOG_FILE)).enumerate().filter(|(_, path)| path.is_file())
+    let has_items = |index: usize| parts[index].record["summary"]["items"] != 0;
+    for (index, path) in parts
+        .iter()
+        .map(|part| part.folder.join(LOG_FILE))
+        .enumerate()
+        .filter(|(index, path)| has_items(*index) && path.is_file())
     {
         let text = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
         let lines: String = text.lines().map(|line| format!("[shard {index}] {line}\n")).collect();

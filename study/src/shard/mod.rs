@@ -4,7 +4,6 @@ mod joinable;
 mod merge;
 mod set;
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::path::Path;
 use std::str::FromStr;
@@ -20,7 +19,7 @@ pub(crate) use joinable::{Joinable, Phase};
 pub use merge::{Merged, merge};
 pub(crate) use set::Part;
 
-use crate::folder::{PROGRESS, RunFolder, files_under, listed_entries};
+use crate::folder::{PROGRESS, RunFolder, files_under, listed_entries, plain_file};
 use crate::input::{Corpus, Item};
 use crate::report::REPORT_FILE;
 
@@ -126,7 +125,7 @@ pub(crate) fn keep<T: Serialize>(
 pub(crate) fn kept<T: DeserializeOwned>(shard: &Path, name: &str) -> Result<impl Iterator<Item = Result<T>> + use<T>> {
     let path = shard.join(PART).join(name);
     let failed = format!("cannot read {}", path.display());
-    let lines = BufReader::new(File::open(path).context(failed.clone())?).lines();
+    let lines = BufReader::new(plain_file(&path).context(failed.clone())?).lines();
     Ok(lines.map(move |line| {
         line.map_err(Error::from).and_then(|line| Ok(serde_json::from_str(&line)?)).context(failed.clone())
     }))

@@ -1,6 +1,6 @@
 //! Checks that some folders are all the shards of one job.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
@@ -16,7 +16,7 @@ pub(crate) struct Part {
 }
 
 impl Part {
-    fn open(folder: &PathBuf) -> Result<Self> {
+    fn open(folder: &Path) -> Result<Self> {
         let (record, name) = (read_record(folder)?, folder.display());
         let shard = Shard::deserialize(&record["shard"])
             .ok()
@@ -26,13 +26,13 @@ impl Part {
             record["shard"]["format_version"].as_u64() <= Some(FORMAT_VERSION.into()),
             "a later kengine wrote {name}"
         );
-        ensure!(record["finished"] == true, "the shard in {name} is unfinished: run its command again");
+        ensure!(record["finished"] == true, "the shard in {name} is unfinished: run its command again, with --force");
         let found = super::file_sizes(folder, &record)?;
         let mut written = record["shard"]["files"].as_object().into_iter().flatten();
         if let Some((file, _)) = written.find(|(file, size)| found[file] != **size) {
             bail!("{} is missing or has changed: copy the shard again", folder.join(file).display());
         }
-        Ok(Self { folder: folder.clone(), record, shard })
+        Ok(Self { folder: folder.to_owned(), record, shard })
     }
 
     /// All that a result depends on, by the name that an error gives it. Paths are not among it.
@@ -76,7 +76,7 @@ impl Part {
 
 /// In order. There is at least one folder.
 pub(super) fn open_all(folders: &[PathBuf]) -> Result<Vec<Part>> {
-    let mut parts: Vec<Part> = folders.iter().map(Part::open).collect::<Result<_>>()?;
+    let mut parts: Vec<Part> = folders.iter().map(|folder| Part::open(folder)).collect::<Result<_>>()?;
     parts.sort_by_key(|part| part.shard.index);
     let (first, count) = parts.first().map(|first| (first, first.shard.count)).context("name the shards' folders")?;
     let wanted = first.settings();

@@ -14,7 +14,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::{Field, Row};
 use serde_json::{Map, Value as Json};
 
-use super::number_json;
+type Spelling = fn(f64) -> Json;
 
 thread_local! {
     static EXPECTS_PANIC: Cell<bool> = const { Cell::new(false) };
@@ -79,8 +79,9 @@ impl ParquetRows {
         })
     }
 
-    pub fn json(self) -> impl Iterator<Item = Result<Map<String, Json>>> {
-        self.rows().map(|row| row.and_then(|row| guarded(|| object(&row))))
+    /// `number` spells a float, which may be one that JSON lacks.
+    pub fn json(self, number: Spelling) -> impl Iterator<Item = Result<Map<String, Json>>> {
+        self.rows().map(move |row| row.and_then(|row| guarded(|| object(&row, number))))
     }
 
     /// Each row as columns of one cell, of the kinds in `specs`.
@@ -124,13 +125,14 @@ fn numbers<T: DataType>(mut reader: ColumnReaderImpl<T>, widen: impl Fn(T::T) ->
     Ok(levels.into_iter().map(|level| if level > 0 { values.next() } else { None }.unwrap_or(f64::NAN)).collect())
 }
 
-fn object(row: &Row) -> Result<Map<String, Json>> {
+fn object(row: &Row, number: Spelling) -> Result<Map<String, Json>> {
     row.get_column_iter()
-        .map(|(name, field)| Ok((name.clone(), json(field).with_context(|| format!("the column {name}"))?)))
+        .map(|(name, field)| Ok((name.clone(), json(field, number).with_context(|| format!("the column {name}"))?)))
         .collect()
 }
 
-fn json(field: &Field) -> Result<Json> {
+fn json(field: &Field, number: Spelling) -> Result<Json> {
+    let json = |field: &Field| json(field, number);
     Ok(match field {
         Field::Null => Json::Null,
         &Field::Bool(value) => value.into(),
@@ -142,12 +144,13 @@ fn json(field: &Field) -> Result<Json> {
         &Field::UShort(value) => value.into(),
         &Field::UInt(value) => value.into(),
         &Field::ULong(value) => value.into(),
-        &Field::Float16(value) => number_json(value.into()),
-        &Field::Float(value) => number_json(value.into()),
-        &Field::Double(value) => number_json(value),
+        &Field::Float16(value) => number(value.into()),
+        &Field::Float(value) => number(value.into()),
+        &Field::Double(value) => number(value),
         Field::Str(text) => text.as_str().into(),
-        Field::Bytes(bytes) => bytes.as_utf8().ok().context("it holds bytes that are not text: leave it out")?.into(),
-        Field::Group(row) => object(row)?.into(),
+        // A picture, say, of which a label can keep only the size.
+        Field::Bytes(bytes) => bytes.as_utf8().map_or_else(|_| serde_json::json!({"bytes": bytes.len()}), Json::from),
+        Field::Group(row) => object(row, number)?.into(),
         Field::ListInternal(list) => list.elements().iter().map(json).collect::<Result<_>>()?,
         Field::MapInternal(map) => {
             let entry = |(key, value): &(Field, Field)| Ok((crate::input::label_text(&json(key)?), json(value)?));

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value as Json};
 
 use super::{Format, ParquetRows, csv};
+use crate::folder::plain_file;
 
 pub(crate) type Rows = Box<dyn Iterator<Item = Result<Map<String, Json>>>>;
 
@@ -31,13 +32,7 @@ impl StoredTable {
     }
 
     fn file(&self) -> Result<File> {
-        // The folder may be a stranger's, and a link must not bring one of our files into a report.
-        ensure!(
-            self.path.symlink_metadata().with_context(|| self.failed())?.is_file(),
-            "{} is no plain file",
-            self.path.display()
-        );
-        File::open(&self.path).with_context(|| self.failed())
+        plain_file(&self.path).with_context(|| self.failed())
     }
 
     fn parquet(&self) -> Result<ParquetRows> {
@@ -46,7 +41,7 @@ impl StoredTable {
 
     pub fn rows(&self) -> Result<Rows> {
         let rows: Rows = match self.format {
-            Format::Parquet => Box::new(self.parquet()?.json()),
+            Format::Parquet => Box::new(self.parquet()?.json(super::number_json)),
             Format::Jsonl => {
                 Box::new(BufReader::new(self.file()?).lines().map(|line| Ok(serde_json::from_str(&line?)?)))
             }

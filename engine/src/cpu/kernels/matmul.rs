@@ -62,10 +62,7 @@ fn by_weights<S: Simd, const ROWS: usize, const INPUTS: usize>(
     let tile_step_bytes = ROWS * SUMS * encoding.bytes();
 
     for first in (0..count).step_by(ROWS) {
-        // Past the last row the tile repeats it, and those results are dropped.
-        let rows: [&[u8]; ROWS] =
-            std::array::from_fn(|row| &weights.bytes[(first + row).min(count - 1) * row_bytes..][..row_bytes]);
-        let row_starts = rows.map(<[u8]>::as_ptr);
+        let row_starts = tile_rows::<ROWS>(weights.bytes, row_bytes, first, count);
         // Rows are too short for the hardware prefetcher, so fetch the next tile during this one.
         let next_tile = row_starts[0].wrapping_add(ROWS.max(2) * row_bytes);
         let mut sums = [[simd.zero_sums(); ROWS]; INPUTS];
@@ -78,7 +75,8 @@ fn by_weights<S: Simd, const ROWS: usize, const INPUTS: usize>(
         }
         if tail > 0 {
             let mut row_tails = [[0u8; SUMS * size_of::<f32>()]; ROWS];
-            for (padded, row) in row_tails.iter_mut().zip(rows) {
+            for (row, padded) in (first..).zip(&mut row_tails) {
+                let row = &weights.bytes[row.min(count - 1) * row_bytes..][..row_bytes];
                 padded[..tail * encoding.bytes()].copy_from_slice(&row[steps * SUMS * encoding.bytes()..]);
             }
             let mut input_tails = [[0.0; SUMS]; INPUTS];
@@ -99,6 +97,23 @@ fn by_weights<S: Simd, const ROWS: usize, const INPUTS: usize>(
             }
         }
     }
+}
+
+/// Where `ROWS` rows of `count` begin, from `first` on. Past the last row a tile repeats it, and drops those results.
+#[inline(always)]
+pub(super) fn tile_rows<const ROWS: usize>(
+    bytes: &[u8],
+    row_bytes: usize,
+    first: usize,
+    count: usize,
+) -> [*const u8; ROWS] {
+    assert!(first < count && count * row_bytes <= bytes.len());
+    // `array::from_fn` would stay a call, in every tile.
+    let mut starts = [bytes.as_ptr(); ROWS];
+    for (row, start) in (first..).zip(&mut starts) {
+        *start = start.wrapping_add(row.min(count - 1) * row_bytes);
+    }
+    starts
 }
 
 /// Adds one term to each partial sum of a tile.

@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use super::SUMS;
 use super::avx2::Avx2;
+use super::matmul::tile_rows;
 use super::simd::Simd;
 use crate::Matrix;
 use crate::checkpoint::{Encoding, WeightRows};
@@ -165,20 +166,17 @@ fn pack(simd: Avx2, weights: WeightRows, strip: &mut [f32], stride: usize) {
     let (encoding, step_bytes) = (weights.encoding, SUMS * weights.encoding.bytes());
     let whole = weights.width / SUMS;
     assert!(strip.len() >= SUMS * stride && weights.width.div_ceil(SUMS) * STRIP <= stride);
-    let rows: [&[u8]; STRIP] = std::array::from_fn(|row| {
-        let row = row.min(weights.count() - 1);
-        weights.slice(row..row + 1).bytes
-    });
+    let (count, row_bytes) = (weights.count(), weights.row_bytes());
+    let rows = tile_rows::<STRIP>(weights.bytes, row_bytes, 0, count);
     let to = strip.as_mut_ptr();
     for step in 0..whole {
         // SAFETY: each row has `whole` steps, and the assertion covers the strip.
-        unsafe {
-            pack_step(simd, encoding, rows.map(|row| row.as_ptr().add(step * step_bytes)), to.add(step * STRIP), stride)
-        };
+        unsafe { pack_step(simd, encoding, rows.map(|row| row.add(step * step_bytes)), to.add(step * STRIP), stride) };
     }
     if !weights.width.is_multiple_of(SUMS) {
         let mut tails = [[0u8; SUMS * size_of::<f32>()]; STRIP];
-        for (padded, row) in tails.iter_mut().zip(rows) {
+        for (row, padded) in tails.iter_mut().enumerate() {
+            let row = &weights.bytes[row.min(count - 1) * row_bytes..][..row_bytes];
             padded[..row.len() - whole * step_bytes].copy_from_slice(&row[whole * step_bytes..]);
         }
         // SAFETY: the padded copies hold a step of the widest encoding, and the assertion covers the strip.

@@ -1,6 +1,7 @@
 //! Q8_0, whose codes are bytes already, and so are widened straight from the file.
 
 use super::SUMS;
+use super::matmul::tile_rows;
 use super::simd::Simd;
 use crate::checkpoint::gguf::BlockRows;
 
@@ -12,15 +13,12 @@ const CACHE_LINE: usize = 64;
 
 /// The bits of [`matmul`](super::matmul) on the widened weights. It suits few inputs.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 pub(super) fn matmul<S: Simd>(simd: S, weights: BlockRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
     let (blocks, row_bytes) = (weights.width / CODES, weights.width / CODES * BLOCK_BYTES);
     assert!(row_bytes == weights.row_bytes() && inputs.iter().all(|input| input.len() == weights.width));
     let count = weights.bytes.len() / row_bytes;
     for first in (0..count).step_by(ROWS) {
-        // Past the last row the tile repeats it, and those results are dropped.
-        let rows: [*const u8; ROWS] =
-            std::array::from_fn(|row| weights.bytes[(first + row).min(count - 1) * row_bytes..][..row_bytes].as_ptr());
+        let rows = tile_rows::<ROWS>(weights.bytes, row_bytes, first, count);
         let (next_tile, used) = (rows[0].wrapping_add(ROWS * row_bytes), ROWS.min(count - first));
         for (input, output) in inputs.iter().zip(outputs.iter_mut()) {
             let mut sums = [simd.zero_sums(); ROWS];

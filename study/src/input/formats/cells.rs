@@ -36,8 +36,8 @@ impl Splitter {
                     Some(after) if after.is_empty() || after.starts_with(delimiter) => {
                         (cell, rest) = (Some(Cell { text, is_quoted: true }), after);
                     }
-                    // Many a TSV file is written without any quoting.
-                    Some(_) if delimiter == '\t' && opened.is_some() => {}
+                    // Such files are often written without any quoting.
+                    Some(_) if ['\t', NO_DELIMITER].contains(&delimiter) && opened.is_some() => {}
                     Some(_) => bail!("text follows a closing quote: inside a quoted cell, write each quote twice"),
                 }
             }

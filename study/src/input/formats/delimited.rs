@@ -33,49 +33,97 @@ struct Layout<'a> {
 }
 
 pub(super) fn read(lines: &mut Lines, sink: &mut Sink) -> Result<()> {
-    let Some(layout) = find_header(lines, sink)? else { return Ok(()) };
-    while let Some(mut line) = sink.next_line(lines)? {
-        let (place, mut row, mut bytes) = (sink.at_line(lines.number()), Splitter::default(), 0);
-        while !row.add_line(&line, layout.delimiter).with_context(|| place.clone())? {
-            bytes += line.len() + 1;
-            let next = sink.next_line(lines)?.filter(|_| bytes <= MAX_LINE_MIB << 20);
-            line = next.with_context(|| format!("{place}: a quote opens a cell and is never closed"))?;
+    let Some(mut layout) = find_header(lines, sink)? else { return Ok(()) };
+    let mut has_items = false;
+    while let Some(line) = sink.next_line(lines)? {
+        let place = sink.at_line(lines.number());
+        if let Some(own) =
+            header(&line, layout.text_field).filter(|(_, names)| !has_items && layout.was_title_of(names))
+        {
+            layout = Layout::new(own, true, &place, sink)?;
+            continue;
         }
-        let is_blank = row.cells.iter().all(|cell| cell.text.trim().is_empty());
-        // Files that were joined repeat their header.
-        let is_header =
-            layout.names.len() > 1 && row.cells.iter().map(|cell| plain(&cell.text)).eq(layout.names.iter().cloned());
-        if !is_blank && !is_header {
-            sink.item(place, layout.fields(row.cells))?;
+        let cells = layout.row(line, lines, sink).with_context(|| place.clone())?;
+        if cells.iter().map(|cell| plain(&cell.text)).eq(layout.names.iter().cloned()) {
+            sink.notes.insert(format!("{} repeats its header, as joined files do, and that was left out", sink.name));
+        } else if cells.iter().any(|cell| !cell.text.trim().is_empty()) {
+            has_items = true;
+            sink.item(place, layout.fields(cells))?;
         }
     }
     Ok(())
 }
 
+/// Whether `names` can hardly be anything but a header.
+fn has_known_companion(names: &[String]) -> bool {
+    names.iter().any(|name| ["id", "continuation", "choices"].contains(&&plain(name)[..]))
+}
+
 fn find_header<'a>(lines: &mut Lines, sink: &mut Sink<'a>) -> Result<Option<Layout<'a>>> {
-    let (text_field, mut titles) = (sink.reading.text_field.as_deref(), Vec::new());
+    let (text_field, mut titles) = (sink.reading.text_field.as_deref(), Vec::<(u64, String)>::new());
+    let wanted = text_field.map_or(format!("{} (--text-field names another)", CONTENT.join(", ")), str::to_owned);
     while let Some(line) = sink.next_line(lines)?.filter(|_| titles.len() <= MAX_TITLE_LINES) {
-        let Some((delimiter, spelt)) = header(&line, text_field) else {
+        let Some((delimiter, names)) = header(&line, text_field) else {
             titles.extend(line.contains(char::is_alphanumeric).then(|| (lines.number(), line)));
             continue;
         };
-        let (names, place) = (spelt.iter().map(|name| plain(name)).collect::<Vec<_>>(), sink.at_line(lines.number()));
-        let mut seen = std::collections::HashSet::new();
-        if let Some(name) = names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
-            bail!("{place}: two columns have the name {name}");
+        // A row of data may hold the word "text" too.
+        let is_name = |cell: &str| !cell.starts_with(' ') && (1..=2).contains(&cell.split_whitespace().count());
+        let is_rival = |(_, title): &&(u64, String)| {
+            title.split(delimiter).count() == names.len() && title.split(delimiter).all(is_name)
+        };
+        let is_sure = names.len() == 1 || has_known_companion(&names) || text_field.is_some();
+        if let Some((rival, _)) = titles.first().filter(is_rival).filter(|_| !is_sure) {
+            let place = sink.at_line(*rival);
+            bail!(
+                "{place}: this may be the header, but it has no column named {wanted}. If line {} is, remove this",
+                lines.number()
+            );
         }
-        sink.notes
-            .extend(titles.first().map(|_| format!("{place} is the header, and what stands above it was left out")));
-        let is_spaced = spelt.len() > 1 && spelt[1..].iter().all(|name| name.starts_with(' '));
-        return Ok(Some(Layout { delimiter, names, is_spaced, text_field }));
+        return Layout::new((delimiter, names), !titles.is_empty(), &sink.at_line(lines.number()), sink).map(Some);
     }
     let Some((number, first)) = titles.first() else { return Ok(None) };
-    let wanted = text_field.map_or(format!("{} (--text-field names another)", CONTENT.join(", ")), str::to_owned);
     let shown: String = first.chars().take(100).collect();
     bail!("{}: no header has a column named {wanted}. The file begins with {shown}", sink.at_line(*number))
 }
 
-impl Layout<'_> {
+impl<'a> Layout<'a> {
+    fn new((delimiter, spelt): (char, Vec<String>), has_title: bool, place: &str, sink: &mut Sink<'a>) -> Result<Self> {
+        let (names, mut seen) =
+            (spelt.iter().map(|name| plain(name)).collect::<Vec<_>>(), std::collections::HashSet::new());
+        if let Some(name) = names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
+            bail!("{place}: two columns have the name {name}");
+        }
+        sink.notes.extend(has_title.then(|| format!("{place} is the header, and what stands above it was left out")));
+        let is_spaced = spelt.len() > 1 && spelt[1..].iter().all(|name| name.starts_with(' '));
+        Ok(Self { delimiter, names, is_spaced, text_field: sink.reading.text_field.as_deref() })
+    }
+
+    /// Whether this was a title that only had the word "text" in it, seeing that `next` follows it.
+    fn was_title_of(&self, next: &[String]) -> bool {
+        let is_heading = |name: &String| !name.starts_with(' ') && name.split_whitespace().count() <= 2;
+        let is_lone_word = self.names.iter().filter(|name| !name.is_empty()).count() == 1;
+        let is_better = has_known_companion(next) || (is_lone_word && next.iter().all(is_heading));
+        next.len() > 1 && is_better && !has_known_companion(&self.names)
+    }
+
+    fn row(&self, mut line: String, lines: &mut Lines, sink: &Sink) -> Result<Vec<Cell>> {
+        let is_whole_row = |line: &str| self.delimiter == '\t' && line.matches('\t').count() + 1 == self.names.len();
+        let (mut row, mut bytes, mut may_be_rows) = (Splitter::default(), 0, is_whole_row(&line));
+        while !row.add_line(&line, self.delimiter)? {
+            bytes += line.len() + 1;
+            let next = sink.next_line(lines)?.filter(|_| bytes <= MAX_LINE_MIB << 20);
+            line = next.context("a quote opens a cell and is never closed")?;
+            may_be_rows &= line.is_empty() || is_whole_row(&line);
+        }
+        ensure!(
+            bytes == 0 || !may_be_rows,
+            "a quote here closes on line {}, so this may be one row or several: save the file with quoted cells, or as JSON Lines",
+            lines.number()
+        );
+        Ok(row.cells)
+    }
+
     fn fields(&self, mut cells: Vec<Cell>) -> Result<Map<String, Json>> {
         let (found, named) =
             (cells.len(), self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
@@ -112,7 +160,6 @@ impl Layout<'_> {
     fn value(&self, name: &str, text: String) -> Result<Json> {
         let trimmed = text.trim();
         match name {
-            _ if self.text_field.is_some() && is_content(name, self.text_field) => Ok(text.into()),
             "text" | "prompt" | "continuation" => Ok(text.into()),
             "input_ids" => {
                 let ids = trimmed.trim_matches(['[', ']']).split([',', ' ', '\n']).filter(|id| !id.is_empty());
@@ -120,6 +167,7 @@ impl Layout<'_> {
             }
             "choices" | "messages" => serde_json::from_str(trimmed)
                 .map_err(|error| anyhow!("{name} must be a list in JSON, with double quotes: {error}")),
+            _ if is_content(name, self.text_field) => Ok(text.into()),
             // A probe reads its option as it does that of --set.
             _ if name.contains('.') => Ok(trimmed.into()),
             _ => Ok(scalar(trimmed)),

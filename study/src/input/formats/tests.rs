@@ -35,7 +35,10 @@ fn what_the_csv_crate_writes_comes_back() {
         writer.write_record([" Text", "My Note"]).unwrap();
         rows.iter().for_each(|row| writer.write_record(row).unwrap());
         let expected: Json = rows.iter().map(|[text, note]| json!({"text": text, "my_note": note})).collect();
-        assert_eq!(items("a.csv", writer.into_inner().unwrap()).unwrap(), expected);
+        match items("a.csv", writer.into_inner().unwrap()) {
+            Ok(found) => assert_eq!(found, expected),
+            Err(error) => assert!(case % 3 == 2 && format!("{error:#}").contains("one row or several"), "{error:#}"),
+        }
     }
 }
 
@@ -56,6 +59,10 @@ fn cells_keep_their_text() {
     for (file, expected) in [
         ("text\nwell, yes; no\n\"a, b\"\n", json!([{"text": "well, yes; no"}, {"text": "a, b"}])),
         ("id\ttext\n007\t\"Hi,\" she said\n", json!([{"id": "007", "text": "\"Hi,\" she said"}])),
+        ("text\n\"Hi,\" she said\ntext\n", json!([{"text": "\"Hi,\" she said"}])),
+        ("Text\nid,text\n1,a", json!([{"id": 1, "text": "a"}])),
+        ("Corpus, text, draft\nid,text,kind\n1,a,text", json!([{"id": 1, "text": "a", "kind": "text"}])),
+        ("text,kind\na,text", json!([{"text": "a", "kind": "text"}])),
         ("id, text\n7, 12\n8, \" a\"", json!([{"id": 7, "text": "12"}, {"id": 8, "text": " a"}])),
         ("prompt,continuation,n\na, b,1.50", json!([{"prompt": "a", "continuation": " b", "n": "1.50"}])),
         (",input_ids,ok,\n0,[1 2],TRUE,", json!([{"column_1": 0, "input_ids": [1, 2], "ok": true}])),
@@ -71,6 +78,8 @@ fn an_ambiguous_file_is_refused_at_its_line() {
         ("a.csv", "id,text\n1,a\nTotal: 1", "line 3: the row has only 1"),
         ("a.csv", "id,text\n1,\"a\n2,b", "line 2: a quote opens a cell and is never closed"),
         ("a.csv", "id,text\n1,\"Hi\" she said", "line 2: text follows a closing quote"),
+        ("a.tsv", "id\ttext\n1\t\"We will.\n2\tWe did.\"", "line 2: a quote here closes on line 3"),
+        ("a.csv", "type,content\ntext,hello there", "line 1: this may be the header"),
         ("a.csv", "id,text\n1,", "line 2: the row's text is empty"),
         ("a.csv", "\ntext,Text\na,b", "line 2: two columns have the name text"),
         ("a.csv", "id,body\n1,a", "line 1: no header has a column named text"),

@@ -412,5 +412,5 @@ function intervalDetail(figures) {
 /** @param {Report} report */
 function sweepSections(report) {
   if (report.summary.together) return [setsSection(report)];
-  return report.table("cells").length > 0 ? new SweepView(report).sections() : [];
+  return report.table("cells")?.length > 0 ? new SweepView(report).sections() : [];
 }
