@@ -81,7 +81,7 @@ impl Reader<'_> {
                 bail!("a prompt alone has nothing to score: add a continuation or choices, or call the field text")
             }
             Content::Text { text, .. } => {
-                ensure!(!text.is_empty(), "the text is empty");
+                ensure!(!text.is_empty(), "the text is empty, but scoring needs 2 tokens or more");
                 ensure!(!self.chat, "--chat needs an answer to score: give a prompt and a continuation, or messages");
                 self.subject.tokenizer()?.encode(self.not_huge(&text)?)?
             }

@@ -15,6 +15,7 @@ mod matmul;
 mod neon;
 #[cfg(target_arch = "x86_64")]
 mod packed;
+#[cfg(any(test, target_arch = "x86_64"))]
 mod pairs;
 mod portable;
 mod products;
