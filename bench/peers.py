@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from harness import MODEL, THREADS, TOOLS, tokens
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, logging
 
 TRIAL_TOKENS = 128
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
@@ -58,6 +58,7 @@ def forward_speed(model: Any, count: int, all_logits: bool) -> float:
 @cache
 def loaded(precision: str) -> Any:
     torch.set_num_threads(THREADS)
+    logging.disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[precision], attn_implementation="sdpa").eval()
 
     def speed(experts: str) -> float:

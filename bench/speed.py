@@ -9,12 +9,13 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, quantiles
 
 from harness import BINARY, THREADS, TOOLS, describe_machine, kengine, tokens
 from peers import gguf, llama_cpp, transformers
 
 DECODE = 64
+PAIRS = 40
 PROMPT = "The capital of Peru is"
 # A cell costs less the higher its layer, so these have the mean of all 24.
 LAYERS = "1,4,7,10,13,16,19,22"
@@ -26,9 +27,9 @@ def prefill(count: int, flags: str = "") -> float:
     return float(kengine(f"run --max-tokens 1 {flags}", [tokens(count)]).summary["prefill_tokens_per_second"])
 
 
-def decode(flags: str = "", sequences: int = 1) -> float:
+def decode(flags: str = "", sequences: int = 1, count: int = DECODE) -> float:
     items = [tokens(1, 7 * index) for index in range(sequences)]
-    summary = kengine(f"run --max-tokens {DECODE + 1} --ignore-eos {flags}", items).summary
+    summary = kengine(f"run --max-tokens {count + 1} --ignore-eos {flags}", items).summary
     return float(summary["decode_tokens_per_second"])
 
 
@@ -71,7 +72,6 @@ MEASURES: dict[str, Callable[[], float]] = {
     "llama.cpp long prefill": lambda: llama_cpp("bf16", prompt=4096),
     "llama.cpp decode": lambda: llama_cpp("bf16", generated=DECODE),
     "decode": decode,
-    "decode, route-dump": lambda: decode("--probe route-dump"),
     "decode 16": lambda: decode(sequences=16),
     "decode Q8_0": lambda: decode(f"--model {gguf('Q8_0')}"),
     "llama.cpp Q8_0": lambda: llama_cpp("Q8_0", generated=DECODE),
@@ -111,7 +111,6 @@ ROWS = [
     Row("a cell at sequence scope", "sequence sweep", "transformers cell", "transformers f32", 3.5, in_seconds=True),
     Row("a cell at token scope", "token sweep", "transformers cell", "transformers f32", 13, in_seconds=True),
     Row("prefill with route-dump", "prefill, route-dump", "prefill", "no probe", 0.98),
-    Row("decode with route-dump", "decode, route-dump", "decode", "no probe", 0.98),
     Row("start to first token", "start", "llama.cpp start", "llama.cpp", 1, in_seconds=True),
 ]
 
@@ -134,11 +133,21 @@ def show(rows: list[Row], speeds: dict[str, list[float]]) -> None:
 
 
 def show_costs() -> None:
-    """What the noise of two whole runs would hide, and memory."""
+    """What the noise of a few long runs would hide."""
+    ratios = []
+    for pair in range(PAIRS):
+        order = ["", "--probe route-dump"][:: 1 if pair % 2 else -1]
+        rates = {flags: decode(flags, count=DECODE // 4) for flags in order}
+        ratios.append(rates["--probe route-dump"] / rates[""])
+    low, middle, high = quantiles(ratios)
+    print(f"Decoding with route-dump is {middle:.3f} times as fast (quartiles {low:.3f} and {high:.3f}; target 0.98).")
     for work, count, limit in [("prefill", 512, 1), ("decode", 1, DECODE + 1)]:
         summary = kengine(f"run --max-tokens {limit} --ignore-eos --probe route-dump", [tokens(count)]).summary
         share = summary["probe_seconds"]["route-dump"] / (summary["prefill_seconds"] + summary["decode_seconds"])
         print(f"route-dump's hooks take {share:.2%} of {work}.")
+
+
+def show_memory() -> None:
     peaks = {count: kengine("run --max-tokens 1", [tokens(count)]).peak_mb for count in [512, 2048, 4096]}
     print(
         "Memory beyond the weights: " + ", ".join(f"{peak:.0f} MB at {count} tokens" for count, peak in peaks.items())
@@ -171,9 +180,11 @@ def main() -> None:
                 speeds[name].append(measure())
                 print(f"round {number}, {name}: {speeds[name][-1]:.4g} a second", file=sys.stderr)
     show(rows, speeds)
-    if not arguments.only:
+    if arguments.only in "decode":
         print()
         show_costs()
+    if not arguments.only:
+        show_memory()
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ mod rope;
 mod routing;
 mod sampling;
 mod text;
+mod vigil;
 
 pub use architecture::ModelInfo;
 pub use batch::{Batch, CacheId, Context, Row, SavedState, Seat};

@@ -9,7 +9,11 @@ use rayon::ThreadPool;
 use crate::architecture::Architecture;
 use crate::backend::{Attendance, Backend, LayerCaches};
 use crate::forward::Step;
+use crate::vigil::Vigil;
 use crate::{Batch, CacheId, Context, Hooks, Matrix, ModelInfo, Precisions, Row, SavedState};
+
+/// With more, the time to wake a thread is nothing beside its work.
+const FEW_ROWS: usize = 32;
 
 /// Receives logits a few rows at a time, with those rows' indices in the batch.
 pub type LogitsSink<'a> = dyn FnMut(&[usize], &Matrix) -> Result<()> + Send + 'a;
@@ -167,7 +171,7 @@ impl<B: Backend> Model for Loaded<B> {
             closing: &closing,
         };
         let state = self.pool.install(|| {
-            let backend = step.backend;
+            let (backend, _vigil) = (step.backend, (rows.len() <= FEW_ROWS).then(Vigil::begin));
             let outcome = step.run(batch, layers.clone(), sink);
             let finished = backend.finish();
             outcome.and_then(|state| finished.map(|()| state)).map_err(advise_on_memory)

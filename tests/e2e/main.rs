@@ -50,4 +50,5 @@ mod shards;
 mod shipped_probes;
 #[cfg(unix)]
 mod signals;
+mod stored;
 mod sweep;
