@@ -131,7 +131,7 @@ fn products_of_quantised_weights_have_the_bits_of_their_values() {
         random(7, count).iter().map(|value| (value.to_bits() >> 9) as u8 & mask).collect::<Vec<_>>()
     };
     for &(outputs, width) in
-        if cfg!(miri) { &[(5, 256)][..] } else { &[(1, 256), (4, 512), (5, 256), (7, 768), (150, 1024)] }
+        if cfg!(miri) { &[(1, 256)][..] } else { &[(1, 256), (4, 512), (5, 256), (7, 768), (150, 1024)] }
     {
         // The masks keep the scales finite, and most FP8 codes.
         let (bytes, mut codes) = (noise(2 * outputs * width, 0xbf), noise(outputs * width, 0xff));
@@ -146,13 +146,16 @@ fn products_of_quantised_weights_have_the_bits_of_their_values() {
         let blocks = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K]
             .map(|quantisation| StoredRows::Blocks(BlockRows { bytes: &bytes, quantisation, width }).slice(0..outputs));
         let mxfp4 = StoredRows::Mxfp4(Mxfp4Rows { codes: &codes[..outputs * width / 2], scales: &exponents, width });
-        for (format, weights) in blocks.into_iter().chain([mxfp4, fp8(16), fp8(96), fp8(40)]).enumerate() {
+        let formats = blocks.into_iter().chain([mxfp4, fp8(16), fp8(96), fp8(40)]).enumerate();
+        // For Miri, one format on each path: bytes, Q8_0, and bytes with offsets.
+        for (format, weights) in formats.filter(|(format, _)| !cfg!(miri) || [0, 4, 5].contains(format)) {
             let (bytes, _) = store(&weights.to_f32(), Encoding::F32);
             let values = StoredRows::Plain(WeightRows { bytes: &bytes[1..], encoding: Encoding::F32, width });
-            for (kernel, count) in
-                Kernel::available().into_iter().flat_map(|kernel| [1, 2, 3, 25].map(|count| (kernel, count)))
+            let counts: &[usize] = if cfg!(miri) { &[1, 3] } else { &[1, 2, 3, 25] };
+            for (kernel, &count) in
+                Kernel::available().into_iter().flat_map(|kernel| counts.iter().map(move |count| (kernel, count)))
             {
-                let inputs = random(5, if cfg!(miri) { count.min(3) } else { count } * width);
+                let inputs = random(5, count * width);
                 let inputs: Vec<&[f32]> = inputs.chunks(width).collect();
                 let [got, expected] =
                     [weights, values].map(|weights| linear::multiply(kernel, &inputs, weights, Precision::F32));
