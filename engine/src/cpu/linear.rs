@@ -39,7 +39,7 @@ impl Prepared {
             return Self::Paired(pairs, paired);
         }
         #[cfg(target_arch = "x86_64")]
-        if let Some(packed) = kernel.packed_for(inputs.len()) {
+        if let Some(packed) = kernel.packed_for(inputs.len(), weights[0]) {
             let tiles: Vec<_> = packed.tiles(inputs.len()).collect();
             let mut interleaved = Matrix::unfilled(tiles.len(), packed.tile_width(width));
             each_row(&mut interleaved, precision, |tile, row| packed.interleave(&inputs[tiles[tile].clone()], row));

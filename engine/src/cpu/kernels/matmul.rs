@@ -22,8 +22,9 @@ pub(super) fn matmul<S: Simd>(simd: S, weights: WeightRows, inputs: &[&[f32]], o
 /// A few inputs stay in the L1 cache while all the weights stream past them.
 #[inline(always)]
 fn by_inputs<S: Simd>(simd: S, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
-    // One pass lets the arithmetic hide behind the reading of the weights.
+    // One pass lets the arithmetic hide behind the reading of the weights. Rows in f32 are mostly in the cache already.
     match (S::MATMUL_TILE.0, inputs.len()) {
+        _ if weights.encoding == Encoding::F32 => {}
         (2, 4) => return by_weights::<S, 1, 4>(simd, weights, inputs, outputs),
         (2, 5) => return by_weights::<S, 1, 5>(simd, weights, inputs, outputs),
         (2, 6) => return by_weights::<S, 1, 6>(simd, weights, inputs, outputs),

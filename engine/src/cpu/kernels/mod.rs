@@ -117,9 +117,10 @@ impl Kernel {
 
     /// The faster way to multiply this many inputs, if there is one.
     #[cfg(target_arch = "x86_64")]
-    pub(super) fn packed_for(self, inputs: usize) -> Option<Packed> {
+    pub(super) fn packed_for(self, inputs: usize, weights: StoredRows) -> Option<Packed> {
         let InstructionSet::Avx2(simd) = self.0 else { return None };
-        (inputs >= Packed::MIN_INPUTS).then_some(Packed(simd))
+        let is_bf16 = matches!(weights, StoredRows::Plain(rows) if rows.encoding == Encoding::Bf16);
+        (inputs >= if is_bf16 { Packed::MIN_INPUTS_FOR_BF16 } else { Packed::MIN_INPUTS }).then_some(Packed(simd))
     }
 
     /// The faster way to multiply bf16 inputs by these weights, if there is one.

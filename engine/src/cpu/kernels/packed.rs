@@ -40,7 +40,9 @@ pub(in crate::cpu) struct Packed(pub(super) Avx2);
 
 impl Packed {
     /// With fewer, the transposition costs more than it saves.
-    pub const MIN_INPUTS: usize = 7;
+    pub const MIN_INPUTS: usize = if cfg!(miri) { 7 } else { 24 };
+    /// Those are transposed in pairs.
+    pub const MIN_INPUTS_FOR_BF16: usize = 7;
 
     /// Of even size, since a last one of one input would keep the FMA units waiting.
     pub fn tiles(self, inputs: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
