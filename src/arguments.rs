@@ -1,24 +1,22 @@
-//! The flags that several commands share, and the settings that they become.
+//! The flags that several commands share, and the parts of a plan that they become.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
-use kengine_study::probes::ProbeRequests;
-use kengine_study::shard::Shard;
-use kengine_study::{
-    Date, Destination, Device, Format, Input, InputSource, Kernel, Limits, ModelSettings, Placement, Precisions,
-    Settings,
-};
+use jiff::civil::Date;
+use kengine_engine::{Device, Precisions};
+use kengine_host::Limits;
+use kengine_store::plan::{Input, InputFormat, InputSource, ModelPlan, ProbePlan, Reading, Shard};
+use kengine_store::{Destination, Format};
 
-use crate::reading::ReadingArguments;
+use crate::invocation::Invocation;
 
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 const DEFAULT_BATCH_TOKENS: usize = 512;
-const MAX_THREADS: u64 = 1024;
-const MAX_BATCH_TOKENS: u64 = 1 << 20;
+const KERNEL_VARIABLE: &str = "KENGINE_KERNEL";
 
 pub fn count(range: impl std::ops::RangeBounds<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
@@ -37,31 +35,40 @@ pub struct ModelArguments {
     #[arg(long, default_value = "cpu")]
     device: Device,
     /// CPU threads [default: all that are available]
-    #[arg(long, value_name = "N", value_parser = count(1..=MAX_THREADS))]
+    #[arg(long, value_name = "N", value_parser = count(1..=ModelPlan::MAX_THREADS as u64))]
     threads: Option<usize>,
     /// For --device cpu: avx512-bf16, avx512, avx2, neon or portable. In f32 all give the same bits [default: the fastest]
-    #[arg(long, value_name = "NAME", env = "KENGINE_KERNEL", hide_env_values = true)]
+    #[arg(long, value_name = "NAME", env = KERNEL_VARIABLE, hide_env_values = true)]
     kernel: Option<String>,
     /// The most tokens in one step of the forward pass. On --device cpu it changes no result [default: 512, and 2048 in a sweep]
-    #[arg(long, value_name = "N", value_parser = count(1..=MAX_BATCH_TOKENS))]
+    #[arg(long, value_name = "N", value_parser = count(1..=ModelPlan::MAX_BATCH_TOKENS as u64))]
     pub batch_tokens: Option<usize>,
+    /// The memory for the key-value caches of the items in flight [default: half of what is free beside the weights]
+    #[arg(long, value_name = "MIB", value_parser = count(1..=1 << 30))]
+    cache_mib: Option<usize>,
     /// The day that a chat template takes for today
     #[arg(long, value_name = "YYYY-MM-DD", default_value = "2025-01-01")]
     date: Date,
 }
 
 impl ModelArguments {
-    pub fn settle(self) -> Result<ModelSettings> {
-        let kernel =
-            self.kernel.filter(|name| !name.is_empty()).map_or(Ok(Kernel::fastest()), |name| Kernel::named(&name))?;
-        let threads = self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-        Ok(ModelSettings {
+    pub fn settle(self) -> ModelPlan {
+        ModelPlan {
             name: self.model.unwrap_or_else(|| DEFAULT_MODEL.into()),
-            placement: Placement { device: self.device, kernel, threads, precisions: self.precision },
+            precision: self.precision,
+            device: self.device,
+            kernel: self.kernel.filter(|name| !name.is_empty()),
+            threads: self.threads,
             batch_tokens: self.batch_tokens.unwrap_or(DEFAULT_BATCH_TOKENS),
+            cache_bytes: self.cache_mib.map(|mib| mib << 20),
             date: self.date,
-        })
+        }
     }
+}
+
+/// The kernel that the environment asks for, for a command that has no flag for one.
+pub fn kernel_from_environment() -> Option<String> {
+    kengine_base::variable(KERNEL_VARIABLE)
 }
 
 #[derive(Args)]
@@ -106,54 +113,91 @@ enum TableFormat {
     Csv,
 }
 
-#[derive(Args)]
+/// The flags of every command that writes a run folder.
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Output")]
-pub struct OutputArguments {
+pub struct FolderArguments {
     /// The run folder [default: a new one under kengine-runs/]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Replace earlier results in --out
     #[arg(long)]
     pub force: bool,
-    /// The format of tables
-    #[arg(long, value_enum, default_value = "parquet")]
-    format: TableFormat,
     /// Print only the summary, as JSON
     #[arg(long)]
     pub json: bool,
 }
 
-impl OutputArguments {
-    pub fn settle(self, input: &Input, model: &ModelSettings) -> Destination {
-        let mut inputs = model_files(model);
-        if let InputSource::File(path) = &input.source {
-            inputs.push(path.clone());
-        }
-        self.reading(inputs)
+impl FolderArguments {
+    pub fn destination(&self, invocation: &Invocation) -> Destination {
+        let Invocation { command, recipe } = invocation.clone();
+        Destination { out: self.out.clone(), force: self.force, restart: false, command, recipe }
     }
+}
 
-    /// A folder among `inputs` is a run folder.
-    pub fn reading(self, inputs: Vec<PathBuf>) -> Destination {
-        let format = match self.format {
+#[derive(Args)]
+pub struct OutputArguments {
+    #[command(flatten)]
+    pub folder: FolderArguments,
+    /// The format of tables
+    #[arg(long, value_enum, default_value = "parquet", help_heading = "Output")]
+    format: TableFormat,
+}
+
+impl OutputArguments {
+    pub fn format(&self) -> Format {
+        match self.format {
             TableFormat::Parquet => Format::Parquet,
             TableFormat::Jsonl => Format::Jsonl,
             TableFormat::Csv => Format::Csv,
-        };
-        Destination { out: self.out, force: self.force, format, inputs: inputs.into_iter().map(guarded).collect() }
+        }
     }
 }
 
-/// The file that stands for an input, which every job that replaces a run folder rewrites.
-fn guarded(input: PathBuf) -> PathBuf {
-    if input.is_dir() { input.join("run.json") } else { input }
+#[derive(Clone, Copy, ValueEnum)]
+enum FormatName {
+    /// JSON Lines, or a JSON array
+    #[value(alias = "json")]
+    Jsonl,
+    /// Cells between commas, semicolons or tabs, under a header
+    #[value(alias = "tsv")]
+    Csv,
+    /// An item in each row
+    Parquet,
+    /// Running text, cut into windows
+    Text,
+    /// Plain text with an item on each line
+    Lines,
 }
 
-pub fn model_files(model: &ModelSettings) -> Vec<PathBuf> {
-    let path = Path::new(&model.name);
-    vec![if path.is_file() { path.into() } else { path.join("config.json") }]
+/// The flags that say how to read `--input`.
+#[derive(Args)]
+pub struct ReadingArguments {
+    /// How to read --input [default: by the file's name, or else jsonl]
+    #[arg(long, value_enum, value_name = "FORMAT", requires = "input", conflicts_with = "prompt")]
+    input_format: Option<FormatName>,
+    /// The column that holds the text, if it has another name
+    #[arg(long, value_name = "NAME", requires = "input", conflicts_with = "prompt")]
+    text_field: Option<String>,
+    /// The tokens in each item that is cut from running text [default: 512]
+    #[arg(long, value_name = "TOKENS", requires = "input", conflicts_with = "prompt", value_parser = count(2..=1 << 32))]
+    window: Option<usize>,
 }
 
-/// Those of a job that scores text.
+impl ReadingArguments {
+    pub fn settle(&self) -> Reading {
+        let format = self.input_format.map(|name| match name {
+            FormatName::Jsonl => InputFormat::Json,
+            FormatName::Csv => InputFormat::Csv,
+            FormatName::Parquet => InputFormat::Parquet,
+            FormatName::Text => InputFormat::Text,
+            FormatName::Lines => InputFormat::Lines,
+        });
+        Reading { format, text_field: self.text_field.clone(), window: self.window }
+    }
+}
+
+/// The flags of a job that scores text.
 #[derive(Args)]
 pub struct CorpusArguments {
     /// Items in JSON, CSV, TSV, Parquet or plain text, gzipped or not; a folder of text files; or - for stdin
@@ -170,7 +214,7 @@ pub struct CorpusArguments {
     /// Also give the figures for each value of this label. Repeat it for more
     #[arg(long, value_name = "LABEL")]
     pub by: Vec<String>,
-    /// Of the intervals and all other draws
+    /// The seed of the intervals and all other draws
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
     /// Do only part I of N, counted from 0, for `kengine merge`
@@ -187,7 +231,7 @@ impl CorpusArguments {
     }
 }
 
-/// Those of a job that takes the user's probes.
+/// The flags of a job that takes the user's probes.
 #[derive(Args)]
 pub struct JobArguments {
     /// A probe: a .wasm, .py or .kprobe file, oci://REF, or a built-in name. Repeat it for more; they run in this order
@@ -205,28 +249,15 @@ pub struct JobArguments {
 }
 
 impl JobArguments {
-    pub fn settle(self, input: &Input) -> Result<Settings> {
-        let model = self.model.settle()?;
-        let mut destination = self.output.settle(input, &model);
-        // Each may be a file: whole, or after its equals sign.
-        let values = self.probe.iter().chain(&self.set).filter_map(|text| Some(text.split_once('=')?.1));
-        let paths = self.probe.iter().map(String::as_str).chain(values).map(PathBuf::from);
-        destination.inputs.extend(paths.map(guarded).filter(|path| path.is_file()));
-        let probes =
-            ProbeRequests { probes: self.probe, options: self.set, kept_in: None, limits: self.limits.settle() };
-        Ok(Settings { command: typed_command(), model, probes, destination })
+    pub fn settle(self) -> (ModelPlan, ProbePlan, Format) {
+        let probes = ProbePlan { probes: self.probe, options: self.set, kept_in: None, limits: self.limits.settle() };
+        (self.model.settle(), probes, self.output.format())
     }
-}
-
-/// Without the program's path, which could name the user in a folder that they share.
-pub fn typed_command() -> Vec<String> {
-    let arguments = std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
-    std::iter::once("kengine".into()).chain(arguments).collect()
 }
 
 const EXAMPLE_PROMPT: &str = "In two sentences, why is the sky blue?";
 
-/// Those of a job that generates.
+/// The flags of a job that generates.
 #[derive(Args)]
 pub struct PromptArguments {
     /// The text to continue [default: an example question]
@@ -246,12 +277,17 @@ impl PromptArguments {
     pub fn settle(self) -> Input {
         let source = match self.prompt {
             Some(text) => InputSource::Prompt(text),
-            None => self.input.map_or(InputSource::Example(EXAMPLE_PROMPT), input_source),
+            None => self.input.map_or(InputSource::Example(EXAMPLE_PROMPT.into()), input_source),
         };
         Input { source, chat: self.chat, reading: self.reading.settle() }
     }
 }
 
-pub fn input_source(path: PathBuf) -> InputSource {
-    if path.as_os_str() == "-" { InputSource::Stdin } else { InputSource::File(path) }
+/// A path of `-` stands for stdin.
+pub fn unless_stdin(path: PathBuf) -> Option<PathBuf> {
+    (path.as_os_str() != "-").then_some(path)
+}
+
+fn input_source(path: PathBuf) -> InputSource {
+    unless_stdin(path).map_or(InputSource::Stdin, InputSource::File)
 }

@@ -61,14 +61,14 @@ mod tests {
     use clap::{CommandFactory, Parser};
 
     use super::*;
-    use crate::Arguments;
+    use crate::commands::Arguments;
 
     #[test]
     fn every_command_has_an_example_that_parses() {
         let mut waiting = vec![added_to(Arguments::command())];
         while let Some(command) = waiting.pop() {
             assert!(command.get_after_help().unwrap().to_string().contains("\n  kengine "), "{}", command.get_name());
-            waiting.extend(command.get_subcommands().cloned());
+            waiting.extend(command.get_subcommands().filter(|command| !command.is_hide_set()).cloned());
         }
         for example in EXAMPLES {
             let parts = example.split('\'').enumerate();

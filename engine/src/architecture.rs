@@ -26,7 +26,7 @@ impl From<Weight> for Linear {
 pub(crate) struct Norm {
     pub weight: Weight,
     pub epsilon: f32,
-    /// With it, this is a layer norm: the mean is taken away first, and the bias added last.
+    /// With a bias this is a layer norm: the mean is taken away first, and the bias added last.
     pub bias: Option<Weight>,
 }
 
@@ -34,18 +34,18 @@ pub(crate) struct Norm {
 pub(crate) struct Heads {
     pub queries: usize,
     pub key_values: usize,
-    /// Of a query and a key.
+    /// The width of a query head and of a key head.
     pub size: usize,
     pub value_size: usize,
-    /// Multiplies each query-key product.
+    /// This factor multiplies each query-key product.
     pub scale: f32,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Attention {
     pub projections: Projections,
     pub o_proj: Linear,
-    /// As they are cached.
+    /// The heads as they are cached, which for latent attention is one wide key.
     pub heads: Heads,
     /// For each head, a score that takes its share of the softmax and has no value.
     pub sinks: Option<Weight>,
@@ -64,10 +64,14 @@ impl Attention {
     fn parts(&self) -> Vec<&Linear> {
         let mut parts = vec![&self.o_proj];
         match &self.projections {
-            Projections::Grouped(grouped) => parts.extend(&grouped.projections),
+            Projections::Grouped(grouped) => parts.extend(grouped.projections()),
             Projections::Latent(latent) => {
                 parts.extend(
-                    latent.query_compression.iter().map(|(linear, _)| linear).chain([&latent.q_proj, &latent.kv_proj]),
+                    latent
+                        .query_compression
+                        .iter()
+                        .map(|compression| &compression.projection)
+                        .chain([&latent.q_proj, &latent.kv_proj]),
                 );
                 parts.extend(latent.queries_in.iter().chain(&latent.values_out));
             }
@@ -76,35 +80,56 @@ impl Attention {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "there is one for each layer")]
 pub(crate) enum Projections {
     Grouped(Grouped),
     Latent(Latent),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Grouped {
-    /// To queries, keys and values.
-    pub projections: [Linear; 3],
-    /// Of the queries and the keys, before their rotation.
-    pub norms: Option<[Norm; 2]>,
-    /// Bounds all three on both sides, after the norms.
+    pub q_proj: Linear,
+    pub k_proj: Linear,
+    pub v_proj: Linear,
+    pub norms: Option<QkNorms>,
+    /// Queries, keys and values are clamped to within this much of 0, after the norms.
     pub clip: Option<f32>,
     pub rotates: bool,
 }
 
-/// All heads' keys and values are made from one short vector, and one rotated part that the keys share.
-#[derive(Debug)]
+impl Grouped {
+    pub fn projections(&self) -> [&Linear; 3] {
+        [&self.q_proj, &self.k_proj, &self.v_proj]
+    }
+}
+
+/// The norms that queries and keys pass before their rotation.
+#[derive(Clone, Debug)]
+pub(crate) struct QkNorms {
+    pub query: Norm,
+    pub key: Norm,
+}
+
+/// A short vector from which all heads' queries are made.
+#[derive(Clone, Debug)]
+pub(crate) struct QueryCompression {
+    pub projection: Linear,
+    pub norm: Norm,
+}
+
+/// Multi-head latent attention (MLA). All heads' keys and values are made from one short vector, and one rotated part that the keys share.
+#[derive(Clone, Debug)]
 pub(crate) struct Latent {
-    pub query_compression: Option<(Linear, Norm)>,
-    /// To each head's plain part and then its rotated one.
+    pub query_compression: Option<QueryCompression>,
+    /// This projection gives each head's plain part and then its rotated one.
     pub q_proj: Linear,
-    /// To the latent vector and then the rotated part.
+    /// This projection gives the latent vector and then the rotated part.
     pub kv_proj: Linear,
     pub kv_norm: Norm,
-    /// For each head: from its query's plain part into the latent space, and from there to its value.
+    /// Each head's projection from its query's plain part into the latent space.
     pub queries_in: Vec<Linear>,
+    /// Each head's projection from the latent space to its value.
     pub values_out: Vec<Linear>,
     pub plain_size: usize,
     pub rotated_size: usize,
@@ -112,19 +137,19 @@ pub(crate) struct Latent {
     pub sparsity: Sparsity,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "there is one for each layer")]
 pub(crate) enum Sparsity {
     None,
     Own(Indexer),
-    /// The picks of the last indexer below.
+    /// The layer attends to the positions that the last indexer below it selected.
     Shared,
 }
 
-/// Scores a position as the sum over heads of `weight * relu(query . key)`. A token attends only to the best.
-#[derive(Debug)]
+/// An indexer scores a position as the sum over heads of `weight * relu(query . key)`. A token attends only to the best.
+#[derive(Clone, Debug)]
 pub(crate) struct Indexer {
-    /// From the compressed query.
+    /// This projection reads the compressed query.
     pub q_proj: Linear,
     pub k_proj: Linear,
     pub k_norm: Norm,
@@ -133,27 +158,28 @@ pub(crate) struct Indexer {
     pub top_k: usize,
 }
 
-#[derive(Debug)]
-pub(crate) struct Expert {
-    pub gating: Gating,
-    pub down: Linear,
+/// A gated MLP: a dense layer's, a shared expert, or one routed expert. With [`Stack`]s it is all routed experts.
+#[derive(Clone, Debug)]
+pub(crate) struct Mlp<P = Linear> {
+    pub gating: Gating<P>,
+    pub down: P,
 }
 
-#[derive(Debug)]
-pub(crate) enum Gating {
-    /// `silu(gate) * up`.
-    Silu { gate: Linear, up: Linear },
-    /// `gate * sigmoid(alpha * gate) * (up + 1)`, of outputs that alternate, with the gate clamped from above
-    /// and `up` on both sides.
-    Clamped { both: Linear, alpha: f32, limit: f32 },
+#[derive(Clone, Debug)]
+pub(crate) enum Gating<P = Linear> {
+    /// The activation is `silu(gate) * up`.
+    Silu { gate: P, up: P },
+    /// The activation is `gate * sigmoid(alpha * gate) * (up + 1)`. Gate and up alternate in one projection's output.
+    /// The gate is clamped from above, and `up` on both sides.
+    Clamped { both: P, alpha: f32, limit: f32 },
 }
 
-impl Expert {
-    pub fn new(gate: Linear, up: Linear, down: Linear) -> Self {
+impl<P> Mlp<P> {
+    pub fn new(gate: P, up: P, down: P) -> Self {
         Self { gating: Gating::Silu { gate, up }, down }
     }
 
-    pub fn parts(&self) -> Vec<&Linear> {
+    pub fn parts(&self) -> Vec<&P> {
         match &self.gating {
             Gating::Silu { gate, up } => vec![gate, up, &self.down],
             Gating::Clamped { both, .. } => vec![both, &self.down],
@@ -161,74 +187,162 @@ impl Expert {
     }
 }
 
-#[derive(Debug)]
+/// One projection of all routed experts of a layer.
+#[derive(Clone, Debug)]
+pub(crate) enum Stack {
+    /// The experts share a tensor. Each one's weights begin `stride` rows after the last one's, and its bias one row.
+    Strided { first: Linear, stride: usize },
+    /// The checkpoint has a tensor for each expert.
+    Separate(Vec<Linear>),
+}
+
+impl Stack {
+    fn get(&self, expert: usize) -> Linear {
+        match self {
+            Self::Strided { first: Linear { weight, bias, transposed }, stride } => Linear {
+                weight: weight.slice(expert * stride, weight.rows.len()),
+                bias: bias.as_ref().map(|bias| bias.slice(expert, 1)),
+                transposed: *transposed,
+            },
+            Self::Separate(each) => each[expert].clone(),
+        }
+    }
+}
+
+/// The routed experts of a layer, as the checkpoint stacks them.
+#[derive(Clone, Debug)]
+pub(crate) struct Experts {
+    pub stacks: Mlp<Stack>,
+}
+
+impl Experts {
+    pub fn get(&self, expert: usize) -> Mlp {
+        let gating = match &self.stacks.gating {
+            Gating::Silu { gate, up } => Gating::Silu { gate: gate.get(expert), up: up.get(expert) },
+            &Gating::Clamped { ref both, alpha, limit } => Gating::Clamped { both: both.get(expert), alpha, limit },
+        };
+        Mlp { gating, down: self.stacks.down.get(expert) }
+    }
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Moe {
     pub router: Linear,
-    /// Becomes the rule's bias when the checkpoint is opened.
+    /// This tensor becomes the rule's bias when the checkpoint is opened.
     pub bias: Option<Weight>,
     pub rule: RoutingRule,
-    pub experts: Vec<Expert>,
-    /// Runs on every token, and no ablation mode touches it.
-    pub shared: Option<Expert>,
-    /// The sigmoid of its one output weighs the shared expert.
+    pub experts: Experts,
+    /// The shared expert runs on every token, and no ablation mode touches it.
+    pub shared: Option<Mlp>,
+    /// The sigmoid of this projection's one output weighs the shared expert.
     pub shared_gate: Option<Linear>,
 }
 
 impl Moe {
-    pub fn new(router: Weight, rule: RoutingRule, experts: Vec<Expert>) -> Self {
+    pub fn new(router: Weight, rule: RoutingRule, experts: Experts) -> Self {
         Self { router: router.into(), bias: None, rule, experts, shared: None, shared_gate: None }
     }
 }
 
-#[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "there is one for each layer")]
-pub(crate) enum FeedForward {
-    Dense(Expert),
+/// What a block computes from its normalised input.
+#[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each block")]
+pub(crate) enum Operator {
+    Attention(Attention),
+    Dense(Mlp),
     Moe(Moe),
 }
 
-impl From<Expert> for FeedForward {
-    fn from(mlp: Expert) -> Self {
+impl From<Mlp> for Operator {
+    fn from(mlp: Mlp) -> Self {
         Self::Dense(mlp)
     }
 }
 
-impl From<Moe> for FeedForward {
+impl From<Moe> for Operator {
     fn from(moe: Moe) -> Self {
         Self::Moe(moe)
     }
 }
 
-#[derive(Debug)]
+/// The stages at which probes meet one block.
+pub(crate) struct BlockStages {
+    pub input: Stage,
+    pub output: Stage,
+    pub post_norm: Stage,
+}
+
+/// One addition to the residual stream: `post_norm(operator(norm(residual)))`.
+#[derive(Clone, Debug)]
+pub(crate) struct Block {
+    pub norm: Norm,
+    pub operator: Operator,
+    pub post_norm: Option<Norm>,
+}
+
+impl Block {
+    pub fn stages(&self) -> BlockStages {
+        match self.operator {
+            Operator::Attention(_) => {
+                BlockStages { input: Stage::AttnIn, output: Stage::AttnOut, post_norm: Stage::AttnPost }
+            }
+            Operator::Dense(_) | Operator::Moe(_) => {
+                BlockStages { input: Stage::MoeIn, output: Stage::MoeOut, post_norm: Stage::MoePost }
+            }
+        }
+    }
+}
+
+/// Stages and caches are known by their layer, so a layer has at most one block that mixes positions, and after it
+/// at most one that does not.
+#[derive(Clone, Debug)]
 pub(crate) struct Layer {
-    pub attention_norm: Norm,
-    pub attention: Attention,
-    pub moe_norm: Norm,
-    pub feed_forward: FeedForward,
-    /// After each half, before it joins the residual stream.
-    pub output_norms: Option<[Norm; 2]>,
+    pub blocks: Vec<Block>,
 }
 
 impl Layer {
-    pub fn moe(&self) -> Option<&Moe> {
-        let FeedForward::Moe(moe) = &self.feed_forward else { return None };
-        Some(moe)
+    pub fn attention(&self) -> Option<&Attention> {
+        self.blocks.iter().find_map(|block| match &block.operator {
+            Operator::Attention(attention) => Some(attention),
+            _ => None,
+        })
     }
 
-    /// In the order of computation.
+    pub fn moe(&self) -> Option<&Moe> {
+        self.blocks.iter().find_map(|block| match &block.operator {
+            Operator::Moe(moe) => Some(moe),
+            _ => None,
+        })
+    }
+
+    /// The stage that the residual stream is after the block of this index.
+    pub fn residual_stage(&self, block: usize) -> Stage {
+        if block + 1 < self.blocks.len() { Stage::ResidMid } else { Stage::ResidOut }
+    }
+
+    /// The layer's stages, in the order of computation.
     pub fn stages(&self) -> Vec<Stage> {
-        let has_stage = |stage: &Stage| match stage {
-            Stage::AttnPicks => self.attention.indexer().is_some(),
-            Stage::Router => self.moe().is_some(),
-            Stage::MoeShared => self.moe().is_some_and(|moe| moe.shared.is_some()),
-            Stage::AttnPost | Stage::MoePost => self.output_norms.is_some(),
-            _ => stage.is_in_layer(),
-        };
-        Stage::ALL.into_iter().filter(has_stage).collect()
+        let mut stages = Vec::new();
+        for (index, block) in self.blocks.iter().enumerate() {
+            let own = block.stages();
+            stages.push(own.input);
+            match &block.operator {
+                Operator::Attention(attention) => stages.extend(attention.indexer().map(|_| Stage::AttnPicks)),
+                Operator::Dense(_) => {}
+                Operator::Moe(moe) => {
+                    stages.push(Stage::Router);
+                    stages.extend(moe.shared.as_ref().map(|_| Stage::MoeShared));
+                }
+            }
+            stages.push(own.output);
+            stages.extend(block.post_norm.as_ref().map(|_| own.post_norm));
+            stages.push(self.residual_stage(index));
+        }
+        stages
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Architecture {
     pub info: ModelInfo,
     pub tensors: Inventory,
@@ -236,7 +350,7 @@ pub(crate) struct Architecture {
     pub embedding_multiplier: f32,
     pub rope: Rope,
     pub layers: Vec<Layer>,
-    /// Scales a sublayer's output as it joins the residual stream.
+    /// This factor scales a block's output as it joins the residual stream.
     pub residual_multiplier: f32,
     pub final_norm: Norm,
     pub head: Linear,
@@ -244,29 +358,27 @@ pub(crate) struct Architecture {
 }
 
 impl Architecture {
-    /// Of every cache that a sequence has.
+    /// The heads of every cache that a sequence has.
     pub fn cached_heads(&self) -> impl Iterator<Item = Heads> {
-        let heads =
-            |Layer { attention, .. }: &Layer| [Some(attention.heads), attention.indexer().map(|indexer| indexer.heads)];
-        self.layers.iter().flat_map(heads).flatten()
+        let heads = |attention: &Attention| [Some(attention.heads), attention.indexer().map(|indexer| indexer.heads)];
+        self.layers.iter().filter_map(Layer::attention).flat_map(heads).flatten()
     }
 
     /// The weights that a token is multiplied by, from the start of `first_layer` to its logits.
     pub fn weights_per_token(&self, first_layer: usize) -> usize {
         let size = |linear: &Linear| self.tensors.size(&linear.weight);
-        let of_expert = |expert: &Expert| expert.parts().into_iter().map(size).sum::<usize>();
-        let in_layer = |Layer { attention, feed_forward, .. }: &Layer| {
-            attention.parts().into_iter().map(size).sum::<usize>()
-                + match feed_forward {
-                    FeedForward::Dense(mlp) => of_expert(mlp),
-                    FeedForward::Moe(moe) => {
-                        size(&moe.router)
-                            + self.info.top_k * of_expert(&moe.experts[0])
-                            + moe.shared.as_ref().map_or(0, of_expert)
-                    }
-                }
+        let of_mlp = |mlp: &Mlp| mlp.parts().into_iter().map(size).sum::<usize>();
+        let in_block = |block: &Block| match &block.operator {
+            Operator::Attention(attention) => attention.parts().into_iter().map(size).sum(),
+            Operator::Dense(mlp) => of_mlp(mlp),
+            Operator::Moe(moe) => {
+                size(&moe.router)
+                    + self.info.top_k * of_mlp(&moe.experts.get(0))
+                    + moe.shared.as_ref().map_or(0, of_mlp)
+            }
         };
-        self.layers[first_layer..].iter().map(in_layer).sum::<usize>() + size(&self.head)
+        self.layers[first_layer..].iter().flat_map(|layer| &layer.blocks).map(in_block).sum::<usize>()
+            + size(&self.head)
     }
 }
 
@@ -278,7 +390,7 @@ pub struct ModelInfo {
     pub layers: usize,
     /// The layers that have experts, ascending.
     pub expert_layers: Vec<usize>,
-    /// In each of those layers. 0 in a dense model.
+    /// The number of routed experts in each of those layers. It is 0 in a dense model.
     pub experts: usize,
     pub top_k: usize,
     /// The equal runs of experts that compete as groups. Most models have one.
@@ -290,6 +402,6 @@ pub struct ModelInfo {
     /// The number of positions that the model is made for.
     pub context_length: usize,
     pub stages: Vec<Stage>,
-    /// Those of `stages` that each layer has.
+    /// The stages that each layer has.
     pub layer_stages: Vec<Vec<Stage>>,
 }

@@ -4,16 +4,23 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::architecture::{Expert, Heads, Indexer, Linear, Norm};
-use crate::batch::Picks;
+use crate::architecture::{Experts, Heads, Indexer, Linear, Mlp, Norm};
+use crate::batch::Selection;
 use crate::inventory::Weight;
 use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
-use crate::{Access, Matrix, Precision, Transfers};
+use crate::{Access, Matrix, Precision};
+
+/// The tensors that have crossed between the host and a device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Transfers {
+    pub to_device: usize,
+    pub to_host: usize,
+}
 
 /// Where one row of a batch attends.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Attendance {
+pub(crate) struct CacheSlot {
     /// An index into the caches that come with the call.
     pub cache: usize,
     /// The row sees this many cached positions, and then itself.
@@ -22,7 +29,7 @@ pub(crate) struct Attendance {
     pub stored: bool,
 }
 
-impl Attendance {
+impl CacheSlot {
     pub fn first_seen(&self, window: Option<usize>) -> usize {
         window.map_or(0, |window| (self.position + 1).saturating_sub(window))
     }
@@ -30,11 +37,11 @@ impl Attendance {
 
 /// How a layer's heads attend.
 #[derive(Clone, Copy)]
-pub(crate) struct Gaze<'a> {
+pub(crate) struct AttentionParams<'a> {
     pub heads: Heads,
     pub sinks: Option<&'a Weight>,
-    /// For each row.
-    pub picks: Option<&'a [Picks]>,
+    /// The positions that each row may see, if an indexer limits them.
+    pub picks: Option<&'a [Selection]>,
 }
 
 /// One layer of one sequence.
@@ -52,9 +59,9 @@ pub(crate) trait Backend: Send + Sync {
     /// Activations: one row for each row of a batch.
     type Tensor: Send;
     /// The keys and values of one layer of one sequence. Cloning should be cheap.
-    type Cache: Clone + Default + Send;
+    type Cache: Clone + Default + Send + 'static;
     /// Where the rows of a batch attend, prepared once for all layers.
-    type Seating;
+    type AttentionPlan;
     /// The weighted outputs of a layer's experts.
     type Mixture;
 
@@ -66,6 +73,9 @@ pub(crate) trait Backend: Send + Sync {
     fn transfers(&self) -> Transfers {
         Transfers::default()
     }
+
+    /// The memory that is free for caches now that the weights are loaded, if the system says.
+    fn spare_bytes(&self) -> Option<usize>;
 
     /// The memory that a cache of `positions` takes.
     fn cache_bytes(&self, heads: Heads, positions: usize) -> usize;
@@ -94,8 +104,8 @@ pub(crate) trait Backend: Send + Sync {
     fn linear(&self, input: &Self::Tensor, linear: &Linear, precision: Precision) -> Result<Self::Tensor>;
 
     /// Several projections of one input.
-    fn linears(&self, input: &Self::Tensor, linears: &[Linear; 3], precision: Precision) -> Result<[Self::Tensor; 3]> {
-        let [first, second, third] = linears.each_ref().map(|linear| self.linear(input, linear, precision));
+    fn linears(&self, input: &Self::Tensor, linears: [&Linear; 3], precision: Precision) -> Result<[Self::Tensor; 3]> {
+        let [first, second, third] = linears.map(|linear| self.linear(input, linear, precision));
         Ok([first?, second?, third?])
     }
 
@@ -125,7 +135,7 @@ pub(crate) trait Backend: Send + Sync {
         &self,
         queries_keys_weights: [&Self::Tensor; 3],
         indexer: &Indexer,
-        seating: &Self::Seating,
+        plan: &Self::AttentionPlan,
         caches: &mut [&mut Self::Cache],
     ) -> Result<Vec<Option<Vec<f32>>>>;
 
@@ -133,14 +143,14 @@ pub(crate) trait Backend: Send + Sync {
     fn clamp(&self, tensor: &mut Self::Tensor, limit: f32, precision: Precision) -> Result<()>;
 
     /// With a `window`, a row sees only that many positions, its own included.
-    fn seat(&self, rows: &[Attendance], window: Option<usize>) -> Result<Self::Seating>;
+    fn plan_attention(&self, rows: &[CacheSlot], window: Option<usize>) -> Result<Self::AttentionPlan>;
 
     /// Causal attention. Stored rows enter their caches before any row reads.
     fn attend(
         &self,
         queries_keys_values: [&Self::Tensor; 3],
-        gaze: Gaze,
-        seating: &Self::Seating,
+        params: AttentionParams,
+        plan: &Self::AttentionPlan,
         caches: &mut [&mut Self::Cache],
         precision: Precision,
     ) -> Result<Self::Tensor>;
@@ -149,7 +159,7 @@ pub(crate) trait Backend: Send + Sync {
     fn mlp(
         &self,
         input: &Self::Tensor,
-        expert: &Expert,
+        expert: &Mlp,
         gate: Option<&Self::Tensor>,
         precision: Precision,
     ) -> Result<Self::Tensor>;
@@ -158,7 +168,7 @@ pub(crate) trait Backend: Send + Sync {
     fn experts(
         &self,
         input: &Self::Tensor,
-        experts: &[Expert],
+        experts: &Experts,
         groups: &[ExpertGroup],
         precision: Precision,
     ) -> Result<Self::Mixture>;

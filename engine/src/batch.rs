@@ -1,11 +1,14 @@
 //! What one call of the forward pass works on: a list of rows, with no padding.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyhow::{Context as _, Result, ensure};
 
-use crate::Matrix;
+use crate::{Matrix, Precisions};
+
+/// A sink receives logits a few rows at a time, with those rows' indices in the batch.
+pub type LogitsSink<'a> = dyn FnMut(&[usize], &Matrix) -> Result<()> + Send + 'a;
 
 /// One token at one position of one pass. Hooks see these; the maths uses only the last two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,9 +25,33 @@ impl fmt::Display for Row {
     }
 }
 
-/// Names a key-value cache that a [`Model`](crate::Model) holds.
+/// The name by which a batch refers to a [`Cache`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CacheId(pub(crate) u64);
+
+/// A key-value cache, which is freed when this value is dropped.
+pub struct Cache {
+    pub(crate) id: CacheId,
+    pub(crate) owner: Weak<dyn CacheOwner>,
+}
+
+pub(crate) trait CacheOwner: Send + Sync {
+    fn free(&self, id: CacheId);
+}
+
+impl Cache {
+    pub fn id(&self) -> CacheId {
+        self.id
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        if let Some(owner) = self.owner.upgrade() {
+            owner.free(self.id);
+        }
+    }
+}
 
 /// What a row attends to, besides itself: the earlier positions of a cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,23 +69,23 @@ impl Context {
     }
 }
 
-/// A row's place in a batch.
+/// A row with what the batch does for it.
 #[derive(Clone, Copy, Debug)]
-pub struct Seat {
+pub struct BatchRow {
     pub row: Row,
     pub context: Context,
     pub wants_logits: bool,
 }
 
 /// The positions that an indexer lets a row attend to. `None` is all.
-pub(crate) type Picks = Option<Arc<[u32]>>;
+pub(crate) type Selection = Option<Arc<[u32]>>;
 
 /// All that a forward pass carries from one layer to the next, for some rows.
 #[derive(Clone, Debug)]
 pub struct SavedState {
     pub(crate) next_layer: usize,
     pub(crate) hidden: Matrix,
-    pub(crate) picks: Vec<Picks>,
+    pub(crate) picks: Vec<Selection>,
 }
 
 impl SavedState {
@@ -79,19 +106,20 @@ impl SavedState {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Batch {
-    pub seats: Vec<Seat>,
-    /// Go on from here instead of starting at the embedding.
+    pub rows: Vec<BatchRow>,
+    pub precisions: Precisions,
+    /// The pass goes on from this state instead of starting at the embedding.
     pub resume: Option<SavedState>,
-    /// Stop before this layer and return the state instead of computing logits.
+    /// The pass stops before this layer and returns its state instead of computing logits.
     pub pause_before: Option<usize>,
     /// Caches of this batch that no later one needs. Each layer is freed as soon as it has been read.
     pub close: Vec<CacheId>,
 }
 
 impl Batch {
-    pub fn new(seats: Vec<Seat>) -> Self {
-        Self { seats, ..Self::default() }
+    pub fn new(rows: Vec<BatchRow>, precisions: Precisions) -> Self {
+        Self { rows, precisions, resume: None, pause_before: None, close: Vec::new() }
     }
 }

@@ -4,6 +4,7 @@ use crate::Kernel;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Distribution<'a> {
+    pub kernel: Kernel,
     pub logits: &'a [f32],
     /// The logarithm of the softmax's denominator.
     pub log_total: f64,
@@ -11,19 +12,19 @@ pub struct Distribution<'a> {
 
 impl<'a> Distribution<'a> {
     /// `best` is the index of the largest logit.
-    pub fn new(logits: &'a [f32], best: usize) -> Self {
+    pub fn new(kernel: Kernel, logits: &'a [f32], best: usize) -> Self {
         let largest = logits[best].into();
-        Self { logits, log_total: largest + libm::log(Kernel::fastest().total_share(logits, largest)) }
+        Self { kernel, logits, log_total: largest + libm::log(kernel.sum_exp(logits, largest)) }
     }
 
-    /// In nats.
+    /// The negative log-likelihood of a token, in nats.
     pub fn nll(&self, token: u32) -> f64 {
         self.log_total - f64::from(self.logits[token as usize])
     }
 
     /// KL(self ‖ other) over the whole vocabulary, in nats. Equal logits give exactly 0.
     pub fn divergence(&self, other: &Self) -> f64 {
-        let lead = Kernel::fastest().expected_lead(self.logits, self.log_total, other.logits);
+        let lead = self.kernel.expected_difference(self.logits, self.log_total, other.logits);
         // Rounding can leave -1e-16 of a divergence that is all but 0.
         (lead + (other.log_total - self.log_total)).max(0.0)
     }

@@ -1,6 +1,6 @@
 //! The places where the forward pass lets a caller read or rewrite its values.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::{Matrix, Routing, Row, Scores};
 
@@ -114,3 +114,17 @@ pub trait Hooks: Send {
 pub struct NoHooks;
 
 impl Hooks for NoHooks {}
+
+impl Scores {
+    /// Top-k and weights, between their two hooks. `rows` has an entry for each row of the logits.
+    pub fn route_with(mut self, hooks: &mut dyn Hooks, layer: usize, rows: &[Row]) -> Result<Routing> {
+        hooks.scores(layer, rows, &mut self)?;
+        let mut routing = self.route();
+        let top_k = routing.top_k();
+        if let Some(slot) = routing.slots().iter().position(Option::is_none) {
+            bail!("in layer {layer}, at {}, the best groups have fewer than {top_k} experts left", rows[slot / top_k]);
+        }
+        hooks.routing(layer, rows, &mut routing)?;
+        Ok(routing)
+    }
+}

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use crate::architecture::{Linear, Norm};
-
 /// What a tensor has to do with experts, which is what pruning needs to know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -20,7 +18,7 @@ pub(crate) enum Role {
 }
 
 /// A tensor that the checkpoint must hold.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct TensorSpec {
     /// The published name first, then other spellings.
     pub names: Vec<String>,
@@ -44,7 +42,7 @@ impl Weight {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Inventory {
     pub specs: Vec<TensorSpec>,
     /// The names of tensors that may be there and are not run begin with one of these.
@@ -55,19 +53,6 @@ impl Inventory {
     pub fn add(&mut self, names: Vec<String>, shape: &[usize], role: Role) -> Weight {
         self.specs.push(TensorSpec { names, shape: shape.to_vec(), role });
         Weight { tensor: self.specs.len() - 1, rows: 0..shape[..shape.len() - 1].iter().product() }
-    }
-
-    pub fn linear(&mut self, name: &str, [outputs, inputs]: [usize; 2], bias: bool) -> Linear {
-        Linear {
-            weight: self.add(vec![format!("{name}.weight")], &[outputs, inputs], Role::Common),
-            bias: bias.then(|| self.add(vec![format!("{name}.bias")], &[outputs], Role::Common)),
-            transposed: false,
-        }
-    }
-
-    pub fn norm(&mut self, names: impl IntoIterator<Item = String>, width: usize, epsilon: f32) -> Norm {
-        let names = names.into_iter().map(|name| name + ".weight").collect();
-        Norm { weight: self.add(names, &[width], Role::Common), epsilon, bias: None }
     }
 
     /// The number of values in `weight`.

@@ -5,11 +5,12 @@ use anyhow::Result;
 use crate::architecture::{Linear, Norm};
 use crate::backend::Backend;
 use crate::cpu::Cpu;
-use crate::{Checkpoint, Matrix, Placement, Precisions};
+use crate::{Checkpoint, Kernel, Matrix, Precisions};
 
-/// It reads the mapped weights on the CPU, whatever the model's device.
+/// A lens reads the mapped weights on the CPU, whatever the model's device.
 pub struct Lens {
     backend: Cpu,
+    kernel: Kernel,
     norm: Norm,
     head: Linear,
     divisor: f32,
@@ -17,14 +18,19 @@ pub struct Lens {
 }
 
 impl Lens {
-    pub fn new(Checkpoint { architecture, tensors, .. }: &Checkpoint, placement: Placement) -> Self {
+    pub fn new(Checkpoint { architecture, tensors, .. }: &Checkpoint, kernel: Kernel, precisions: Precisions) -> Self {
         Self {
-            backend: Cpu::new(tensors.clone(), placement.kernel),
+            backend: Cpu::new(tensors.clone(), kernel),
+            kernel,
             norm: architecture.final_norm.clone(),
             head: architecture.head.clone(),
             divisor: architecture.logits_divisor,
-            precisions: placement.precisions,
+            precisions,
         }
+    }
+
+    pub fn kernel(&self) -> Kernel {
+        self.kernel
     }
 
     /// `rows` are as wide as the residual stream.

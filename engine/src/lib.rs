@@ -1,6 +1,6 @@
 //! Checkpoints, model families, the forward pass and its backends.
 //!
-//! The engine knows nothing of WASM, commands or output files: whoever wants to look inside the
+//! The engine knows nothing of WASM, jobs, run folders or the hub: whoever wants to look inside the
 //! model implements [`Hooks`]. This crate is internal to kengine and its API is not stable.
 
 mod architecture;
@@ -11,10 +11,10 @@ mod checkpoint;
 mod cpu;
 mod distribution;
 mod families;
+mod formats;
 mod forward;
 mod hooks;
-pub mod hub;
-pub mod interrupt;
+
 mod inventory;
 mod lens;
 mod matrix;
@@ -28,22 +28,32 @@ mod recycling;
 mod rope;
 mod routing;
 mod sampling;
+mod spin_wait;
 mod text;
-mod vigil;
+mod visit;
 
 pub use architecture::ModelInfo;
-pub use batch::{Batch, CacheId, Context, Row, SavedState, Seat};
-pub use checkpoint::{Checkpoint, Identity, Pruned, hex, write_sample};
+pub use backend::Transfers;
+pub use batch::{Batch, BatchRow, Cache, CacheId, Context, LogitsSink, Row, SavedState};
+pub use checkpoint::{Checkpoint, Identity, Pruned, write_sample};
 pub use cpu::Kernel;
 pub use distribution::Distribution;
+pub use formats::WeightFiles;
 pub use hooks::{Access, Hooks, NoHooks, Site, Stage};
 pub use lens::Lens;
 pub use matrix::Matrix;
-pub use model::{LogitsSink, Model, Transfers};
-pub use overview::{Inspection, Overview, inspect};
+pub use model::Model;
+pub use overview::Overview;
 pub use placement::{Device, Placement};
 pub use precision::{Operation, Precision, Precisions};
 pub use ranking::{argmax, largest, top};
 pub use routing::{Routing, Scores, Slot};
 pub use sampling::{Sampler, Sampling};
 pub use text::{ChatTemplate, TextSource, TextStream, Tokenizer};
+
+/// What a caller must know about a checkpoint's files to fetch them.
+pub mod files {
+    pub use crate::formats::gguf::{Header as GgufHeader, part_names as gguf_part_names};
+    pub use crate::formats::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, SINGLE_FILE, indexed_bytes, shard_names};
+    pub use crate::text::TEXT_FILES;
+}

@@ -2,30 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context as _, Result, ensure};
+use kengine_base::setting::BATCH_TOKENS;
+use kengine_base::{CancelToken, ErrorKind};
 use rayon::ThreadPool;
 
 use crate::architecture::Architecture;
-use crate::backend::{Attendance, Backend, LayerCaches};
+use crate::backend::{Backend, CacheSlot, LayerCaches, Transfers};
+use crate::batch::CacheOwner;
 use crate::forward::Step;
-use crate::vigil::Vigil;
-use crate::{Batch, CacheId, Context, Hooks, Matrix, ModelInfo, Precisions, Row, SavedState};
+use crate::spin_wait::SpinWait;
+use crate::{Batch, Cache, CacheId, Context, Hooks, LogitsSink, ModelInfo, Row, SavedState, WeightFiles};
 
-/// With more, the time to wake a thread is nothing beside its work.
+/// With more rows than this, the time to wake a thread is nothing beside its work.
 const FEW_ROWS: usize = 32;
 
-/// Receives logits a few rows at a time, with those rows' indices in the batch.
-pub type LogitsSink<'a> = dyn FnMut(&[usize], &Matrix) -> Result<()> + Send + 'a;
-
-/// The tensors that have crossed between the host and a device.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Transfers {
-    pub to_device: usize,
-    pub to_host: usize,
-}
-
-pub trait Model: Send {
+pub trait Model: Send + Sync {
     fn info(&self) -> &ModelInfo;
 
     /// The memory that one sequence's cache takes at this length.
@@ -34,66 +28,102 @@ pub trait Model: Send {
     /// The weights that a token is multiplied by, from the start of `first_layer` to its logits.
     fn weights_per_token(&self, first_layer: usize) -> usize;
 
-    /// Since it was loaded, the weights included.
+    /// The memory that is free for caches on the model's device, if the system says.
+    fn spare_bytes(&self) -> Option<usize>;
+
+    /// The transfers since the model was loaded, those of its weights included.
     fn transfers(&self) -> Transfers;
 
-    fn open_cache(&mut self) -> CacheId;
+    /// The number of caches that hold memory.
+    fn cache_count(&self) -> usize;
+
+    fn open_cache(&self) -> Cache;
 
     /// A new cache that shares the first `positions` of `cache`, without copying them.
-    fn fork_cache(&mut self, cache: CacheId, positions: usize) -> Result<CacheId>;
-
-    fn close_cache(&mut self, cache: CacheId);
+    fn fork_cache(&self, cache: CacheId, positions: usize) -> Result<Cache>;
 
     /// Runs a batch, and returns its state if it pauses. After an error in a hook or in `sink`,
     /// the batch's caches are closed, since they may be half written.
-    fn forward(&mut self, batch: Batch, hooks: &mut dyn Hooks, sink: &mut LogitsSink) -> Result<Option<SavedState>>;
+    fn forward(&self, batch: Batch, hooks: &mut dyn Hooks, sink: &mut LogitsSink) -> Result<Option<SavedState>>;
 }
 
-struct Sequence<Cache> {
-    layers: Vec<LayerCaches<Cache>>,
+struct Sequence<C> {
+    layers: Vec<LayerCaches<C>>,
     /// The positions stored in each layer. They differ while a pass is paused.
     lengths: Vec<usize>,
 }
 
-pub(crate) struct Loaded<B: Backend> {
-    backend: B,
-    architecture: Architecture,
-    precisions: Precisions,
-    pool: ThreadPool,
-    caches: BTreeMap<CacheId, Sequence<B::Cache>>,
-    caches_opened: u64,
+struct CacheTable<C> {
+    sequences: BTreeMap<CacheId, Sequence<C>>,
+    next_id: u64,
 }
 
-impl<B: Backend> Loaded<B> {
-    pub fn new(backend: B, architecture: Architecture, precisions: Precisions, pool: ThreadPool) -> Self {
-        Self { backend, architecture, precisions, pool, caches: BTreeMap::new(), caches_opened: 0 }
+impl<C: Send> CacheOwner for Mutex<CacheTable<C>> {
+    fn free(&self, id: CacheId) {
+        self.lock().unwrap_or_else(PoisonError::into_inner).sequences.remove(&id);
+    }
+}
+
+pub(crate) struct OnBackend<B: Backend> {
+    backend: B,
+    architecture: Architecture,
+    weight_files: WeightFiles,
+    pool: ThreadPool,
+    cancel: CancelToken,
+    caches: Arc<Mutex<CacheTable<B::Cache>>>,
+}
+
+impl<B: Backend> OnBackend<B> {
+    pub fn new(
+        backend: B,
+        architecture: Architecture,
+        weight_files: WeightFiles,
+        pool: ThreadPool,
+        cancel: CancelToken,
+    ) -> Self {
+        let caches = Arc::new(Mutex::new(CacheTable { sequences: BTreeMap::new(), next_id: 0 }));
+        Self { backend, architecture, weight_files, pool, cancel, caches }
     }
 
-    /// The layers that `batch` runs.
+    fn caches(&self) -> MutexGuard<'_, CacheTable<B::Cache>> {
+        self.caches.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn add_cache(&self, sequence: Sequence<B::Cache>) -> Cache {
+        let mut caches = self.caches();
+        let id = CacheId(caches.next_id);
+        caches.next_id += 1;
+        caches.sequences.insert(id, sequence);
+        Cache { id, owner: Arc::<Mutex<CacheTable<B::Cache>>>::downgrade(&self.caches) }
+    }
+
+    /// Fails unless `batch` can run, and returns the layers that it runs.
     fn check(&self, batch: &Batch) -> Result<Range<usize>> {
-        let info = self.info();
-        ensure!(!batch.seats.is_empty(), "the batch is empty");
+        let (info, caches) = (self.info(), self.caches());
+        ensure!(!batch.rows.is_empty(), "the batch is empty");
         let first = batch.resume.as_ref().map_or(0, |state| state.next_layer);
         let end = batch.pause_before.unwrap_or(info.layers);
         ensure!(first <= end && end <= info.layers, "cannot run layers {first}..{end} of {}", info.layers);
         if let Some(SavedState { hidden, .. }) = &batch.resume {
-            let fits = (hidden.row_count(), hidden.width()) == (batch.seats.len(), info.hidden_size);
+            let fits = (hidden.row_count(), hidden.width()) == (batch.rows.len(), info.hidden_size);
             ensure!(fits, "the saved state does not have the batch's shape");
         }
 
         // The shortest and longest layer of each cache, as the batch's rows extend it.
         let mut lengths = BTreeMap::<CacheId, (usize, usize)>::new();
-        for seat in &batch.seats {
-            let (row, position) = (seat.row, seat.row.position as usize);
+        for entry in &batch.rows {
+            let (row, position) = (entry.row, entry.row.position as usize);
             ensure!((row.token as usize) < info.vocab_size, "token {} at {row} is outside the vocabulary", row.token);
             ensure!(position < info.context_length, "{row} is past the model's {} positions", info.context_length);
-            let sequence =
-                self.caches.get(&seat.context.cache()).with_context(|| format!("the cache of {row} is closed"))?;
+            let sequence = caches
+                .sequences
+                .get(&entry.context.cache())
+                .with_context(|| format!("the cache of {row} is closed"))?;
             let stored = &sequence.lengths[first..end];
             let (Some(&shortest), Some(&longest)) = (stored.iter().min(), stored.iter().max()) else { continue };
-            let (shortest, longest) = lengths.entry(seat.context.cache()).or_insert((shortest, longest));
+            let (shortest, longest) = lengths.entry(entry.context.cache()).or_insert((shortest, longest));
             ensure!(position <= *shortest, "{row} needs positions that are not cached");
-            if let Context::Extend(_) = seat.context {
+            if let Context::Extend(_) = entry.context {
                 ensure!(position == *longest, "{row} is already cached");
                 (*shortest, *longest) = (position + 1, position + 1);
             }
@@ -102,7 +132,7 @@ impl<B: Backend> Loaded<B> {
     }
 }
 
-impl<B: Backend> Model for Loaded<B> {
+impl<B: Backend> Model for OnBackend<B> {
     fn info(&self) -> &ModelInfo {
         &self.architecture.info
     }
@@ -119,15 +149,22 @@ impl<B: Backend> Model for Loaded<B> {
         self.backend.transfers()
     }
 
-    fn open_cache(&mut self) -> CacheId {
-        let (id, layers) = (CacheId(self.caches_opened), self.info().layers);
-        self.caches_opened += 1;
-        self.caches.insert(id, Sequence { layers: vec![LayerCaches::default(); layers], lengths: vec![0; layers] });
-        id
+    fn spare_bytes(&self) -> Option<usize> {
+        self.backend.spare_bytes()
     }
 
-    fn fork_cache(&mut self, cache: CacheId, positions: usize) -> Result<CacheId> {
-        let source = self.caches.get(&cache).context("the cache to fork is closed")?;
+    fn cache_count(&self) -> usize {
+        self.caches().sequences.len()
+    }
+
+    fn open_cache(&self) -> Cache {
+        let layers = self.info().layers;
+        self.add_cache(Sequence { layers: vec![LayerCaches::default(); layers], lengths: vec![0; layers] })
+    }
+
+    fn fork_cache(&self, cache: CacheId, positions: usize) -> Result<Cache> {
+        let caches = self.caches();
+        let source = caches.sequences.get(&cache).context("the cache to fork is closed")?;
         ensure!(source.lengths.iter().all(|&length| length >= positions), "the cache to fork is too short");
         let fork = |LayerCaches { attention, indexer }: &LayerCaches<B::Cache>| {
             Ok(LayerCaches {
@@ -136,26 +173,21 @@ impl<B: Backend> Model for Loaded<B> {
             })
         };
         let layers: Vec<_> = source.layers.iter().map(fork).collect::<Result<_>>()?;
-        let id = self.open_cache();
-        self.caches.insert(id, Sequence { lengths: vec![positions; layers.len()], layers });
-        Ok(id)
+        drop(caches);
+        Ok(self.add_cache(Sequence { lengths: vec![positions; layers.len()], layers }))
     }
 
-    fn close_cache(&mut self, cache: CacheId) {
-        self.caches.remove(&cache);
-    }
-
-    fn forward(&mut self, batch: Batch, hooks: &mut dyn Hooks, sink: &mut LogitsSink) -> Result<Option<SavedState>> {
+    fn forward(&self, batch: Batch, hooks: &mut dyn Hooks, sink: &mut LogitsSink) -> Result<Option<SavedState>> {
         let layers = self.check(&batch)?;
         let ids: Vec<CacheId> =
-            batch.seats.iter().map(|seat| seat.context.cache()).collect::<BTreeSet<_>>().into_iter().collect();
-        let mut sequences: Vec<_> = ids.iter().filter_map(|id| self.caches.remove(id)).collect();
-        let rows: Vec<Row> = batch.seats.iter().map(|seat| seat.row).collect();
-        let attendance: Vec<Attendance> = (batch.seats.iter())
-            .map(|seat| Attendance {
-                cache: ids.partition_point(|&id| id < seat.context.cache()),
-                position: seat.row.position as usize,
-                stored: matches!(seat.context, Context::Extend(_)),
+            batch.rows.iter().map(|entry| entry.context.cache()).collect::<BTreeSet<_>>().into_iter().collect();
+        let mut sequences: Vec<_> = ids.iter().filter_map(|id| self.caches().sequences.remove(id)).collect();
+        let rows: Vec<Row> = batch.rows.iter().map(|entry| entry.row).collect();
+        let slots: Vec<CacheSlot> = (batch.rows.iter())
+            .map(|entry| CacheSlot {
+                cache: ids.partition_point(|&id| id < entry.context.cache()),
+                position: entry.row.position as usize,
+                stored: matches!(entry.context, Context::Extend(_)),
             })
             .collect();
         let closing: Vec<usize> = batch.close.iter().filter_map(|id| ids.binary_search(id).ok()).collect();
@@ -163,30 +195,36 @@ impl<B: Backend> Model for Loaded<B> {
         let step = Step {
             backend: &self.backend,
             architecture: &self.architecture,
-            precisions: self.precisions,
+            precisions: batch.precisions,
+            cancel: &self.cancel,
             hooks,
             rows: &rows,
-            attendance: &attendance,
+            slots: &slots,
             caches: sequences.iter_mut().map(|sequence| sequence.layers.as_mut_slice()).collect(),
             closing: &closing,
         };
-        let state = self.pool.install(|| {
-            let (backend, _vigil) = (step.backend, (rows.len() <= FEW_ROWS).then(Vigil::begin));
+        let outcome = self.pool.install(|| {
+            let (backend, _spin_wait) = (step.backend, (rows.len() <= FEW_ROWS).then(SpinWait::begin));
             let outcome = step.run(batch, layers.clone(), sink);
             let finished = backend.finish();
             outcome.and_then(|state| finished.map(|()| state)).map_err(advise_on_memory)
-        })?;
+        });
+        // Changed weights can cause any other error, so they are named first.
+        let state = self.weight_files.check().and(outcome)?;
 
-        for row in attendance.iter().filter(|row| row.stored) {
+        for row in slots.iter().filter(|row| row.stored) {
             sequences[row.cache].lengths[layers.clone()].fill(row.position + 1);
         }
-        self.caches.extend(ids.iter().copied().zip(sequences));
-        closing.into_iter().for_each(|cache| self.close_cache(ids[cache]));
+        let kept = ids.into_iter().zip(sequences).enumerate().filter(|(index, _)| !closing.contains(index));
+        self.caches().sequences.extend(kept.map(|(_, cache)| cache));
         Ok(state)
     }
 }
 
 fn advise_on_memory(error: anyhow::Error) -> anyhow::Error {
-    let is_full = format!("{error:#}").contains("CUDA_ERROR_OUT_OF_MEMORY");
-    if is_full { error.context("the GPU ran out of memory: lower --batch-tokens, or shorten the items") } else { error }
+    if !format!("{error:#}").contains("CUDA_ERROR_OUT_OF_MEMORY") {
+        return error;
+    }
+    ErrorKind::OutOfMemory
+        .error(format!("the GPU ran out of memory: lower {BATCH_TOKENS}, or shorten the items: {error:#}"))
 }

@@ -1,24 +1,15 @@
 //! What can be said of a model without reading or downloading its weights.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Serialize;
 
-use crate::architecture::{Architecture, Expert, Gating, Layer, Linear, Projections};
-use crate::hub::{self, Preview, Progress};
+use crate::architecture::{Architecture, Gating, Layer, Linear, Mlp, Projections};
+use crate::formats::gguf::{self, Header};
 use crate::inventory::Weight;
 use crate::{Checkpoint, Stage, checkpoint, cpu};
-
-#[derive(Serialize)]
-pub struct Inspection {
-    pub revision: Option<String>,
-    pub supported: bool,
-    /// Why not.
-    pub reason: Option<String>,
-    #[serde(flatten)]
-    pub overview: Option<Overview>,
-}
 
 #[derive(Serialize)]
 pub struct Overview {
@@ -64,33 +55,35 @@ pub struct TensorGroup {
     pub count: usize,
 }
 
-/// Fails only if the model cannot be found.
-pub fn inspect(model: &str, progress: &mut dyn Progress) -> Result<Inspection> {
-    let (revision, preview) = hub::preview(model, progress)?;
-    let overview = match preview {
-        Preview::Whole(path) => Checkpoint::open(&path).map(|checkpoint| with_tensors(&checkpoint)),
-        Preview::Config { folder, weights_bytes } => {
-            checkpoint::describe_folder(&folder).map(|architecture| overview(&architecture, weights_bytes))
-        }
-        Preview::Gguf { header, weights_bytes } => {
-            checkpoint::describe_gguf(&header).map(|architecture| overview(&architecture, Some(weights_bytes)))
-        }
-    };
-    let reason = overview.as_ref().err().map(|error| format!("{error:#}"));
-    Ok(Inspection { revision, supported: reason.is_none(), reason, overview: overview.ok() })
+/// Each constructor fails unless kengine can run the model, as far as its argument shows.
+impl Overview {
+    pub fn of_checkpoint(path: &Path) -> Result<Self> {
+        with_tensors(&Checkpoint::open(path)?)
+    }
+
+    /// `folder` need hold only `config.json`.
+    pub fn of_config(folder: &Path, weights_bytes: Option<usize>) -> Result<Self> {
+        overview(&checkpoint::describe_folder(folder)?, weights_bytes)
+    }
+
+    /// `parts` has the header of each file of a GGUF model, and there is at least one.
+    pub fn of_gguf(parts: Vec<Header>, weights_bytes: usize) -> Result<Self> {
+        overview(&checkpoint::describe_gguf(&gguf::join(parts)?)?, Some(weights_bytes))
+    }
 }
 
-fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Overview {
+fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Result<Overview> {
     let Architecture { info, layers, tensors, .. } = architecture;
-    let (attention, moe) = (&layers[0].attention, layers.iter().find_map(Layer::moe));
-    let inner = |expert: &Expert| match &expert.gating {
+    let attentions = || layers.iter().filter_map(Layer::attention);
+    let (attention, moe) = (attentions().next().context("no layer has attention")?, layers.iter().find_map(Layer::moe));
+    let inner = |expert: &Mlp| match &expert.gating {
         Gating::Silu { gate, .. } => tensors.size(&gate.weight) / info.hidden_size,
         Gating::Clamped { both, .. } => tensors.size(&both.weight) / info.hidden_size / 2,
     };
     // A head that may be tied counts once, until the tensors say otherwise.
     let is_tied = |tensor: usize| tensor == architecture.head.weight.tensor && tensors.specs[tensor].names.len() > 1;
     let sizes = tensors.specs.iter().enumerate().filter(|&(index, _)| !is_tied(index));
-    Overview {
+    Ok(Overview {
         family: info.family.clone(),
         layers: info.layers,
         expert_layers: info.expert_layers.clone(),
@@ -98,7 +91,7 @@ fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Overvi
         top_k: info.top_k,
         expert_groups: info.expert_groups,
         renormalises: info.renormalises,
-        expert_size: moe.map(|moe| inner(&moe.experts[0])),
+        expert_size: moe.map(|moe| inner(&moe.experts.get(0))),
         shared_expert_size: moe.and_then(|moe| moe.shared.as_ref()).map(inner),
         hidden_size: info.hidden_size,
         vocab_size: info.vocab_size,
@@ -107,8 +100,8 @@ fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Overvi
         key_value_heads: attention.heads.key_values,
         head_size: attention.heads.size,
         latent_attention: matches!(attention.projections, Projections::Latent(_)),
-        window: layers.iter().find_map(|layer| layer.attention.window),
-        windowed_layers: layers.iter().filter(|layer| layer.attention.window.is_some()).count(),
+        window: attentions().find_map(|attention| attention.window),
+        windowed_layers: attentions().filter(|attention| attention.window.is_some()).count(),
         stages: info.stages.iter().copied().map(Stage::name).collect(),
         parameters: sizes.map(|(_, spec)| spec.shape.iter().product::<usize>()).sum(),
         active_parameters: architecture.weights_per_token(0),
@@ -116,10 +109,10 @@ fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Overvi
         expert_bytes: None,
         cache_bytes_per_token: architecture.cached_heads().map(cpu::cache_bytes_per_token).sum(),
         tensors: None,
-    }
+    })
 }
 
-fn with_tensors(checkpoint: &Checkpoint) -> Overview {
+fn with_tensors(checkpoint: &Checkpoint) -> Result<Overview> {
     let Checkpoint { architecture, tensors, .. } = checkpoint;
     let (mut groups, mut seen, mut parameters) = (BTreeMap::new(), BTreeSet::new(), 0);
     for (spec, tensor) in architecture.tensors.specs.iter().zip(tensors).filter(|(_, tensor)| seen.insert(&tensor.name))
@@ -131,16 +124,17 @@ fn with_tensors(checkpoint: &Checkpoint) -> Overview {
     let bytes = |Linear { weight: Weight { tensor, rows }, .. }: &Linear| {
         tensors[*tensor].all().slice(rows.clone()).bytes().len()
     };
-    let experts = architecture.layers.iter().filter_map(Layer::moe).flat_map(|moe| &moe.experts);
-    Overview {
+    let moes = architecture.layers.iter().filter_map(Layer::moe);
+    let experts = moes.flat_map(|moe| (0..moe.rule.experts).map(|expert| moe.experts.get(expert)));
+    Ok(Overview {
         parameters,
-        expert_bytes: Some(experts.flat_map(Expert::parts).map(bytes).sum()),
+        expert_bytes: Some(experts.map(|expert| expert.parts().into_iter().map(bytes).sum::<usize>()).sum()),
         tensors: Some(
             groups
                 .into_iter()
                 .map(|((name, shape, format), count)| TensorGroup { name, shape, format, count })
                 .collect(),
         ),
-        ..overview(architecture, Some(checkpoint.identity().weights_bytes))
-    }
+        ..overview(architecture, Some(checkpoint.identity().weights_bytes))?
+    })
 }

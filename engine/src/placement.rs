@@ -4,17 +4,21 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
+use kengine_base::setting::DEVICE;
+use kengine_base::{CancelToken, spelt_as_text};
 use rayon::ThreadPool;
+use serde::{Deserialize, Serialize};
 
 use crate::candle::{self, Candle};
 use crate::cpu::Cpu;
-use crate::model::Loaded;
-use crate::{Checkpoint, Kernel, Model, Precisions};
+use crate::model::OnBackend;
+use crate::{Checkpoint, Kernel, Model};
 
 /// Hooks run on the pool's threads, and a sandbox needs room there for its guest's stack.
 const STACK_BYTES: usize = 8 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub enum Device {
     /// Our own kernels.
     Cpu,
@@ -32,7 +36,7 @@ impl Device {
     /// Fails if there is no such device.
     pub fn check(self) -> Result<()> {
         let Self::Cuda(ordinal) = self else { return Ok(()) };
-        candle::check_gpu(ordinal).with_context(|| format!("--device {self}"))
+        candle::check_gpu(ordinal).with_context(|| format!("{DEVICE} {self}"))
     }
 }
 
@@ -60,27 +64,32 @@ impl fmt::Display for Device {
     }
 }
 
+spelt_as_text!(Device);
+
 #[derive(Clone, Copy, Debug)]
 pub struct Placement {
     pub device: Device,
-    /// For [`Device::Cpu`].
+    /// The kernel does all arithmetic on [`Device::Cpu`], and on other devices the part that stays on the host.
     pub kernel: Kernel,
     pub threads: usize,
-    pub precisions: Precisions,
 }
 
 impl Placement {
-    pub fn load(self, checkpoint: Checkpoint) -> Result<Box<dyn Model>> {
-        let Checkpoint { architecture, tensors, .. } = checkpoint;
-        let pool = self.pool()?;
-        Ok(match self.device {
-            Device::Cpu => Box::new(Loaded::new(Cpu::new(tensors, self.kernel), architecture, self.precisions, pool)),
-            device => {
-                let backend = Candle::new(&tensors, &architecture.tensors.specs, device)
-                    .with_context(|| format!("--device {device}"))?;
-                Box::new(Loaded::new(backend, architecture, self.precisions, pool))
+    /// The model's forward pass looks at `cancel` before each layer.
+    pub fn load(self, checkpoint: &Checkpoint, cancel: &CancelToken) -> Result<Box<dyn Model>> {
+        let (architecture, tensors) = (checkpoint.architecture.clone(), &checkpoint.tensors);
+        let (files, pool, cancel) = (checkpoint.weight_files().clone(), self.pool()?, cancel.clone());
+        let gpu = match self.device {
+            Device::Cpu => {
+                let backend = Cpu::new(tensors.clone(), self.kernel);
+                return Ok(Box::new(OnBackend::new(backend, architecture, files, pool, cancel)));
             }
-        })
+            Device::CandleCpu => None,
+            Device::Cuda(ordinal) => Some(ordinal),
+        };
+        let backend = Candle::new(tensors, &architecture.tensors.specs, gpu)
+            .with_context(|| format!("{DEVICE} {}", self.device))?;
+        Ok(Box::new(OnBackend::new(backend, architecture, files, pool, cancel)))
     }
 
     fn pool(self) -> Result<ThreadPool> {

@@ -4,6 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, ensure};
+use kengine_base::spelt_as_text;
+use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
@@ -39,7 +41,8 @@ pub(crate) fn bf16_bits(value: f32) -> u32 {
 }
 
 /// The kinds whose precision can be set apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Operation {
     Residual,
     Norms,
@@ -73,8 +76,9 @@ impl FromStr for Operation {
     }
 }
 
-/// Written as a precision and then any exceptions, such as `bf16,router=f32`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A precision for each kind of operation. It is written as a precision and then any exceptions: `bf16,router=f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Precisions {
     /// The embedding, and each addition to the residual stream.
     pub residual: Precision,
@@ -137,6 +141,8 @@ impl fmt::Display for Precisions {
         exceptions.try_for_each(|(kind, precision)| write!(f, ",{kind}={}", precision.name()))
     }
 }
+
+spelt_as_text!(Precisions);
 
 #[cfg(test)]
 mod tests {

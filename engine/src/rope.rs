@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 
-use crate::checkpoint::Config;
+use crate::formats::Config;
 use crate::{Matrix, Row};
 
 const ROWS_PER_TASK: usize = 32;
@@ -20,7 +20,7 @@ pub(crate) enum Pairing {
     Neighbours,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Rope {
     pub pairing: Pairing,
     /// Multiplies the scores of latent attention, most of whose values are not rotated.

@@ -3,8 +3,8 @@
 mod common;
 
 use anyhow::Result;
-use common::{load, seats};
-use kengine_engine::{Access, Batch, Context, Device, Hooks, Model, NoHooks, Precision, Site, Stage};
+use common::{load, rows};
+use kengine_engine::{Access, Batch, Context, Device, Hooks, Model, NoHooks, Precision, Precisions, Site, Stage};
 
 const LAYERS: usize = 3;
 
@@ -16,8 +16,8 @@ impl Hooks for Subscriber {
     }
 }
 
-/// To the host, and to the device.
-fn count(model: &mut dyn Model, batch: Batch, hooks: &mut dyn Hooks) -> Result<[usize; 2]> {
+/// Returns the transfers to the host, and those to the device.
+fn count(model: &dyn Model, batch: Batch, hooks: &mut dyn Hooks) -> Result<[usize; 2]> {
     let before = model.transfers();
     model.forward(batch, hooks, &mut |_, _| Ok(()))?;
     Ok([model.transfers().to_host - before.to_host, model.transfers().to_device - before.to_device])
@@ -26,15 +26,19 @@ fn count(model: &mut dyn Model, batch: Batch, hooks: &mut dyn Hooks) -> Result<[
 #[test]
 fn a_layer_sends_its_router_logits_and_gets_its_routing() {
     for precision in [Precision::F32, Precision::Bf16] {
-        let model = &mut *load(Device::CandleCpu, precision);
+        let model = &*load(Device::CandleCpu);
         // The file has 29 tensors, and the head is the embedding.
         assert_eq!(model.transfers().to_device, 29);
-        let context = Context::Extend(model.open_cache());
+        let (cache, precisions) = (model.open_cache(), Precisions::all(precision));
+        let context = Context::Extend(cache.id());
         // Once for a batch: the logits come back, and the tokens, angles, mask and rows for the head go out.
-        assert_eq!(count(model, Batch::new(seats(0..40, context)), &mut NoHooks).unwrap(), [LAYERS + 1, LAYERS + 4]);
+        assert_eq!(
+            count(model, Batch::new(rows(0..40, context), precisions), &mut NoHooks).unwrap(),
+            [LAYERS + 1, LAYERS + 4]
+        );
         for position in 40..43 {
             assert_eq!(
-                count(model, Batch::new(seats([position], context)), &mut NoHooks).unwrap(),
+                count(model, Batch::new(rows([position], context), precisions), &mut NoHooks).unwrap(),
                 [LAYERS + 1, LAYERS + 3]
             );
         }
@@ -43,7 +47,7 @@ fn a_layer_sends_its_router_logits_and_gets_its_routing() {
 
 #[test]
 fn any_other_tensor_crosses_only_for_its_subscriber() {
-    let model = &mut *load(Device::CandleCpu, Precision::F32);
+    let model = &*load(Device::CandleCpu);
     let stage = |stage| Site::Stage { stage, layer: Some(1) };
     for (site, access, more) in [
         (stage(Stage::MoeIn), Access::Read, [1, 0]),
@@ -53,7 +57,8 @@ fn any_other_tensor_crosses_only_for_its_subscriber() {
         (stage(Stage::Router), Access::Write, [0, 0]),
         (Site::Logits, Access::Write, [0, 0]),
     ] {
-        let batch = Batch::new(seats(0..40, Context::Extend(model.open_cache())));
+        let cache = model.open_cache();
+        let batch = Batch::new(rows(0..40, Context::Extend(cache.id())), Precisions::F32);
         let expected = [LAYERS + 1 + more[0], LAYERS + 4 + more[1]];
         assert_eq!(count(model, batch, &mut Subscriber(site, access)).unwrap(), expected, "{site:?}");
     }

@@ -2,17 +2,12 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use kengine_base::cache_folder;
 use sha2::{Digest, Sha256};
 use wasmtime::component::Component;
 use wasmtime::{Engine, Result};
-
-/// One part of kengine's cache. `None` if the user has no home.
-pub fn cache_folder(part: &str) -> Option<PathBuf> {
-    let chosen = std::env::var_os("KENGINE_CACHE").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    Some(chosen.or_else(|| Some(kengine_engine::hub::user_cache()?.join("kengine")))?.join(part))
-}
 
 /// `sha256` is that of `wasm`.
 pub(crate) fn compile(engine: &Engine, wasm: &[u8], sha256: &str) -> Result<Component> {

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use kengine_base::{Classify, ErrorKind};
 use kengine_engine::{Access, Row};
 use wasmtime::component::{InstancePre, Resource};
 use wasmtime::{Store, Trap, format_err};
@@ -10,6 +11,7 @@ use wasmtime::{Store, Trap, format_err};
 use crate::bindings::hooks::{
     contribution_hook, lifecycle, logits_hook, pass_hook, routing_hook, scores_hook, stage_hook,
 };
+use crate::limits::Deadline;
 use crate::probe::Settings;
 use crate::runtime::TICK;
 use crate::state::{Lent, State};
@@ -77,6 +79,7 @@ impl Sandbox {
     fn call<T>(&mut self, function: impl FnOnce(&mut Store<State>) -> Reply<T>) -> Result<T> {
         // The tick that is under way does not count.
         self.store.set_epoch_deadline(self.limits.time.div_duration_f64(TICK).ceil() as u32 as u64 + 1);
+        self.store.data_mut().deadline = Deadline::after(self.limits.time);
         let reply = function(&mut self.store);
         let state = self.store.data_mut();
         let printed = state.log.take();
@@ -86,16 +89,12 @@ impl Sandbox {
             Ok(Err(message)) => Err(anyhow!(message.chars().take(QUOTED_CHARACTERS).collect::<String>())),
             Err(error) => Err(self.explain(error, &printed)),
         }
+        .classify(ErrorKind::Probe)
     }
 
     fn explain(&self, error: wasmtime::Error, printed: &str) -> anyhow::Error {
         match error.downcast_ref::<Trap>() {
-            Some(Trap::Interrupt) => {
-                anyhow!(
-                    "it went past its time limit of {} s for one call (--probe-timeout)",
-                    self.limits.time.as_secs_f64()
-                )
-            }
+            Some(Trap::Interrupt) => self.store.data().deadline.missed(),
             Some(Trap::StackOverflow) => anyhow!("it overflowed its stack"),
             // A panic's message is only in what the probe printed.
             Some(trap) => anyhow!("it crashed ({trap}) {}", last_words(printed)),

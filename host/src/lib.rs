@@ -25,13 +25,13 @@ mod subscriptions;
 mod wasi;
 
 pub use bindings::types::{Cells, Column, ColumnKind, ColumnSpec, OptionKind, OptionSpec, Value};
-pub use component_cache::cache_folder;
+
 pub use digest::{Digest, digest};
 pub use limits::Limits;
 pub use manifest::{Hook, Manifest, check_probe_name};
 pub use options::parse_integers;
 pub use outputs::{Discard, Outputs, TableWriter, TensorWriter};
-pub use pass::{Pass, PassKind, PassOption};
+pub use pass::{MAX_OPEN_PASSES, Pass, PassKind, PassOption};
 pub use probe::Probe;
 pub use probe_set::{ModelView, ProbeSet};
 pub use recording::{Recorded, Recording, RecordingOpener};

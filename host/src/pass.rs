@@ -2,6 +2,9 @@
 
 use crate::Value;
 
+/// The most passes that a job keeps open at once. A probe may hold a file open for each.
+pub const MAX_OPEN_PASSES: usize = 128;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PassKind {
     /// The model chooses the tokens after the prompt.

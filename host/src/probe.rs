@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use kengine_engine::hex;
+use anyhow::{Context, Result, ensure};
+use kengine_base::setting::SET;
+use kengine_base::{Classify, ErrorKind, sha256};
 use serde_json::{Map, Value as Json, json};
-use sha2::{Digest, Sha256};
+
 use wasmtime::component::InstancePre;
 
 use crate::instance::Instance;
@@ -51,7 +52,7 @@ impl Settings {
         {
             ensure!(
                 self.value(key, pass)?.is_some(),
-                "probe {0} needs its option {key}: --set {0}.{key}=VALUE",
+                "probe {0} needs its option {key}: {SET} {0}.{key}=VALUE",
                 self.name
             );
         }
@@ -74,8 +75,8 @@ pub struct Probe {
 impl Probe {
     pub fn load(runtime: &Runtime, source: Source, alias: Option<&str>) -> Result<Self> {
         alias.map_or(Ok(()), check_probe_name)?;
-        let sha256 = hex(&Sha256::digest(&source.wasm));
-        let component = runtime.compile(&source.wasm, &sha256)?;
+        let sha256 = sha256(&source.wasm);
+        let component = runtime.compile(&source.wasm, &sha256).classify(ErrorKind::Probe)?;
         let manifest = Instance::describe(&component, runtime.limits)?;
         let name = alias.unwrap_or(&manifest.name).to_owned();
         let settings = Settings { name, manifest, ..Settings::default() };
@@ -90,7 +91,12 @@ impl Probe {
         })
     }
 
-    /// The name that it has in this run.
+    /// Loads one of kengine's own probes, and never a file, whatever lies in the working folder.
+    pub fn built_in(runtime: &Runtime, name: &str) -> Result<Self> {
+        Self::load(runtime, Source::built_in(name).with_context(|| format!("{name} is not built in"))?, None)
+    }
+
+    /// The name that the probe has in this run.
     pub fn name(&self) -> &str {
         &self.settings.name
     }
@@ -152,7 +158,7 @@ impl Probe {
     /// Checks a value that an item gives for an option.
     pub fn pass_option(&self, key: &str, json: &Json) -> Result<PassOption> {
         let (probe, spec) = (self.name().to_owned(), self.manifest().option(key)?);
-        ensure!(spec.per_pass, "the option cannot differ between items: use --set {probe}.{key}=VALUE");
+        ensure!(spec.per_pass, "the option cannot differ between items: use {SET} {probe}.{key}=VALUE");
         Ok(PassOption { probe, key: key.to_owned(), value: spec.read_json(json)? })
     }
 
@@ -165,7 +171,7 @@ impl Probe {
     pub fn options_json(&self) -> Result<Map<String, Json>> {
         let describe = |key: &String| {
             let value = self.settings.value(key, None)?.map_or(Json::Null, Value::to_json);
-            let with_digest = |bytes: &Arc<Vec<u8>>| json!({"file": value, "sha256": hex(&Sha256::digest(&bytes[..]))});
+            let with_digest = |bytes: &Arc<Vec<u8>>| json!({"file": value, "sha256": sha256(bytes)});
             Ok((key.clone(), self.settings.files.get(key).map(with_digest).unwrap_or(value)))
         };
         self.manifest().options.iter().map(|option| describe(&option.name)).collect()

@@ -48,6 +48,11 @@ impl Runtime {
         Ok(Self { linker: Arc::new(linker), limits })
     }
 
+    /// The same runtime, for probes that have other limits.
+    pub fn with_limits(&self, limits: Limits) -> Self {
+        Self { linker: self.linker.clone(), limits }
+    }
+
     pub(crate) fn compile(&self, wasm: &[u8], sha256: &str) -> Result<InstancePre<State>> {
         match wasm {
             [0, b'a', b's', b'm', _, _, 1, 0, ..] => {}

@@ -9,7 +9,7 @@ use wasmtime::component::ResourceTable;
 use wasmtime_wasi::WasiCtx;
 
 use crate::api::OpenOutputs;
-use crate::limits::Quota;
+use crate::limits::{Deadline, Quota};
 use crate::log::Log;
 use crate::probe::Settings;
 use crate::subscriptions::Subscriptions;
@@ -31,6 +31,7 @@ pub(crate) struct State {
     pub wasi: WasiCtx,
     pub wasi_resources: ResourceTable,
     pub memory: Quota,
+    pub deadline: Deadline,
     pub log: Log,
     pub settings: Settings,
     /// `None` while the probe describes itself.
@@ -51,6 +52,7 @@ impl State {
             wasi: wasi::context(&log),
             wasi_resources: ResourceTable::new(),
             memory: Quota::memory(limits),
+            deadline: Deadline::after(limits.time),
             log,
             settings,
             model,

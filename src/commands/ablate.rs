@@ -1,12 +1,12 @@
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use clap::ValueEnum;
+use kengine_base::{Reporter, counted};
 use kengine_study::ablate::{self, Plan, Schema};
-use kengine_study::{Reporter, counted};
 
-use crate::arguments::{ModelArguments, input_source};
-use crate::terminal::Terminal;
+use super::Context;
+use crate::arguments::{ModelArguments, unless_stdin};
 
 const MANIFEST_VARIABLE: &str = "ABLATE_SCORE";
 
@@ -33,7 +33,7 @@ pub struct Arguments {
     /// Also write each token's experts and weights after the ablation [env: ROUTE_TRACE]
     #[arg(long, value_name = "FILE")]
     route_trace: Option<PathBuf>,
-    /// Replace earlier results in --out
+    /// Replace a file at --out, and one at --route-trace that is no earlier trace
     #[arg(long)]
     force: bool,
     /// Print only the summary, as JSON
@@ -52,13 +52,13 @@ pub fn is_asked_for() -> bool {
     variable(MANIFEST_VARIABLE).is_some()
 }
 
-pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
+pub fn run(arguments: Arguments, Context { session, terminal, .. }: &Context) -> Result<()> {
     let Arguments { manifest, out, schema, route_trace, force, json, mut model } = arguments;
     let manifest = manifest.or_else(|| variable(MANIFEST_VARIABLE));
     model.model = model.model.or_else(|| Some(variable("SNAP")?.to_string_lossy().into_owned()));
     let plan = Plan {
-        manifest: input_source(manifest.context("there is no manifest: give --manifest, or set ABLATE_SCORE")?),
-        model: model.settle()?,
+        manifest: unless_stdin(manifest.context("there is no manifest: give --manifest, or set ABLATE_SCORE")?),
+        model: model.settle(),
         out: out.or_else(|| variable("ABLATE_OUT")),
         route_trace: route_trace.or_else(|| variable("ROUTE_TRACE")),
         schema: match schema {
@@ -70,7 +70,7 @@ pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
     if plan.out.is_none() {
         terminal.note("warning: without --out or ABLATE_OUT the model runs, but no records are written");
     }
-    let summary = ablate::ablate(&plan, terminal)?;
+    let summary = ablate::ablate(session, &plan)?;
     if json {
         return terminal.print_json(&summary);
     }

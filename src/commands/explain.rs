@@ -1,13 +1,15 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use kengine_study::explain::{self, OwnError, Plan, Repair, RepairRow, RoutingShare, Summary, Verdict};
-use kengine_study::printable;
+use kengine_base::printable;
+use kengine_store::plan::{ExplainPlan, Repair};
+use kengine_study::explain::{self, OwnError, RepairRow, RoutingShare, Summary, Verdict};
 
+use super::Context;
 use super::compare::findings::{self, count, list, stage, tally_cells};
-use crate::arguments::{ModelArguments, model_files};
-use crate::terminal::numbers::{figure, percent};
-use crate::terminal::{Terminal, columns};
+use crate::arguments::{FolderArguments, ModelArguments};
+use crate::terminal::columns;
+use crate::terminal::numbers::{NOT_MEASURED, figure, percent};
 
 const SHOWN_SUSPECTS: usize = 12;
 
@@ -24,27 +26,28 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    fn settle(self) -> Result<Plan> {
+    pub fn folder(&self) -> FolderArguments {
+        self.comparison.folder()
+    }
+
+    pub fn settle(self) -> ExplainPlan {
         let names_model = self.model.model.is_some();
-        let model = self.model.settle()?;
-        let mut inputs = model_files(&model);
-        for repair in &self.repair {
-            if let Repair::Recorded { path, .. } = repair {
-                inputs.push(path.clone());
-            }
+        ExplainPlan {
+            comparison: self.comparison.settle(),
+            model: self.model.settle(),
+            names_model,
+            repairs: self.repair,
         }
-        Ok(Plan { comparison: self.comparison.settle(inputs), model, names_model, repairs: self.repair })
     }
 }
 
-pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
-    let json = arguments.comparison.output.json;
-    let plan = arguments.settle()?;
-    let summary = explain::explain(&plan, terminal)?;
-    if json {
+pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+    let (folder, plan) = (arguments.folder(), arguments.settle());
+    let summary = explain::explain(session, &plan, &folder.destination(invocation))?;
+    if folder.json {
         return terminal.print_json(&summary);
     }
-    let verdict = match summary.verdict {
+    let verdict = match summary.finding.verdict {
         Verdict::Localised => "LOCALISED",
         Verdict::Spread => "SPREAD",
         Verdict::Undetermined => "UNDETERMINED",
@@ -61,7 +64,7 @@ pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
         list("Notes", &summary.notes),
         format!(
             "{verdict}: {}\n{}",
-            printable(&summary.reason),
+            printable(&summary.finding.reason),
             list("The rule", &summary.rule.split(". ").map(str::to_owned).collect::<Vec<_>>())
         ),
     ]));
@@ -157,9 +160,15 @@ fn routing(share: &RoutingShare) -> String {
 }
 
 fn repairs(repairs: &[RepairRow]) -> String {
-    let row =
-        |row: &RepairRow| [&[row.repair.clone()][..], &tally_cells(&row.tally), &[percent(row.remaining)]].concat();
-    let titles = ["repaired", "flips", "near-ties", "hard", "worst gap", "KL", "remaining"].map(str::to_owned).to_vec();
+    let row = |row: &RepairRow| {
+        let interval = row.remaining_low.zip(row.remaining_high);
+        let interval =
+            interval.map_or(NOT_MEASURED.into(), |(low, high)| format!("{} to {}", percent(low), percent(high)));
+        [&[row.repair.clone()][..], &tally_cells(&row.tally), &[percent(row.remaining), interval]].concat()
+    };
+    let titles = ["repaired", "flips", "near-ties", "hard", "worst gap", "KL", "remaining", "95% interval"]
+        .map(str::to_owned)
+        .to_vec();
     let rows: Vec<_> = [titles].into_iter().chain(repairs.iter().map(row)).collect();
-    if repairs.len() > 1 { columns(&rows, "<>>>>>>") } else { String::new() }
+    if repairs.len() > 1 { columns(&rows, "<>>>>>>>") } else { String::new() }
 }

@@ -1,31 +1,24 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use kengine_study::shard::{Merged, merge};
+use kengine_study::merge::{Summary, merge};
 
-use super::{score, sweep};
-use crate::arguments::typed_command;
-use crate::terminal::Terminal;
+use super::{Context, score, stored, sweep};
+use crate::arguments::FolderArguments;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The folders of all shards, in any order
     #[arg(required = true, value_name = "SHARD")]
     shards: Vec<PathBuf>,
-    /// The run folder [default: a new one under kengine-runs/]
-    #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
-    /// Replace earlier results in --out
-    #[arg(long)]
-    force: bool,
-    /// Print only the summary, as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    folder: FolderArguments,
 }
 
-pub fn run(Arguments { shards, out, force, json }: Arguments, terminal: &Terminal) -> Result<()> {
-    match merge(&shards, out, force, &typed_command())? {
-        Merged::Sweep(summary) => sweep::show(&summary, json, terminal),
-        Merged::Score(summary) => score::show(&summary, json, terminal),
+pub fn run(Arguments { shards, folder }: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+    let shards: Vec<_> = shards.iter().map(|shard| stored::open(shard)).collect::<Result<_>>()?;
+    match merge(session, &shards, &folder.destination(invocation))? {
+        Summary::Sweep(summary) => sweep::show(&summary, folder.json, terminal),
+        Summary::Score(summary) => score::show(&summary, folder.json, terminal),
     }
 }

@@ -1,9 +1,11 @@
 use anyhow::Result;
-use kengine_study::{Overview, counted, inspect_model, printable};
+use kengine_base::{counted, printable};
+use kengine_engine::Overview;
+use kengine_study::inspect_model;
 
-use crate::Outcome;
+use super::{Context, Outcome};
 use crate::arguments::DEFAULT_MODEL;
-use crate::terminal::{Terminal, columns, numbers};
+use crate::terminal::{columns, numbers};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -21,9 +23,12 @@ pub enum Command {
     },
 }
 
-pub fn run(Command::Inspect { name, model, json }: Command, terminal: &Terminal) -> Result<Outcome> {
+pub fn run(
+    Command::Inspect { name, model, json }: Command,
+    Context { session, terminal, .. }: &Context,
+) -> Result<Outcome> {
     let name = name.or(model).unwrap_or_else(|| DEFAULT_MODEL.into());
-    let inspection = inspect_model(&name, &*terminal.reporter())?;
+    let inspection = inspect_model(session, &name)?;
     match (&inspection.overview, &inspection.reason) {
         _ if json => terminal.print_json(&inspection)?,
         (Some(overview), _) => terminal.print(&format!("{} is supported.\n\n{}", printable(&name), describe(overview))),

@@ -1,13 +1,14 @@
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
 use clap::ValueEnum;
-use kengine_study::Reporter;
-use kengine_study::prune::{self, Choice, Plan, Ranking};
+use kengine_base::Reporter;
+use kengine_store::plan::{Choice, PrunePlan, Ranking};
+use kengine_study::prune;
 
+use super::Context;
 use super::score::comparison;
-use crate::arguments::{ModelArguments, typed_command};
-use crate::terminal::Terminal;
+use crate::arguments::{FolderArguments, ModelArguments};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum By {
@@ -37,7 +38,7 @@ pub struct Arguments {
     /// Remove these instead, as many from every layer: cells such as 3:7,5:1, or a file of them
     #[arg(long, value_name = "CELLS", conflicts_with_all = ["keep", "by"])]
     remove: Option<String>,
-    /// Of the interval and of --by random
+    /// The seed of the interval and of --by random
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// The folder for the new checkpoint
@@ -53,21 +54,31 @@ pub struct Arguments {
     model: ModelArguments,
 }
 
-pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
-    let Arguments { sweep, keep, by, remove, seed, out, force, json, model } = arguments;
-    let by = match by {
-        By::Kl => Ranking::Kl,
-        By::DeltaNll => Ranking::DeltaNll,
-        By::Reap => Ranking::Reap,
-        By::Frequency => Ranking::Frequency,
-        By::Random => Ranking::Random,
-    };
-    let choice = remove.map(Choice::Remove).or(keep.map(|count| Choice::Keep { count, by }));
-    let choice = choice.context("say which experts go, with --keep N or --remove CELLS")?;
-    let names_model = model.model.is_some();
-    let plan = Plan { command: typed_command(), sweep, model: model.settle()?, names_model, choice, seed, out, force };
-    let summary = prune::prune(&plan, terminal)?;
-    if json {
+impl Arguments {
+    pub fn folder(&self) -> FolderArguments {
+        FolderArguments { out: Some(self.out.clone()), force: self.force, json: self.json }
+    }
+
+    pub fn settle(self) -> Result<PrunePlan> {
+        let Self { sweep, keep, by, remove, seed, model, .. } = self;
+        let by = match by {
+            By::Kl => Ranking::Kl,
+            By::DeltaNll => Ranking::DeltaNll,
+            By::Reap => Ranking::Reap,
+            By::Frequency => Ranking::Frequency,
+            By::Random => Ranking::Random,
+        };
+        let choice = remove.map(Choice::Remove).or(keep.map(|count| Choice::Keep { count, by }));
+        let choice = choice.context("say which experts go, with --keep N or --remove CELLS")?;
+        let names_model = model.model.is_some();
+        Ok(PrunePlan { sweep, model: model.settle(), names_model, choice, seed })
+    }
+}
+
+pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+    let (folder, plan) = (arguments.folder(), arguments.settle()?);
+    let summary = prune::prune(session, &plan, &folder.destination(invocation))?;
+    if folder.json {
         return terminal.print_json(&summary);
     }
     let [before, after] =

@@ -2,11 +2,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use kengine_study::record::{self, Plan, Tokens};
-use kengine_study::{Input, InputSource, Reporter, counted};
+use kengine_base::{Reporter, counted};
+use kengine_store::plan::{RecordPlan, Tokens};
+use kengine_study::record;
 
-use crate::arguments::{JobArguments, PromptArguments, count};
-use crate::terminal::Terminal;
+use super::Context;
+use crate::arguments::{FolderArguments, JobArguments, PromptArguments, count};
+
+const DEFAULT_MAX_TOKENS: usize = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Stages {
@@ -41,24 +44,26 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub fn settle(self) -> Result<Plan> {
+    pub fn folder(&self) -> FolderArguments {
+        self.job.output.folder.clone()
+    }
+
+    pub fn settle(self) -> RecordPlan {
         let Self { prompts, follow, max_tokens, ignore_eos, stages, whole_layers, goldens, job } = self;
-        let (input, tokens) = match follow {
-            Some(path) => (Input::plain(InputSource::File(path.clone())), Tokens::Followed(path)),
-            None => {
-                let input = prompts.settle();
-                (input.clone(), Tokens::Own(input))
-            }
+        let (tokens, max_tokens) = match follow {
+            Some(path) => (Tokens::Followed(path), max_tokens),
+            None => (Tokens::Own(prompts.settle()), max_tokens.or(Some(DEFAULT_MAX_TOKENS))),
         };
         let whole_layers = whole_layers.or((stages == Stages::Digests).then(String::new));
-        Ok(Plan { settings: job.settle(&input)?, tokens, max_tokens, ignore_eos, whole_layers, goldens })
+        let (model, probes, format) = job.settle();
+        RecordPlan { model, tokens, probes, format, max_tokens, ignore_eos, whole_layers, goldens }
     }
 }
 
-pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
-    let json = arguments.job.output.json;
-    let summary = record::record(&arguments.settle()?, &terminal.reporter())?;
-    if json {
+pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+    let (folder, plan) = (arguments.folder(), arguments.settle());
+    let summary = record::record(session, &plan, &folder.destination(invocation))?;
+    if folder.json {
         return terminal.print_json(&summary);
     }
     summary.text.iter().for_each(|text| terminal.stream(text));

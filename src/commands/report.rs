@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use kengine_study::printable;
-use kengine_study::report::report;
+use kengine_base::printable;
+use kengine_study::report;
 
-use crate::terminal::Terminal;
+use super::{Context, stored};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -19,8 +19,8 @@ pub struct Arguments {
     json: bool,
 }
 
-pub fn run(Arguments { folder, tokens, json }: Arguments, terminal: &Terminal) -> Result<()> {
-    let path = report(&folder, tokens)?.display().to_string();
+pub fn run(Arguments { folder, tokens, json }: Arguments, Context { terminal, .. }: &Context) -> Result<()> {
+    let path = report(&stored::open(&folder)?, tokens)?.display().to_string();
     if json {
         return terminal.print_json(&serde_json::json!({"report": path}));
     }

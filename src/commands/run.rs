@@ -1,10 +1,15 @@
 use anyhow::Result;
-use kengine_study::run::{self, Audience, LayerLoad, Plan, Summary};
-use kengine_study::{Reporter, Sampling, printable};
+use kengine_base::{Reporter, printable};
+use kengine_engine::Sampling;
+use kengine_store::plan::RunPlan;
+use kengine_study::run::{self, LayerLoad, Summary, TextSink};
 
-use crate::arguments::{JobArguments, PromptArguments};
+use super::Context;
+use crate::arguments::{FolderArguments, JobArguments, PromptArguments};
 use crate::terminal::numbers::{BARS, MAX_BARS};
 use crate::terminal::{Terminal, columns};
+
+const DEFAULT_MAX_TOKENS: usize = 256;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -33,37 +38,36 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub fn settle(self) -> Result<Plan> {
+    pub fn folder(&self) -> FolderArguments {
+        self.job.output.folder.clone()
+    }
+
+    pub fn settle(self) -> RunPlan {
         let Self { prompts, max_tokens, ignore_eos, temperature, top_k, top_p, seed, job } = self;
         let sampling = Sampling { temperature, top_k, top_p, seed };
-        let input = prompts.settle();
-        Ok(Plan { settings: job.settle(&input)?, input, max_tokens, ignore_eos, sampling })
+        let (model, probes, format) = job.settle();
+        let (needs_room, max_tokens) = (max_tokens.is_some(), max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
+        RunPlan { model, input: prompts.settle(), probes, format, max_tokens, needs_room, ignore_eos, sampling }
     }
 }
 
-struct Display<'a> {
-    terminal: &'a Terminal,
-    quiet: bool,
-}
+struct Answers<'a>(&'a Terminal);
 
-impl Audience for Display<'_> {
+impl TextSink for Answers<'_> {
     fn piece(&mut self, text: &str) {
-        if !self.quiet {
-            self.terminal.stream(text);
-        }
+        self.0.stream(text);
     }
 
     fn answer(&mut self, id: &str, text: &str) {
-        if !self.quiet {
-            self.terminal.print(&format!("{}: {}", printable(id), printable(text)));
-        }
+        self.0.print(&format!("{}: {}", printable(id), printable(text)));
     }
 }
 
-pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
-    let json = arguments.job.output.json;
-    let summary = run::run(&arguments.settle()?, &terminal.reporter(), &mut Display { terminal, quiet: json })?;
-    if json {
+pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+    let (folder, plan) = (arguments.folder(), arguments.settle());
+    let sink: Option<&mut dyn TextSink> = if folder.json { None } else { Some(&mut Answers(terminal)) };
+    let summary = run::run(session, &plan, &folder.destination(invocation), sink)?;
+    if folder.json {
         return terminal.print_json(&summary);
     }
     if let Some(layers) = summary.expert_load.as_ref().filter(|layers| !layers.is_empty()) {

@@ -1,7 +1,9 @@
 use anyhow::Result;
-use kengine_study::score::{self, Figures, Plan, Summary};
+use kengine_store::plan::ScorePlan;
+use kengine_study::score::{self, Figures, Summary};
 
-use crate::arguments::{CorpusArguments, JobArguments};
+use super::Context;
+use crate::arguments::{CorpusArguments, FolderArguments, JobArguments};
 use crate::terminal::numbers::{figure, interval, percent};
 use crate::terminal::{Terminal, columns};
 
@@ -14,21 +16,20 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub fn settle(self) -> Result<Plan> {
-        let input = self.corpus.input()?;
-        Ok(Plan {
-            settings: self.job.settle(&input)?,
-            input,
-            by: self.corpus.by,
-            seed: self.corpus.seed,
-            shard: self.corpus.shard,
-        })
+    pub fn folder(&self) -> FolderArguments {
+        self.job.output.folder.clone()
+    }
+
+    pub fn settle(self) -> Result<ScorePlan> {
+        let (input, (model, probes, format)) = (self.corpus.input()?, self.job.settle());
+        let CorpusArguments { by, seed, shard, .. } = self.corpus;
+        Ok(ScorePlan { model, input, probes, format, by, seed, shard })
     }
 }
 
-pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
-    let (json, plan) = (arguments.job.output.json, arguments.settle()?);
-    show(&score::score(&plan, &terminal.reporter())?, json, terminal)
+pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+    let (folder, plan) = (arguments.folder(), arguments.settle()?);
+    show(&score::score(session, &plan, &folder.destination(invocation))?, folder.json, terminal)
 }
 
 pub fn show(summary: &Summary, json: bool, terminal: &Terminal) -> Result<()> {

@@ -5,9 +5,11 @@ mod progress;
 
 use std::io::{self, ErrorKind, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kengine_study::{Reporter, Unit, printable};
+use kengine_base::{Reporter, Unit, printable};
+use unicode_width::UnicodeWidthStr;
 
 use progress::Task;
 
@@ -68,7 +70,7 @@ impl Terminal {
     }
 
     pub fn print_json(&self, value: &impl serde::Serialize) -> Result<()> {
-        self.print(&serde_json::to_string_pretty(value)?);
+        self.print(&serde_json::to_string_pretty(&kengine_store::to_json(value)?)?);
         Ok(())
     }
 
@@ -103,12 +105,22 @@ impl Reporter for Terminal {
         let _ = state.around_progress(|| writeln!(io::stderr(), "{}", printable(message)));
     }
 
+    fn outputs_opened(&self) {
+        crate::signals::stop_gently();
+    }
+
+    fn task_needs(&self, left: Option<Duration>) {
+        if let Some(task) = &self.state().task {
+            task.need(left);
+        }
+    }
+
     fn task_begins(&self, title: &str, unit: Unit, done: u64, total: u64) {
         self.state().task = Some(Task::new(printable(title), unit, done, total));
     }
 
     fn task_reaches(&self, done: u64) {
-        if let Some(task) = &mut self.state().task {
+        if let Some(task) = &self.state().task {
             task.reach(done);
         }
     }
@@ -122,12 +134,12 @@ impl Reporter for Terminal {
 pub fn columns<R: AsRef<[String]>>(rows: &[R], alignment: &str) -> String {
     let rows: Vec<Vec<String>> =
         rows.iter().map(|row| row.as_ref().iter().map(|cell| printable(cell)).collect()).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let width = |column: usize| rows.iter().map(|row| row[column].width()).max().unwrap_or(0);
     let layout: Vec<(char, usize)> =
         alignment.chars().enumerate().map(|(column, side)| (side, width(column))).collect();
     let line = |row: &Vec<String>| {
         let pad = |(cell, &(side, width)): (&String, &(char, usize))| {
-            let padding = " ".repeat(width - cell.chars().count());
+            let padding = " ".repeat(width - cell.width());
             if side == '<' { format!("{cell}{padding}") } else { format!("{padding}{cell}") }
         };
         row.iter().zip(&layout).map(pad).collect::<Vec<_>>().join("  ").trim_end().to_owned()

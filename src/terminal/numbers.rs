@@ -1,6 +1,6 @@
 //! Figures as people read them. The files have all their digits.
 
-pub use kengine_study::{NOT_MEASURED, figure, percent};
+pub use kengine_base::{NOT_MEASURED, figure, percent};
 
 pub const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 /// Past this many experts a bar for each would not fit a line.

@@ -9,8 +9,8 @@ use super::link::Link;
 use super::{rounded, wide};
 use crate::Precision;
 use crate::architecture::{Heads, Indexer};
-use crate::backend::{Attendance, Gaze};
-use crate::batch::Picks;
+use crate::backend::{AttentionParams, CacheSlot};
+use crate::batch::Selection;
 
 /// A tile has at most this many rows, and about this many scores for each head.
 const TILE_ROWS: usize = 256;
@@ -80,7 +80,7 @@ impl Tile {
     }
 
     /// `None` if its rows attend to all that they can see.
-    fn mask_of(&self, picks: &[Picks], keys: usize, link: &Link) -> Result<Option<Tensor>> {
+    fn mask_of(&self, picks: &[Selection], keys: usize, link: &Link) -> Result<Option<Tensor>> {
         let picks = &picks[self.rows()];
         if picks.iter().all(Option::is_none) {
             return Ok(None);
@@ -105,15 +105,15 @@ fn own([keys, values]: [&Tensor; 2], heads: Heads, rows: Range<usize>) -> Result
 }
 
 /// What all layers of a batch share, so that it is uploaded once.
-pub(crate) struct Seating(Vec<Tile>);
+pub(crate) struct AttentionPlan(Vec<Tile>);
 
-impl Seating {
-    pub(super) fn new(rows: &[Attendance], window: Option<usize>, link: &Link) -> Result<Self> {
-        let furthest = |rows: &[Attendance]| rows.iter().map(|row| row.position).max().unwrap_or(0);
+impl AttentionPlan {
+    pub(super) fn new(rows: &[CacheSlot], window: Option<usize>, link: &Link) -> Result<Self> {
+        let furthest = |rows: &[CacheSlot]| rows.iter().map(|row| row.position).max().unwrap_or(0);
         let (mut tiles, mut first_row) = (Vec::new(), 0);
         for run in rows.chunk_by(|a, b| (a.cache, a.stored) == (b.cache, b.stored)) {
             for rows in run.chunks((TILE_SCORES / (furthest(run) + 1)).clamp(1, TILE_ROWS)) {
-                let Attendance { cache, stored, .. } = rows[0];
+                let CacheSlot { cache, stored, .. } = rows[0];
                 let start = rows.iter().map(|row| row.first_seen(window)).min().unwrap_or(0);
                 let cached = start..furthest(rows) + usize::from(stored);
                 let keys = cached.len() + if stored { 0 } else { rows.len() };
@@ -148,7 +148,7 @@ impl Seating {
     pub(super) fn attend(
         &self,
         tensors @ [_, keys, values]: [&Tensor; 3],
-        Gaze { heads, picks, .. }: Gaze,
+        AttentionParams { heads, picks, .. }: AttentionParams,
         sinks: Option<Tensor>,
         caches: &mut [&mut LayerCache],
         precision: Precision,

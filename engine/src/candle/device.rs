@@ -1,10 +1,10 @@
 //! Opens a device for candle, and says how much memory it has free.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use kengine_base::ErrorKind;
+use kengine_base::setting::DEVICE;
 
-use crate::Device;
-
-/// For activations and a panel of widened weights at the default batch sizes, and for some caches.
+/// This much is kept free for activations and a panel of widened weights at the default batch sizes, and for some caches.
 const WORKING_BYTES: usize = 1 << 30;
 
 #[cfg(feature = "cuda")]
@@ -57,19 +57,20 @@ mod gpu {
 
 pub(crate) use gpu::check as check_gpu;
 
-/// Fails unless the device has room for `weights_bytes`.
-pub(super) fn open(wanted: Device, weights_bytes: usize) -> Result<candle_core::Device> {
-    let (device, free) = match wanted {
-        Device::Cuda(ordinal) => gpu::open(ordinal).map(|(device, free)| (device, Some(free)))?,
-        _ => (candle_core::Device::Cpu, crate::memory::available_bytes()),
+/// Fails unless the device has room for `weights_bytes`. Also returns what will then be left for caches.
+pub(super) fn open(gpu: Option<usize>, weights_bytes: usize) -> Result<(candle_core::Device, Option<usize>)> {
+    let (device, free) = match gpu {
+        Some(ordinal) => gpu::open(ordinal).map(|(device, free)| (device, Some(free)))?,
+        None => (candle_core::Device::Cpu, crate::memory::available_bytes()),
     };
-    // The jobs let the caches of a large model grow to a tenth of its weights.
+    // With less than a tenth of its weights for caches, a large model could run few sequences at once.
     let needed = weights_bytes + weights_bytes / 10 + WORKING_BYTES;
     let [weights, all, left] = [weights_bytes, needed, free.unwrap_or(0)].map(|bytes| bytes as f64 / 1e9);
-    ensure!(
-        free.is_none_or(|free| needed <= free),
-        "the model needs {all:.1} GB there ({weights:.1} GB of weights, and room to work), but {left:.1} GB is free. \
-         --device cpu reads weights from the disk, and has no such limit"
-    );
-    Ok(device)
+    if free.is_some_and(|free| needed > free) {
+        return Err(ErrorKind::OutOfMemory.error(format!(
+            "the model needs {all:.1} GB there ({weights:.1} GB of weights, and room to work), but {left:.1} GB is free. \
+             {DEVICE} cpu reads weights from the disk, and has no such limit"
+        )));
+    }
+    Ok((device, free.map(|free| free - weights_bytes - WORKING_BYTES)))
 }

@@ -1,13 +1,15 @@
 //! A layer's experts, on tokens that are sorted by expert. Only the products run expert by expert.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use candle_core::{DType, Tensor};
+use kengine_base::ErrorKind;
+use kengine_base::setting::BATCH_TOKENS;
 
 use super::link::Link;
 use super::weights::Weights;
 use super::{clamped, rounded, wide};
 use crate::Precision;
-use crate::architecture::{Expert, Gating, Linear};
+use crate::architecture::{Experts, Gating, Linear, Mlp};
 use crate::inventory::Weight;
 use crate::routing::ExpertGroup;
 
@@ -31,7 +33,7 @@ impl Mixture {
     /// There is at least one group.
     pub(super) fn new(
         input: &Tensor,
-        experts: &[Expert],
+        experts: &Experts,
         groups: &[ExpertGroup],
         precision: Precision,
         weights: &Weights,
@@ -39,11 +41,13 @@ impl Mixture {
     ) -> Result<Self> {
         let sources: Vec<usize> = groups.iter().flat_map(|group| group.rows.iter().copied()).collect();
         let count = sources.len();
-        let widest = experts[0].parts().iter().map(|part| 2 * part.weight.rows.len()).fold(input.dim(1)?, usize::max);
-        ensure!(
-            count < MAX_TERMS && count * widest < MAX_VALUES,
-            "the batch is too large for this device: lower --batch-tokens"
-        );
+        let first = experts.get(0);
+        let widest = first.parts().iter().map(|part| 2 * part.weight.rows.len()).fold(input.dim(1)?, usize::max);
+        if count >= MAX_TERMS || count * widest >= MAX_VALUES {
+            return Err(
+                ErrorKind::OutOfMemory.error(format!("the batch is too large for this device: lower {BATCH_TOKENS}"))
+            );
+        }
         let mut by_row = vec![Vec::new(); input.dim(0)?];
         sources.iter().enumerate().for_each(|(term, &row)| by_row[row].push(term));
         let most = by_row.iter().map(Vec::len).max().unwrap_or(0);
@@ -55,15 +59,17 @@ impl Mixture {
         let routing = link.upload(&routing, routing.len())?;
         let indices = routing.narrow(0, count, routing.dim(0)? - count)?.to_dtype(DType::U32)?;
 
-        let each = |input: &Tensor, apply: &dyn Fn(&Tensor, &Expert) -> Result<Tensor>| {
-            let outputs =
-                split(input, groups)?.into_iter().zip(groups).map(|(rows, group)| apply(&rows, &experts[group.expert]));
+        let each = |input: &Tensor, apply: &dyn Fn(&Tensor, &Mlp) -> Result<Tensor>| {
+            let outputs = split(input, groups)?
+                .into_iter()
+                .zip(groups)
+                .map(|(rows, group)| apply(&rows, &experts.get(group.expert)));
             wide(&Tensor::cat(&outputs.collect::<Result<Vec<_>>>()?, 0)?)
         };
         let sorted = rounded(input, precision)?.contiguous()?.index_select(&indices.narrow(0, 0, count)?, 0)?;
         let gated = activate(
             &each(&sorted, &|rows, expert| gate_and_up(rows, expert, precision, weights))?,
-            &experts[0].gating,
+            &first.gating,
             precision,
         )?;
         let outputs = each(&gated, &|rows, expert| weights.linear(rows, &expert.down, precision))?;
@@ -99,7 +105,7 @@ fn split(sorted: &Tensor, groups: &[ExpertGroup]) -> Result<Vec<Tensor>> {
 }
 
 /// Side by side, or as the checkpoint alternates them. Where their weights lie together, that is one product.
-pub(super) fn gate_and_up(input: &Tensor, expert: &Expert, precision: Precision, weights: &Weights) -> Result<Tensor> {
+pub(super) fn gate_and_up(input: &Tensor, expert: &Mlp, precision: Precision, weights: &Weights) -> Result<Tensor> {
     let (gate, up) = match &expert.gating {
         Gating::Silu { gate, up } => (gate, up),
         Gating::Clamped { both, .. } => return weights.linear(input, both, precision),

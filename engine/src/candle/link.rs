@@ -1,4 +1,5 @@
-//! The one way for tensors between the host and the device, so that every crossing is counted.
+//! The one way for kengine's own tensors between the host and the device, so that the tests can count them.
+//! The count leaves out the small uploads that candle makes for the shapes of its operations.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -7,9 +8,10 @@ use candle_core::quantized::ggml_file::qtensor_from_ggml;
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Device, Shape, Tensor};
 
-use crate::checkpoint::gguf::{BlockRows, Quantisation};
-use crate::checkpoint::{Encoding, WeightRows};
-use crate::{Matrix, Transfers};
+use crate::Matrix;
+use crate::backend::Transfers;
+use crate::formats::blocks::{BlockRows, Quantisation};
+use crate::formats::{Encoding, WeightRows};
 
 pub(super) struct Link {
     device: Device,

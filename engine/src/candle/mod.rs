@@ -16,14 +16,14 @@ use candle_core::{DType, Tensor};
 
 pub(crate) use device::check_gpu;
 
-use crate::architecture::{Expert, Heads, Indexer, Linear, Norm};
-use crate::backend::{Attendance, Backend, Gaze};
-use crate::checkpoint::MappedTensor;
+use crate::architecture::{Experts, Heads, Indexer, Linear, Mlp, Norm};
+use crate::backend::{AttentionParams, Backend, CacheSlot, Transfers};
+use crate::formats::MappedTensor;
 use crate::inventory::{TensorSpec, Weight};
 use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
-use crate::{Access, Device, Matrix, Precision, Transfers};
-use attention::{LayerCache, Seating};
+use crate::{Access, Matrix, Precision};
+use attention::{AttentionPlan, LayerCache};
 use experts::Mixture;
 use link::Link;
 use weights::Weights;
@@ -31,13 +31,16 @@ use weights::Weights;
 pub(crate) struct Candle {
     link: Link,
     weights: Weights,
+    spare_bytes: Option<usize>,
 }
 
 impl Candle {
-    pub fn new(tensors: &[MappedTensor], specs: &[TensorSpec], device: Device) -> Result<Self> {
-        let link = Link::new(device::open(device, weights::distinct_bytes(tensors))?);
+    /// Without the ordinal of a `gpu`, the backend runs on the CPU.
+    pub fn new(tensors: &[MappedTensor], specs: &[TensorSpec], gpu: Option<usize>) -> Result<Self> {
+        let (device, spare_bytes) = device::open(gpu, weights::distinct_bytes(tensors))?;
+        let link = Link::new(device);
         let weights = Weights::upload(tensors, specs, &link).context("cannot upload the weights")?;
-        link.wait().map(|()| Self { link, weights })
+        link.wait().map(|()| Self { link, weights, spare_bytes })
     }
 
     fn indices(&self, rows: impl Iterator<Item = usize>) -> Result<Tensor> {
@@ -53,7 +56,7 @@ fn wide(tensor: &Tensor) -> Result<Tensor> {
 /// A value that is not finite becomes NaN, which candle's own comparisons could lose.
 fn clamped(tensor: &Tensor, [low, high]: [f32; 2]) -> Result<Tensor> {
     let values = wide(tensor)?;
-    // Bounds made of these cost no transfer.
+    // Bounds that are computed from these zeros need no upload.
     let zeros = (&values * 0.0)?;
     Ok((values.minimum(&(&zeros + f64::from(high))?)?.maximum(&(&zeros + f64::from(low))?)? + zeros)?)
 }
@@ -65,7 +68,7 @@ fn rounded(tensor: &Tensor, precision: Precision) -> Result<Tensor> {
 impl Backend for Candle {
     type Tensor = Tensor;
     type Cache = LayerCache;
-    type Seating = Seating;
+    type AttentionPlan = AttentionPlan;
     /// `None` if no expert runs.
     type Mixture = Option<Mixture>;
 
@@ -75,6 +78,10 @@ impl Backend for Candle {
 
     fn transfers(&self) -> Transfers {
         self.link.transfers()
+    }
+
+    fn spare_bytes(&self) -> Option<usize> {
+        self.spare_bytes
     }
 
     fn cache_bytes(&self, heads: Heads, positions: usize) -> usize {
@@ -183,10 +190,10 @@ impl Backend for Candle {
         &self,
         tensors: [&Tensor; 3],
         indexer: &Indexer,
-        seating: &Seating,
+        plan: &AttentionPlan,
         caches: &mut [&mut LayerCache],
     ) -> Result<Vec<Option<Vec<f32>>>> {
-        seating.index(tensors, indexer, caches, &self.link)
+        plan.index(tensors, indexer, caches, &self.link)
     }
 
     fn clamp(&self, tensor: &mut Tensor, limit: f32, precision: Precision) -> Result<()> {
@@ -194,11 +201,11 @@ impl Backend for Candle {
         Ok(())
     }
 
-    fn seat(&self, rows: &[Attendance], window: Option<usize>) -> Result<Seating> {
-        Seating::new(rows, window, &self.link)
+    fn plan_attention(&self, rows: &[CacheSlot], window: Option<usize>) -> Result<AttentionPlan> {
+        AttentionPlan::new(rows, window, &self.link)
     }
 
-    fn mlp(&self, input: &Tensor, expert: &Expert, gate: Option<&Tensor>, precision: Precision) -> Result<Tensor> {
+    fn mlp(&self, input: &Tensor, expert: &Mlp, gate: Option<&Tensor>, precision: Precision) -> Result<Tensor> {
         let gated = experts::activate(
             &experts::gate_and_up(input, expert, precision, &self.weights)?,
             &expert.gating,
@@ -212,19 +219,19 @@ impl Backend for Candle {
     fn attend(
         &self,
         queries_keys_values: [&Tensor; 3],
-        gaze: Gaze,
-        seating: &Seating,
+        params: AttentionParams,
+        plan: &AttentionPlan,
         caches: &mut [&mut LayerCache],
         precision: Precision,
     ) -> Result<Tensor> {
-        let sinks = gaze.sinks.map(|sinks| wide(&self.weights.get(sinks)?)).transpose()?;
-        seating.attend(queries_keys_values, gaze, sinks, caches, precision, &self.link)
+        let sinks = params.sinks.map(|sinks| wide(&self.weights.get(sinks)?)).transpose()?;
+        plan.attend(queries_keys_values, params, sinks, caches, precision, &self.link)
     }
 
     fn experts(
         &self,
         input: &Tensor,
-        experts: &[Expert],
+        experts: &Experts,
         groups: &[ExpertGroup],
         precision: Precision,
     ) -> Result<Self::Mixture> {

@@ -12,8 +12,8 @@ use super::link::Link;
 use super::{rounded, wide};
 use crate::Precision;
 use crate::architecture::Linear;
-use crate::checkpoint::fp8::{self, Blocks};
-use crate::checkpoint::{MappedTensor, StoredRows, mxfp4};
+use crate::formats::fp8::{self, Blocks};
+use crate::formats::{MappedTensor, StoredRows, mxfp4};
 use crate::inventory::{TensorSpec, Weight};
 
 /// At most this many weights are widened at a time.
@@ -180,5 +180,33 @@ mod tests {
                 (0..3).map(|row| (0..outputs).map(|output| dot(row, output)).collect()).collect();
             assert_eq!(product.to_vec2::<f32>().unwrap(), expected);
         }
+    }
+
+    /// Here a panel holds 100 weights, so every quantised matrix has many. The CPU backend unpacks the reference.
+    #[test]
+    fn panels_of_quantised_weights_make_one_product() {
+        let models = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models");
+        let mut formats = std::collections::BTreeSet::new();
+        for entry in [models.join("gguf"), models].iter().flat_map(|folder| std::fs::read_dir(folder).unwrap()) {
+            let path = entry.unwrap().path();
+            if path.ends_with("gguf") {
+                continue;
+            }
+            let checkpoint = crate::Checkpoint::open(&path).unwrap();
+            for (tensor, spec) in checkpoint.tensors.iter().zip(&checkpoint.architecture.tensors.specs) {
+                let (all, [.., height, width]) = (tensor.all(), &spec.shape[..]) else { continue };
+                if matches!(all, StoredRows::Plain(_)) || !formats.insert(tensor.format_name()) {
+                    continue;
+                }
+                let identity = Tensor::eye(*width, DType::F32, &Device::Cpu).unwrap();
+                let stored = Stored::upload(all, spec, &Link::new(Device::Cpu)).unwrap();
+                let product = stored.multiply(&identity, 1..*height, Precision::F32).unwrap();
+                let product = product.t().unwrap().flatten_all().unwrap().to_vec1::<f32>().unwrap();
+                let expected = all.slice(1..*height).to_f32();
+                assert!(expected.len() > 2 * PANEL_VALUES && product.len() == expected.len());
+                assert!(product.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-6), "{}", tensor.name);
+            }
+        }
+        assert!(["FP8", "MXFP4", "Q8_0", "Q4_K"].iter().all(|name| formats.contains(*name)), "{formats:?}");
     }
 }

@@ -1,37 +1,54 @@
 //! One model made of two checkpoints of it, such as a quantised one with the original's experts.
 
+use std::collections::BTreeMap;
 use std::mem::swap;
 
 use anyhow::{Result, ensure};
 
 use super::Checkpoint;
 use crate::Operation;
-use crate::architecture::{
-    Architecture, Attention, Expert, FeedForward, Gating, Layer, Linear, Moe, Norm, Projections, Sparsity,
-};
-use crate::inventory::Weight;
+use crate::architecture::{Architecture, Block, Operator};
+use crate::visit::VisitWeights;
 
 impl Checkpoint {
     /// Takes these kinds of operation from `donor`, with their weights and settings. The identity stays.
-    pub fn graft(mut self, donor: Self, kinds: &[Operation]) -> Result<Self> {
-        let Self { architecture: mut theirs, tensors, .. } = donor;
+    pub fn graft(mut self, donor: &Self, kinds: &[Operation]) -> Result<Self> {
+        let mut theirs = donor.architecture.clone();
         let ours = &mut self.architecture;
         let shape = |Architecture { info, .. }: &Architecture| {
             (info.layer_stages.clone(), [info.hidden_size, info.vocab_size, info.experts, info.top_k])
         };
         ensure!(shape(ours) == shape(&theirs), "the two checkpoints are of different shapes");
 
-        theirs.shift(self.tensors.len());
-        self.tensors.extend(tensors);
+        theirs.visit_weights(&mut |weight| weight.tensor += self.tensors.len());
+        self.tensors.extend_from_slice(&donor.tensors);
+        self.weight_files.extend(&donor.weight_files);
         ours.tensors.specs.append(&mut theirs.tensors.specs);
         let mut kinds = kinds.to_vec();
         kinds.sort_unstable();
         kinds.dedup();
         for kind in kinds {
             exchange_outside_layers(ours, &mut theirs, kind);
-            ours.layers.iter_mut().zip(&mut theirs.layers).for_each(|(ours, theirs)| exchange(ours, theirs, kind));
+            for (ours, theirs) in ours.layers.iter_mut().zip(&mut theirs.layers) {
+                ours.blocks.iter_mut().zip(&mut theirs.blocks).for_each(|(ours, theirs)| exchange(ours, theirs, kind));
+            }
         }
+        self.drop_unused_tensors();
         Ok(self)
+    }
+
+    /// A device is sent every tensor in the list, so the list must not hold two whole models.
+    fn drop_unused_tensors(&mut self) {
+        let (mut used, mut new_indices) = (Vec::new(), BTreeMap::new());
+        self.architecture.visit_weights(&mut |weight| {
+            weight.tensor = *new_indices.entry(weight.tensor).or_insert_with(|| {
+                used.push(weight.tensor);
+                used.len() - 1
+            });
+        });
+        let specs = &mut self.architecture.tensors.specs;
+        *specs = used.iter().map(|&index| specs[index].clone()).collect();
+        self.tensors = used.iter().map(|&index| self.tensors[index].clone()).collect();
     }
 }
 
@@ -50,103 +67,44 @@ fn exchange_outside_layers(ours: &mut Architecture, theirs: &mut Architecture, k
     }
 }
 
-fn exchange(ours: &mut Layer, theirs: &mut Layer, kind: Operation) {
-    match (kind, &mut ours.feed_forward, &mut theirs.feed_forward) {
-        (Operation::Norms, ..) => swap_fields!(ours, theirs: attention_norm, moe_norm, output_norms),
-        (Operation::Attention, ..) => swap_fields!(ours, theirs: attention),
-        (Operation::Router, FeedForward::Moe(ours), FeedForward::Moe(theirs)) => {
-            swap_fields!(ours, theirs: router, bias, rule);
+fn exchange(ours: &mut Block, theirs: &mut Block, kind: Operation) {
+    match (kind, &mut ours.operator, &mut theirs.operator) {
+        (Operation::Norms, ..) => swap_fields!(ours, theirs: norm, post_norm),
+        (Operation::Attention, Operator::Attention(ours), Operator::Attention(theirs)) => swap(ours, theirs),
+        (Operation::Router, Operator::Moe(ours), Operator::Moe(theirs)) => {
+            swap_fields!(ours, theirs: router, bias, rule)
         }
-        (Operation::Experts, FeedForward::Moe(ours), FeedForward::Moe(theirs)) => {
+        (Operation::Experts, Operator::Moe(ours), Operator::Moe(theirs)) => {
             swap_fields!(ours, theirs: experts, shared, shared_gate);
         }
-        (Operation::Experts, ours, theirs) => swap(ours, theirs),
+        (Operation::Experts, Operator::Dense(ours), Operator::Dense(theirs)) => swap(ours, theirs),
         _ => {}
     }
 }
 
-/// Moves every reference to a tensor, for a list that now has `by` others in front.
-trait Shift {
-    fn shift(&mut self, by: usize);
-}
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
 
-impl Shift for Weight {
-    fn shift(&mut self, by: usize) {
-        self.tensor += by;
-    }
-}
+    use super::*;
 
-impl<T: Shift> Shift for [T] {
-    fn shift(&mut self, by: usize) {
-        self.iter_mut().for_each(|part| part.shift(by));
-    }
-}
-
-impl<T: Shift, const N: usize> Shift for [T; N] {
-    fn shift(&mut self, by: usize) {
-        self[..].shift(by);
-    }
-}
-
-impl<T: Shift> Shift for Option<T> {
-    fn shift(&mut self, by: usize) {
-        self.as_mut_slice().shift(by);
-    }
-}
-
-macro_rules! shift_fields {
-    ($by:ident, $whole:ident: $($field:tt),*) => {{ $($whole.$field.shift($by);)* }};
-}
-
-macro_rules! shifts {
-    ($($kind:ty: $($field:tt),*;)*) => {$(
-        impl Shift for $kind {
-            fn shift(&mut self, by: usize) {
-                shift_fields!(by, self: $($field),*)
+    #[test]
+    fn the_visitor_reaches_every_tensor_of_every_family_and_a_graft_keeps_one_model() {
+        let models = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models");
+        let folders = std::fs::read_dir(models).unwrap().map(|entry| entry.unwrap().path());
+        let folders: Vec<_> = folders.filter(|folder| folder.join("config.json").exists()).collect();
+        assert!(folders.len() > 11);
+        for folder in folders {
+            let checkpoint = Checkpoint::open(&folder).unwrap();
+            let names = |checkpoint: &Checkpoint| {
+                let mut names: Vec<String> = checkpoint.tensors.iter().map(|tensor| tensor.name.clone()).collect();
+                names.sort();
+                names
+            };
+            for kind in Operation::ALL {
+                let grafted = checkpoint.clone().graft(&checkpoint, &[kind]).unwrap();
+                assert_eq!(names(&grafted), names(&checkpoint), "{folder:?}, {kind:?}");
             }
-        }
-    )*};
-}
-
-shifts! {
-    Linear: weight, bias;
-    Norm: weight, bias;
-    (Linear, Norm): 0, 1;
-    Attention: projections, o_proj, sinks;
-    Expert: gating, down;
-    Moe: router, bias, experts, shared, shared_gate;
-    Layer: attention_norm, attention, moe_norm, feed_forward, output_norms;
-    Architecture: embedding, layers, final_norm, head;
-}
-
-impl Shift for Projections {
-    fn shift(&mut self, by: usize) {
-        match self {
-            Self::Grouped(grouped) => shift_fields!(by, grouped: projections, norms),
-            Self::Latent(latent) => {
-                shift_fields!(by, latent: query_compression, q_proj, kv_proj, kv_norm, queries_in, values_out);
-                if let Sparsity::Own(indexer) = &mut latent.sparsity {
-                    shift_fields!(by, indexer: q_proj, k_proj, k_norm, head_weights);
-                }
-            }
-        }
-    }
-}
-
-impl Shift for Gating {
-    fn shift(&mut self, by: usize) {
-        match self {
-            Self::Silu { gate, up } => [gate, up].into_iter().for_each(|linear| linear.shift(by)),
-            Self::Clamped { both, .. } => both.shift(by),
-        }
-    }
-}
-
-impl Shift for FeedForward {
-    fn shift(&mut self, by: usize) {
-        match self {
-            Self::Dense(mlp) => mlp.shift(by),
-            Self::Moe(moe) => moe.shift(by),
         }
     }
 }

@@ -1,56 +1,49 @@
-//! A model's files: a folder in the Hugging Face layout, or GGUF.
+//! A model's files, matched to its family: a folder in the Hugging Face layout, or GGUF.
 
-mod config;
-pub(crate) mod fp8;
-pub(crate) mod gguf;
+mod gguf;
 mod graft;
-mod mapping;
-pub(crate) mod mxfp4;
 mod prune;
-mod rows;
 mod sample;
-mod shards;
-pub(crate) mod unpacked;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use kengine_base::{hex, sha256};
 use serde::Deserialize;
-use sha2::{Digest, Sha256};
+use sha2::Digest;
 
-pub(crate) use config::{Config, read_text};
-pub(crate) use mapping::MappedTensor;
 pub use prune::Pruned;
-pub(crate) use rows::{Encoding, StoredRows, WeightRows};
 pub use sample::write_sample;
-use shards::Shards;
-pub(crate) use shards::{INDEX_FILE, SINGLE_FILE, indexed_bytes, shard_names};
 
-use crate::architecture::{Architecture, FeedForward};
-use crate::families::Layout;
+use crate::architecture::{Architecture, Operator};
+use crate::formats::gguf::Header;
+use crate::formats::{
+    self, CONFIG_FILE, Config, GENERATION_FILE, INDEX_FILE, Layout, MappedTensor, Shards, WeightFiles, fp8,
+};
+use crate::text::TEXT_FILES;
 use crate::{ModelInfo, TextSource, families};
 
-pub(crate) const CONFIG_FILE: &str = "config.json";
-pub(crate) const GENERATION_FILE: &str = "generation_config.json";
-const DOWNLOAD_AGAIN: &str = "delete it and download it again";
+/// Other programs read these files of a folder, and a licence must travel with the weights.
+const FURTHER_FILES: [&str; 7] =
+    ["vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model", "LICENSE", "LICENSE.txt", "NOTICE"];
 
 /// Tells one checkpoint from another.
 #[derive(Clone, Debug)]
 pub struct Identity {
-    /// For GGUF, of the config that its metadata stands for.
+    /// The digest of `config.json`, or for GGUF of the config that its metadata stands for.
     pub config_sha256: String,
-    /// Over the tensors' names, types and shapes, and a sample of their values.
+    /// A digest of the tensors' names, types and shapes, and a sample of their values.
     pub weights_fingerprint: String,
     pub weights_bytes: usize,
-    /// When each weight file was last written, which shows an edit that the sample misses.
-    pub modified: Vec<Option<SystemTime>>,
 }
 
 /// A model whose config we implement and whose tensors match it. Only headers and router biases have been read.
+#[derive(Clone)]
 pub struct Checkpoint {
     text: TextSource,
+    shards: Arc<Shards>,
+    weight_files: WeightFiles,
     identity: Identity,
     end_tokens: Vec<u32>,
     pub(crate) architecture: Architecture,
@@ -77,9 +70,10 @@ impl Checkpoint {
     }
 
     fn open_gguf(file: &Path) -> Result<Self> {
-        let (header, shards) = gguf::open(file)?;
+        let (header, shards) = formats::gguf::open(file)?;
         let bind = || {
-            let ((config, architecture), end_tokens) = (gguf::describe(&header)?, gguf::end_tokens(&header.metadata)?);
+            let ((config, architecture), end_tokens) =
+                (gguf::describe(&header)?, formats::gguf::end_tokens(&header.metadata)?);
             let text = TextSource { path: file.to_owned(), gguf: Some(Arc::new(header.metadata)) };
             Self::bind(
                 architecture,
@@ -104,16 +98,31 @@ impl Checkpoint {
         let tensors = shards.bind(&architecture.tensors, fp8_block)?;
         read_biases(&mut architecture, &tensors)?;
         let identity = Identity {
-            config_sha256: hex(&Sha256::digest(config)),
+            config_sha256: sha256(config),
             weights_fingerprint: hex(&shards.fingerprint().finalize()),
             weights_bytes: shards.bytes(),
-            modified: shards.modified,
         };
-        Ok(Self { text, identity, end_tokens, architecture, tensors })
+        let weight_files = shards.files.clone();
+        weight_files.check()?;
+        Ok(Self { text, shards: Arc::new(shards), weight_files, identity, end_tokens, architecture, tensors })
     }
 
     fn path(&self) -> &Path {
         &self.text.path
+    }
+
+    pub fn weight_files(&self) -> &WeightFiles {
+        &self.weight_files
+    }
+
+    /// The paths of all files that belong to the checkpoint, which no job may replace. Some need not exist.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let mut files: Vec<PathBuf> = self.weight_files.paths().map(Path::to_owned).collect();
+        if self.path().is_dir() {
+            let names = [CONFIG_FILE, INDEX_FILE].into_iter().chain(accompanying_files());
+            files.extend(names.map(|name| self.path().join(name)));
+        }
+        files
     }
 
     pub fn text(&self) -> &TextSource {
@@ -134,10 +143,15 @@ impl Checkpoint {
     }
 }
 
-/// Routing runs on the host, whatever the backend.
+/// The files of a folder that are neither its config nor its weights.
+fn accompanying_files() -> impl Iterator<Item = &'static str> {
+    [GENERATION_FILE].into_iter().chain(TEXT_FILES).chain(FURTHER_FILES)
+}
+
+/// Reads the routers' biases now, because routing runs on the host whatever the backend.
 fn read_biases(architecture: &mut Architecture, tensors: &[MappedTensor]) -> Result<()> {
-    for layer in &mut architecture.layers {
-        let FeedForward::Moe(moe) = &mut layer.feed_forward else { continue };
+    for block in architecture.layers.iter_mut().flat_map(|layer| &mut layer.blocks) {
+        let Operator::Moe(moe) = &mut block.operator else { continue };
         let Some(bias) = &moe.bias else { continue };
         moe.rule.bias = tensors[bias.tensor].all().to_f32().into();
         let name = &architecture.tensors.specs[bias.tensor].names[0];
@@ -152,14 +166,9 @@ pub(crate) fn describe_folder(folder: &Path) -> Result<Architecture> {
 }
 
 /// Fails unless we implement all that the header asks for.
-pub(crate) fn describe_gguf(header: &gguf::Header) -> Result<Architecture> {
+pub(crate) fn describe_gguf(header: &Header) -> Result<Architecture> {
     header.tensors.iter().try_for_each(|tensor| tensor.storage().map(drop))?;
     Ok(gguf::describe(header)?.1)
-}
-
-fn refuse_lfs_pointer(file: &[u8]) -> Result<()> {
-    ensure!(!file.starts_with(b"version "), "this is a Git LFS pointer: run `git lfs pull`");
-    Ok(())
 }
 
 fn describe(folder: &Path, layout: Layout) -> Result<(Config, Architecture)> {
@@ -186,9 +195,4 @@ fn end_tokens(folder: &Path, config: &Config) -> Result<Vec<u32>> {
         Some(Ids::One(id)) => vec![id],
         Some(Ids::Many(ids)) => ids,
     })
-}
-
-/// Lower-case hexadecimal, as digests are written.
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -1,30 +1,27 @@
 //! Writes a checkpoint again with only some of its experts.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use safetensors::{Dtype, View};
+use kengine_base::CancelToken;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Map, Value, json};
 
-use super::fp8::SCALES_SUFFIX;
-use super::shards::{Shards, Stored};
-use super::{CONFIG_FILE, Checkpoint, GENERATION_FILE, INDEX_FILE, SINGLE_FILE, describe, mxfp4};
-use crate::families::{self, Layout};
+use super::{Checkpoint, accompanying_files, describe};
+use crate::families;
+use crate::formats::fp8::SCALES_SUFFIX;
+use crate::formats::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, Layout, SINGLE_FILE, Stored, mxfp4};
 use crate::inventory::Role;
 use crate::text::TEXT_FILES;
-
-/// Other programs read these, and a licence must travel with the weights.
-const FURTHER_FILES: [&str; 7] =
-    ["vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model", "LICENSE", "LICENSE.txt", "NOTICE"];
 
 /// A checkpoint that is about to be written. The kept experts keep their order, and are numbered from 0.
 pub struct Pruned<'a> {
     source: &'a Checkpoint,
-    shards: Shards,
-    /// By layer, ascending.
+    /// The experts that each layer keeps, ascending.
     kept: &'a BTreeMap<usize, Vec<usize>>,
     config: Value,
 }
@@ -32,30 +29,46 @@ pub struct Pruned<'a> {
 struct Cut<'a> {
     stored: &'a Stored,
     shape: Vec<usize>,
-    /// Along the first dimension. `None` keeps all.
+    /// The indices that stay along the first dimension. `None` keeps all.
     kept: Option<&'a [usize]>,
 }
 
-impl View for Cut<'_> {
-    fn dtype(&self) -> Dtype {
-        self.stored.dtype
-    }
-
-    fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
+impl Cut<'_> {
+    /// The stretches of the stored bytes that stay, in order.
+    fn pieces(&self) -> Vec<&[u8]> {
         let bytes = self.stored.values();
-        let Some(kept) = self.kept else { return bytes.into() };
+        let Some(kept) = self.kept else { return vec![bytes] };
         let each = bytes.len() / self.stored.shape[0];
-        kept.iter().map(|expert| &bytes[expert * each..][..each]).collect::<Vec<_>>().concat().into()
+        kept.iter().map(|expert| &bytes[expert * each..][..each]).collect()
     }
 
-    fn data_len(&self) -> usize {
-        let bytes = self.stored.values().len();
-        self.kept.map_or(bytes, |kept| bytes / self.stored.shape[0] * kept.len())
+    fn byte_count(&self) -> usize {
+        self.pieces().iter().map(|piece| piece.len()).sum()
     }
+}
+
+/// Writes straight to `path`. The library's own writer goes through a hidden file, which a kill would leave behind.
+fn write_safetensors(path: &Path, mut tensors: Vec<(String, Cut)>, cancel: &CancelToken) -> Result<()> {
+    // The widest types go first, so that every tensor is aligned.
+    tensors.sort_by(|(a_name, a), (b_name, b)| b.stored.dtype.cmp(&a.stored.dtype).then(a_name.cmp(b_name)));
+    let mut end = 0;
+    let describe = |(name, cut): &(String, Cut)| {
+        let start = end;
+        end += cut.byte_count();
+        (name.clone(), TensorInfo { dtype: cut.stored.dtype, shape: cut.shape.clone(), data_offsets: (start, end) })
+    };
+    let about = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    let mut header = serde_json::to_vec(&Metadata::new(Some(about), tensors.iter().map(describe).collect())?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+
+    let mut file = BufWriter::new(File::create_new(path)?);
+    file.write_all(&(header.len() as u64).to_le_bytes())?;
+    file.write_all(&header)?;
+    for piece in tensors.iter().flat_map(|(_, cut)| cut.pieces()) {
+        cancel.check()?;
+        file.write_all(piece)?;
+    }
+    Ok(file.flush()?)
 }
 
 impl<'a> Pruned<'a> {
@@ -85,15 +98,14 @@ impl<'a> Pruned<'a> {
         let config = describe(source.path(), Layout::Fused)?.0.with_experts(experts);
         families::describe(&config, Layout::Fused).context("the pruned model would not be valid")?;
 
-        let shards = Shards::open(source.path())?;
         for spec in source.architecture.tensors.specs.iter().filter(|spec| matches!(spec.role, Role::Stacked { .. })) {
-            let (name, stored) = shards.find(&spec.names)?;
+            let (name, stored) = source.shards.find(&spec.names)?;
             ensure!(
                 stored.dtype != Dtype::F8_E4M3 || spec.shape.len() > 2,
                 "{name} cannot be pruned, because its experts share FP8 scales"
             );
         }
-        Ok(Self { source, shards, kept, config: config.into() })
+        Ok(Self { source, kept, config: config.into() })
     }
 
     /// Each of the source's weight files becomes one file. Tensors that the model does not run are left out.
@@ -102,7 +114,7 @@ impl<'a> Pruned<'a> {
         let roles: HashMap<&str, Role> =
             specs.iter().flat_map(|spec| spec.names.iter().map(|name| (name.as_str(), spec.role))).collect();
         let mut by_file = BTreeMap::<&str, Vec<_>>::new();
-        for (name, stored) in &self.shards.tensors {
+        for (name, stored) in &self.source.shards.tensors {
             let (mut new_name, mut cut) = (name.clone(), Cut { stored, shape: stored.shape.clone(), kept: None });
             // Scales go the way of their weights.
             let owner =
@@ -128,11 +140,10 @@ impl<'a> Pruned<'a> {
     }
 
     fn copied_files(&self) -> impl Iterator<Item = &'static str> {
-        let names = [GENERATION_FILE].into_iter().chain(TEXT_FILES).chain(FURTHER_FILES);
-        names.filter(|name| self.source.path().join(name).is_file())
+        accompanying_files().filter(|name| self.source.path().join(name).is_file())
     }
 
-    /// All that it writes, and what a loader would read in their place if an older model had left it.
+    /// The files that [`Pruned::write`] writes, and what a loader would read in their place if an older model had left it.
     pub fn file_names(&self) -> Vec<String> {
         let fixed = [CONFIG_FILE, SINGLE_FILE, INDEX_FILE, GENERATION_FILE].into_iter().chain(TEXT_FILES);
         let mut names: Vec<String> = fixed.chain(self.copied_files()).map(str::to_owned).collect();
@@ -143,7 +154,7 @@ impl<'a> Pruned<'a> {
     }
 
     /// Returns the bytes of weights. The config comes last, so that no part can be loaded as a model.
-    pub fn write(&self, folder: &Path) -> Result<usize> {
+    pub fn write(&self, folder: &Path, cancel: &CancelToken) -> Result<usize> {
         let failed = |name: &str| format!("cannot write {}", folder.join(name).display());
         let write = |name: &str, contents: &[u8]| fs::write(folder.join(name), contents).with_context(|| failed(name));
 
@@ -152,17 +163,10 @@ impl<'a> Pruned<'a> {
         for (file, tensors) in files {
             for (name, cut) in &tensors {
                 weight_map.insert(name.clone(), json!(file));
-                bytes += cut.data_len();
+                bytes += cut.byte_count();
             }
-            let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-            let (path, metadata) = (folder.join(&file), Some(metadata));
-            // The library's own file is one that only its owner can read.
-            let save = || {
-                let permissions = fs::File::create(&path)?.metadata()?.permissions();
-                safetensors::serialize_to_file(tensors, metadata, &path)?;
-                anyhow::Ok(fs::set_permissions(&path, permissions)?)
-            };
-            save().with_context(|| failed(&file))?;
+            let written = write_safetensors(&folder.join(&file), tensors, cancel).with_context(|| failed(&file));
+            self.source.weight_files().check().and(written)?;
         }
         if is_sharded {
             let index = json!({"metadata": {"total_size": bytes}, "weight_map": weight_map});

@@ -9,7 +9,8 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Map, Value as Json, json};
 
-use super::{CONFIG_FILE, SINGLE_FILE, describe_folder};
+use super::describe_folder;
+use crate::formats::{CONFIG_FILE, SINGLE_FILE};
 
 const VOCABULARY: usize = 256;
 

@@ -13,8 +13,8 @@ use super::cache::{BLOCK, Block, LayerCache, value_width};
 use super::kernels::{SUMS, Strided};
 use crate::Matrix;
 use crate::architecture::Heads;
-use crate::backend::Attendance;
-use crate::batch::Picks;
+use crate::backend::CacheSlot;
+use crate::batch::Selection;
 
 /// About this many queries share each block of keys while it is in the L1 cache.
 const TILE_QUERIES: usize = 24;
@@ -25,11 +25,11 @@ pub(super) struct Attention<'a> {
     pub keys: &'a Matrix,
     pub values: &'a Matrix,
     pub heads: Heads,
-    pub rows: &'a [Attendance],
+    pub rows: &'a [CacheSlot],
     pub window: Option<usize>,
     /// For each query head, or empty.
     pub sinks: &'a [f32],
-    pub picks: Option<&'a [Picks]>,
+    pub picks: Option<&'a [Selection]>,
     pub caches: &'a [&'a mut LayerCache],
 }
 

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::kernels::{PairKernel, SUMS, Strided};
 use super::{Kernel, each_row};
-use crate::checkpoint::StoredRows;
+use crate::formats::StoredRows;
 use crate::precision::bf16_bits;
 use crate::{Matrix, Precision};
 

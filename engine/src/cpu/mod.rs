@@ -16,9 +16,9 @@ use rayon::prelude::*;
 pub(crate) use cache::bytes_per_token as cache_bytes_per_token;
 pub use kernels::Kernel;
 
-use crate::architecture::{Expert, Gating, Heads, Indexer, Linear, Norm};
-use crate::backend::{Attendance, Backend, Gaze};
-use crate::checkpoint::{MappedTensor, StoredRows};
+use crate::architecture::{Experts, Gating, Heads, Indexer, Linear, Mlp, Norm};
+use crate::backend::{AttentionParams, Backend, CacheSlot};
+use crate::formats::{MappedTensor, StoredRows};
 use crate::inventory::Weight;
 use crate::matrix::VALUES_PER_TASK;
 use crate::rope::Pairing;
@@ -30,12 +30,18 @@ pub(crate) struct Cpu {
     kernel: Kernel,
     /// Whether the weights may not all stay in memory.
     is_large: bool,
+    weights_bytes: usize,
 }
 
 impl Cpu {
     pub fn new(tensors: Vec<MappedTensor>, kernel: Kernel) -> Self {
         let bytes: usize = tensors.iter().map(|tensor| tensor.all().bytes().len()).sum();
-        Self { tensors, kernel, is_large: crate::memory::available_bytes().is_none_or(|free| 2 * bytes > free) }
+        Self {
+            tensors,
+            kernel,
+            weights_bytes: bytes,
+            is_large: crate::memory::available_bytes().is_none_or(|free| 2 * bytes > free),
+        }
     }
 
     fn weights(&self, weight: &Weight) -> StoredRows<'_> {
@@ -75,7 +81,7 @@ impl Cpu {
     fn expert(
         &self,
         inputs: &[&[f32]],
-        expert: &Expert,
+        expert: &Mlp,
         weight: impl Fn(usize) -> f32 + Sync,
         precision: Precision,
     ) -> Matrix {
@@ -111,7 +117,7 @@ fn each_row(matrix: &mut Matrix, precision: Precision, work: impl Fn(usize, &mut
         });
 }
 
-fn store(keys_values: [&Matrix; 2], heads: Heads, rows: &[Attendance], caches: &mut [&mut cache::LayerCache]) {
+fn store(keys_values: [&Matrix; 2], heads: Heads, rows: &[CacheSlot], caches: &mut [&mut cache::LayerCache]) {
     let mut by_cache = vec![Vec::new(); caches.len()];
     for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.stored) {
         by_cache[row.cache].push((row.position, keys_values.map(|matrix| matrix.row(index))));
@@ -130,8 +136,15 @@ fn scale(values: &mut [f32], factor: f32) {
 impl Backend for Cpu {
     type Tensor = Matrix;
     type Cache = cache::LayerCache;
-    type Seating = (Vec<Attendance>, Option<usize>);
+    type AttentionPlan = (Vec<CacheSlot>, Option<usize>);
     type Mixture = Vec<Matrix>;
+
+    /// The system counts mapped weights as available. They should stay in memory if they can, and if they cannot, the
+    /// caches still get a share, since large batches then save the most reading.
+    fn spare_bytes(&self) -> Option<usize> {
+        let available = crate::memory::available_bytes()?;
+        Some(available.saturating_sub(self.weights_bytes).max((self.weights_bytes / 5).min(available / 2)))
+    }
 
     fn cache_bytes(&self, heads: Heads, positions: usize) -> usize {
         positions.next_multiple_of(cache::BLOCK) * cache::bytes_per_token(heads)
@@ -197,8 +210,8 @@ impl Backend for Cpu {
         Ok(self.project(&input.rows().collect::<Vec<_>>(), linear, precision))
     }
 
-    fn linears(&self, input: &Matrix, linears: &[Linear; 3], precision: Precision) -> Result<[Matrix; 3]> {
-        Ok(self.project_each(&input.rows().collect::<Vec<_>>(), linears.each_ref(), precision))
+    fn linears(&self, input: &Matrix, linears: [&Linear; 3], precision: Precision) -> Result<[Matrix; 3]> {
+        Ok(self.project_each(&input.rows().collect::<Vec<_>>(), linears, precision))
     }
 
     fn rotate(
@@ -254,7 +267,7 @@ impl Backend for Cpu {
         &self,
         [queries, keys, weights]: [&Matrix; 3],
         indexer: &Indexer,
-        &(ref rows, window): &Self::Seating,
+        &(ref rows, window): &Self::AttentionPlan,
         caches: &mut [&mut Self::Cache],
     ) -> Result<Vec<Option<Vec<f32>>>> {
         let (kernel, heads) = (self.kernel, indexer.heads);
@@ -280,11 +293,11 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn seat(&self, rows: &[Attendance], window: Option<usize>) -> Result<Self::Seating> {
+    fn plan_attention(&self, rows: &[CacheSlot], window: Option<usize>) -> Result<Self::AttentionPlan> {
         Ok((rows.to_vec(), window))
     }
 
-    fn mlp(&self, input: &Matrix, expert: &Expert, gate: Option<&Matrix>, precision: Precision) -> Result<Matrix> {
+    fn mlp(&self, input: &Matrix, expert: &Mlp, gate: Option<&Matrix>, precision: Precision) -> Result<Matrix> {
         let weight = |row: usize| gate.map_or(1.0, |gate| 1.0 / (1.0 + libm::expf(-gate.row(row)[0])));
         Ok(self.expert(&input.rows().collect::<Vec<_>>(), expert, weight, precision))
     }
@@ -292,8 +305,8 @@ impl Backend for Cpu {
     fn attend(
         &self,
         [queries, keys, values]: [&Matrix; 3],
-        Gaze { heads, sinks, picks }: Gaze,
-        &(ref rows, window): &Self::Seating,
+        AttentionParams { heads, sinks, picks }: AttentionParams,
+        &(ref rows, window): &Self::AttentionPlan,
         caches: &mut [&mut Self::Cache],
         precision: Precision,
     ) -> Result<Matrix> {
@@ -310,18 +323,22 @@ impl Backend for Cpu {
     fn experts(
         &self,
         input: &Matrix,
-        experts: &[Expert],
+        experts: &Experts,
         groups: &[ExpertGroup],
         precision: Precision,
     ) -> Result<Vec<Matrix>> {
-        for part in groups.iter().filter(|_| self.is_large).flat_map(|group| experts[group.expert].parts()) {
-            self.tensors[part.weight.tensor].prefetch(part.weight.rows.clone());
+        if self.is_large {
+            for expert in groups.iter().map(|group| experts.get(group.expert)) {
+                for Linear { weight, .. } in expert.parts() {
+                    self.tensors[weight.tensor].prefetch(weight.rows.clone());
+                }
+            }
         }
         // A thread keeps to one expert, whose rows stay in its cache, until none is left to start;
         // then idle threads take panels from the experts that are still running.
         let run = |group: &ExpertGroup| {
             let inputs: Vec<&[f32]> = group.rows.iter().map(|&row| input.row(row)).collect();
-            self.expert(&inputs, &experts[group.expert], |row| group.weights[row], precision)
+            self.expert(&inputs, &experts.get(group.expert), |row| group.weights[row], precision)
         };
         Ok(groups.par_iter().with_max_len(1).map(run).collect())
     }

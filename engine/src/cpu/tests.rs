@@ -9,11 +9,11 @@ use super::cache::LayerCache;
 use super::kernels::Strided;
 use super::{Kernel, linear};
 use crate::architecture::Heads;
-use crate::backend::Attendance;
-use crate::checkpoint::fp8::{Blocks, Fp8Rows};
-use crate::checkpoint::gguf::{BlockRows, Quantisation};
-use crate::checkpoint::mxfp4::Mxfp4Rows;
-use crate::checkpoint::{Encoding, StoredRows, WeightRows};
+use crate::backend::CacheSlot;
+use crate::formats::blocks::{BlockRows, Quantisation};
+use crate::formats::fp8::{Blocks, Fp8Rows};
+use crate::formats::mxfp4::Mxfp4Rows;
+use crate::formats::{Encoding, StoredRows, WeightRows};
 use crate::{Matrix, Precision};
 
 /// Miri runs these tests for instruction sets that the CPU lacks, and has time for only a few sizes.
@@ -329,7 +329,7 @@ fn attention_at_the_edges_of_blocks() {
             let entries: Vec<_> =
                 (0..length).map(|position| (position, [keys.row(position), values.row(position)])).collect();
             entries.chunks(100).for_each(|entries| cache.store(heads, entries));
-            let rows: Vec<_> = (0..length).map(|position| Attendance { cache: 0, position, stored: true }).collect();
+            let rows: Vec<_> = (0..length).map(|position| CacheSlot { cache: 0, position, stored: true }).collect();
             let caches = &[&mut cache];
             check(&format!("{heads:?}, {length} positions"), &expected, 5e-6, |kernel| {
                 Attention {
@@ -362,7 +362,7 @@ fn sums_over_a_vocabulary() {
             shares.clone().zip(logits.iter().zip(&others)).map(|(p, (&a, &b))| p * (f64::from(a) - f64::from(b)));
         let expected = [(shares.sum::<f64>(), 1.0), (leads.sum(), f64::from(spread))];
         let compute =
-            |kernel: Kernel| [kernel.total_share(&logits, largest), kernel.expected_lead(&logits, largest, &others)];
+            |kernel: Kernel| [kernel.sum_exp(&logits, largest), kernel.expected_difference(&logits, largest, &others)];
         for kernel in Kernel::available() {
             assert_eq!(compute(kernel), compute(Kernel::fastest()));
             for (got, (expected, scale)) in compute(kernel).into_iter().zip(expected) {

@@ -2,12 +2,12 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::Layout;
 use crate::Stage;
 use crate::architecture::{
-    Architecture, Attention, Expert, FeedForward, Grouped, Heads, Layer, ModelInfo, Moe, Norm, Projections,
+    Architecture, Attention, Block, Experts, Grouped, Heads, Layer, Linear, Mlp, ModelInfo, Moe, Norm, Operator,
+    Projections, QkNorms, Stack,
 };
-use crate::checkpoint::Config;
+use crate::formats::{Config, Layout};
 use crate::inventory::{Inventory, Role, Weight};
 use crate::rope::Rope;
 use crate::routing::RoutingRule;
@@ -17,7 +17,7 @@ use crate::routing::RoutingRule;
 pub(super) struct ExpertNames {
     /// The module that holds them, in each spelling.
     pub blocks: &'static [&'static str],
-    /// Gate, up and down, where each expert has its own tensors.
+    /// The names of the gate, up and down projections, where each expert has its own tensors.
     pub parts: [&'static str; 3],
 }
 
@@ -30,17 +30,59 @@ pub(super) const WINDOWS: [&str; 2] = ["full_attention", "sliding_attention"];
 /// How a layer's grouped attention departs from Llama's.
 #[derive(Clone, Copy)]
 pub(super) struct Extras {
-    /// On the three projections in, and on the one out.
-    pub biases: [bool; 2],
-    /// The widths of a norm on the queries and one on the keys.
-    pub norms: Option<[usize; 2]>,
+    /// Whether the query, key and value projections have biases.
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub norms: Option<NormSpan>,
     pub clip: Option<f32>,
     pub rotates: bool,
     pub window: Option<usize>,
 }
 
+/// What a norm on the queries and on the keys runs over.
+#[derive(Clone, Copy)]
+pub(super) enum NormSpan {
+    EachHead,
+    AllHeads,
+}
+
 impl Extras {
-    pub const NONE: Self = Self { biases: [false; 2], norms: None, clip: None, rotates: true, window: None };
+    pub const NONE: Self =
+        Self { qkv_bias: false, output_bias: false, norms: None, clip: None, rotates: true, window: None };
+}
+
+impl Config {
+    pub fn heads(&self) -> Result<Heads> {
+        self.heads_or(None)
+    }
+
+    /// Without `head_dim` or a default for it, the query heads share out the hidden size.
+    pub fn heads_or(&self, default_size: Option<usize>) -> Result<Heads> {
+        let queries = self.size("num_attention_heads")?;
+        let key_values = self.optional_size("num_key_value_heads")?.unwrap_or(queries);
+        ensure!(
+            queries.is_multiple_of(key_values),
+            "num_attention_heads ({queries}) is no multiple of num_key_value_heads ({key_values})"
+        );
+        let size = self.optional_size("head_dim")?.or(default_size).unwrap_or(self.size("hidden_size")? / queries);
+        ensure!(size > 0, "num_attention_heads ({queries}) is above hidden_size");
+        Ok(Heads { queries, key_values, size, value_size: size, scale: (1.0 / (size as f64).sqrt()) as f32 })
+    }
+}
+
+impl Inventory {
+    pub fn linear(&mut self, name: &str, [outputs, inputs]: [usize; 2], bias: bool) -> Linear {
+        Linear {
+            weight: self.add(vec![format!("{name}.weight")], &[outputs, inputs], Role::Common),
+            bias: bias.then(|| self.add(vec![format!("{name}.bias")], &[outputs], Role::Common)),
+            transposed: false,
+        }
+    }
+
+    pub fn norm(&mut self, names: impl IntoIterator<Item = String>, width: usize, epsilon: f32) -> Norm {
+        let names = names.into_iter().map(|name| name + ".weight").collect();
+        Norm { weight: self.add(names, &[width], Role::Common), epsilon, bias: None }
+    }
 }
 
 pub(super) struct Decoder<'a> {
@@ -71,18 +113,25 @@ impl<'a> Decoder<'a> {
 
     pub fn attention(&mut self, layer: usize, heads: Heads, extras: Extras) -> Attention {
         let (hidden, Heads { queries, key_values, size, .. }) = (self.hidden, heads);
-        let Extras { biases: [input_bias, output_bias], norms, clip, rotates, window } = extras;
+        let Extras { qkv_bias, output_bias, norms, clip, rotates, window } = extras;
         let mut projection = |name: &str, shape, bias| {
             self.tensors.linear(&format!("model.layers.{layer}.self_attn.{name}"), shape, bias)
         };
-        let projections = [("q_proj", queries), ("k_proj", key_values), ("v_proj", key_values)]
-            .map(|(name, count)| projection(name, [count * size, hidden], input_bias));
+        let [q_proj, k_proj, v_proj] = [("q_proj", queries), ("k_proj", key_values), ("v_proj", key_values)]
+            .map(|(name, count)| projection(name, [count * size, hidden], qkv_bias));
         let o_proj = projection("o_proj", [hidden, queries * size], output_bias);
-        let norms = norms.map(|[query, key]| {
-            [self.norm(layer, &["self_attn.q_norm"], query), self.norm(layer, &["self_attn.k_norm"], key)]
+        let norms = norms.map(|span| {
+            let width = |heads: usize| match span {
+                NormSpan::EachHead => size,
+                NormSpan::AllHeads => heads * size,
+            };
+            QkNorms {
+                query: self.norm(layer, &["self_attn.q_norm"], width(queries)),
+                key: self.norm(layer, &["self_attn.k_norm"], width(key_values)),
+            }
         });
         Attention {
-            projections: Projections::Grouped(Grouped { projections, norms, clip, rotates }),
+            projections: Projections::Grouped(Grouped { q_proj, k_proj, v_proj, norms, clip, rotates }),
             o_proj,
             heads,
             sinks: None,
@@ -102,12 +151,12 @@ impl<'a> Decoder<'a> {
         Ok(listed.iter().map(|kind| kind == kinds[1]).collect())
     }
 
-    /// A dense layer's, or a shared expert.
-    pub fn mlp(&mut self, layer: usize, name: &str, inner: usize, bias: bool) -> Expert {
+    /// The MLP of a dense layer, or a shared expert.
+    pub fn mlp(&mut self, layer: usize, name: &str, inner: usize, bias: bool) -> Mlp {
         let mut part =
             |part: &str, shape| self.tensors.linear(&format!("model.layers.{layer}.{name}.{part}"), shape, bias);
         let hidden = self.hidden;
-        Expert::new(
+        Mlp::new(
             part("gate_proj", [inner, hidden]),
             part("up_proj", [inner, hidden]),
             part("down_proj", [hidden, inner]),
@@ -123,10 +172,11 @@ impl<'a> Decoder<'a> {
     pub fn fused_experts<N: AsRef<str>>(
         &mut self,
         layer: usize,
-        [gate_up, down]: [&[N]; 2],
+        gate_up: &[N],
+        down: &[N],
         count: usize,
         inner: usize,
-    ) -> Vec<Expert> {
+    ) -> Experts {
         let hidden = self.hidden;
         let (gate, up, stride) = if let Layout::Stacked = self.layout {
             let [gate, up] = ["gate", "up"]
@@ -137,14 +187,8 @@ impl<'a> Decoder<'a> {
             (both.clone(), both.slice(inner, both.rows.len() - inner), 2 * inner)
         };
         let down = self.stacked(layer, down, &[count, hidden, inner]);
-        let expert = |id: usize| {
-            Expert::new(
-                gate.slice(id * stride, inner).into(),
-                up.slice(id * stride, inner).into(),
-                down.slice(id * hidden, hidden).into(),
-            )
-        };
-        (0..count).map(expert).collect()
+        let stack = |all: Weight, rows: usize, stride| Stack::Strided { first: all.slice(0, rows).into(), stride };
+        Experts { stacks: Mlp::new(stack(gate, inner, stride), stack(up, inner, stride), stack(down, hidden, hidden)) }
     }
 
     /// A router without a bias, and its experts in the checkpoint's layout.
@@ -154,40 +198,38 @@ impl<'a> Decoder<'a> {
         let router = self.stacked(layer, &spelt("gate.weight"), &[count, hidden]);
         let experts = match self.layout {
             Layout::Fused | Layout::Mxfp4 | Layout::Stacked => {
-                self.fused_experts(layer, [&spelt("experts.gate_up_proj"), &spelt("experts.down_proj")], count, inner)
+                self.fused_experts(layer, &spelt("experts.gate_up_proj"), &spelt("experts.down_proj"), count, inner)
             }
             Layout::PerExpert => {
-                let mut part = |expert: usize, part: usize, shape: [usize; 2]| {
-                    let names = in_layer(layer, &spelt(&format!("experts.{expert}.{}.weight", names.parts[part])));
-                    self.tensors.add(names, &shape, Role::Single { layer, expert }).into()
+                let mut stack = |part: &str, shape: [usize; 2]| {
+                    let of_expert = |expert: usize| {
+                        let names = in_layer(layer, &spelt(&format!("experts.{expert}.{part}.weight")));
+                        self.tensors.add(names, &shape, Role::Single { layer, expert }).into()
+                    };
+                    Stack::Separate((0..count).map(of_expert).collect())
                 };
-                let expert = |id| {
-                    Expert::new(
-                        part(id, 0, [inner, hidden]),
-                        part(id, 1, [inner, hidden]),
-                        part(id, 2, [hidden, inner]),
-                    )
-                };
-                (0..count).map(expert).collect()
+                let [gate, up, down] = names.parts;
+                let (widening, narrowing) = ([inner, hidden], [hidden, inner]);
+                Experts { stacks: Mlp::new(stack(gate, widening), stack(up, widening), stack(down, narrowing)) }
             }
         };
         Moe::new(router, rule.clone(), experts)
     }
 
-    /// With a norm before each half.
-    pub fn layer(&mut self, index: usize, attention: Attention, feed_forward: impl Into<FeedForward>) -> Layer {
+    /// The usual layer: an attention block and a feed-forward block, each with a norm before it.
+    pub fn layer(&mut self, index: usize, attention: Attention, feed_forward: impl Into<Operator>) -> Layer {
         // Old checkpoints hold what the config already says.
         self.tensors.skipped.push(format!("model.layers.{index}.self_attn.rotary_emb.inv_freq"));
-        Layer {
-            attention_norm: self.norm(index, &["input_layernorm"], self.hidden),
-            attention,
-            moe_norm: self.norm(index, &["post_attention_layernorm"], self.hidden),
-            feed_forward: feed_forward.into(),
-            output_norms: None,
-        }
+        let mut block =
+            |norm: &str, operator| Block { norm: self.norm(index, &[norm], self.hidden), operator, post_norm: None };
+        let blocks = vec![
+            block("input_layernorm", Operator::Attention(attention)),
+            block("post_attention_layernorm", feed_forward.into()),
+        ];
+        Layer { blocks }
     }
 
-    /// The layers after the last, which draft further tokens for speculative decoding.
+    /// Skips the layers after the last, which draft further tokens for speculative decoding.
     pub fn skip_prediction_layers(&mut self) -> Result<()> {
         let stated =
             self.config.optional::<u8>("num_nextn_predict_layers")?.or(self.config.optional("num_mtp_layers")?);

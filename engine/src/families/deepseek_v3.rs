@@ -2,14 +2,15 @@
 
 use anyhow::{Result, ensure};
 
-use super::Layout;
 use super::decoder::{Decoder, USUAL_NAMES};
-use crate::architecture::{Architecture, Attention, FeedForward, Heads, Latent, Linear, Moe, Projections, Sparsity};
-use crate::checkpoint::Config;
+use crate::architecture::{
+    Architecture, Attention, Heads, Latent, Linear, Moe, Operator, Projections, QueryCompression, Sparsity,
+};
+use crate::formats::{Config, Layout};
 use crate::rope::{Pairing, Rope};
 use crate::routing::{Gate, RoutingRule};
 
-/// Of the norms inside the attention, whatever `rms_norm_eps` says.
+/// The epsilon of the norms inside the attention, whatever `rms_norm_eps` says.
 const LATENT_EPSILON: f32 = 1e-6;
 
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
@@ -46,19 +47,19 @@ pub(super) fn routing_rule(config: &Config, default_scale: f32, [groups, kept]: 
     Ok(rule)
 }
 
-/// Dense without a `rule`.
+/// A layer's feed-forward operator, which is dense if there is no `rule`.
 pub(super) fn feed_forward(
     decoder: &mut Decoder,
     config: &Config,
     layer: usize,
     rule: Option<&RoutingRule>,
-) -> Result<FeedForward> {
+) -> Result<Operator> {
     let Some(rule) = rule else {
         return Ok(decoder.mlp(layer, "mlp", config.size("intermediate_size")?, false).into());
     };
     let (inner, shared) =
         (config.size("moe_intermediate_size")?, usize::from(config.optional::<u16>("n_shared_experts")?.unwrap_or(1)));
-    Ok(FeedForward::Moe(Moe {
+    Ok(Operator::Moe(Moe {
         bias: Some(decoder.stacked(layer, &["mlp.gate.e_score_correction_bias"], &[rule.experts])),
         shared: (shared > 0).then(|| decoder.mlp(layer, "mlp.shared_experts", shared * inner, false)),
         ..decoder.moe(layer, USUAL_NAMES, rule, inner)
@@ -80,11 +81,9 @@ pub(super) fn latent_attention(
     let name = |part: &str| format!("model.layers.{layer}.self_attn.{part}");
 
     let query_rank = config.optional_size("q_lora_rank")?;
-    let query_compression = query_rank.map(|rank| {
-        (
-            tensors.linear(&name("q_a_proj"), [rank, hidden], bias),
-            tensors.norm([name("q_a_layernorm")], rank, LATENT_EPSILON),
-        )
+    let query_compression = query_rank.map(|rank| QueryCompression {
+        projection: tensors.linear(&name("q_a_proj"), [rank, hidden], bias),
+        norm: tensors.norm([name("q_a_layernorm")], rank, LATENT_EPSILON),
     });
     let q_shape = [heads * (plain_size + rotated_size), query_rank.unwrap_or(hidden)];
     // For each head, the rows that make its key and then those that make its value.

@@ -2,19 +2,18 @@
 
 use anyhow::Result;
 
-use super::Layout;
-use super::decoder::{Decoder, Extras};
+use super::decoder::{Decoder, Extras, NormSpan};
 use super::deepseek_v3::{feed_forward, routing_rule};
 use crate::architecture::Architecture;
-use crate::checkpoint::Config;
+use crate::formats::{Config, Layout};
 use crate::rope::Rope;
 
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
     let mut decoder = Decoder::new(config, layout, 1e-5)?;
     decoder.skip_prediction_layers()?;
     let (heads, rule) = (config.heads()?, routing_rule(config, 1.0, [1, 1])?);
-    let norms = config.flag_or("use_qk_norm", false)?.then_some([heads.size; 2]);
-    let extras = Extras { biases: [config.flag_or("attention_bias", false)?, false], norms, ..Extras::NONE };
+    let norms = config.flag_or("use_qk_norm", false)?.then_some(NormSpan::EachHead);
+    let extras = Extras { qkv_bias: config.flag_or("attention_bias", false)?, norms, ..Extras::NONE };
     let dense_layers = config.optional("first_k_dense_replace")?.unwrap_or(1);
     let layer = |index: usize| {
         let attention = decoder.attention(index, heads, extras);

@@ -3,11 +3,10 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::Layout;
 use super::decoder::Decoder;
 use super::deepseek_v3::{feed_forward, latent_attention, rope, routing_rule};
 use crate::architecture::{Architecture, Heads, Indexer, Norm, Sparsity};
-use crate::checkpoint::Config;
+use crate::formats::{Config, Layout};
 use crate::inventory::Role;
 
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {

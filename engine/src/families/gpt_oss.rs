@@ -2,10 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::Layout;
 use super::decoder::{Decoder, Extras, WINDOWS};
-use crate::architecture::{Architecture, Attention, Expert, Gating, Linear, Moe};
-use crate::checkpoint::{Config, mxfp4};
+use crate::architecture::{Architecture, Attention, Experts, Gating, Linear, Mlp, Moe, Stack};
+use crate::formats::{Config, Layout, mxfp4};
 use crate::inventory::Role;
 use crate::rope::Rope;
 use crate::routing::{Gate, RoutingRule};
@@ -19,8 +18,8 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     let (heads, window) = (config.heads_or(Some(64))?, config.window(Some(128))?);
     let slides = decoder.either("layer_types", WINDOWS, |layer| layer % 2 == 0)?;
     ensure!(window.is_some() || !slides.contains(&true), "there are sliding layers, but sliding_window is null");
-    let (inner, hidden, biases) =
-        (config.size("intermediate_size")?, decoder.hidden, [config.flag_or("attention_bias", true)?; 2]);
+    let (inner, hidden, bias) =
+        (config.size("intermediate_size")?, decoder.hidden, config.flag_or("attention_bias", true)?);
     let (alpha, limit) = (config.number_or("swiglu_alpha", 1.702)?, config.number_or("swiglu_limit", 7.0)?);
     ensure!(limit > 0.0, "swiglu_limit must be positive");
     let rule = RoutingRule::from_config(config, "num_local_experts", Gate::SoftmaxOfChosen, true)?;
@@ -32,7 +31,8 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
             &[heads.queries],
             Role::Common,
         ));
-        let extras = Extras { biases, window: window.filter(|_| slides[index]), ..Extras::NONE };
+        let extras =
+            Extras { qkv_bias: bias, output_bias: bias, window: window.filter(|_| slides[index]), ..Extras::NONE };
         let attention = Attention { sinks, ..decoder.attention(index, heads, extras) };
 
         // As floats a matrix has a row for each input, and in MXFP4 one for each output.
@@ -43,16 +43,11 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
                     if transposed { ("", inputs, outputs) } else { (mxfp4::CODES_SUFFIX, outputs, inputs) };
                 let weights = decoder.stacked(index, &[format!("mlp.experts.{name}{suffix}")], &[count, rows, columns]);
                 let biases = decoder.stacked(index, &[format!("mlp.experts.{name}_bias")], &[count, outputs]);
-                move |id: usize| Linear {
-                    weight: weights.slice(id * rows, rows),
-                    bias: Some(biases.slice(id, 1)),
-                    transposed,
-                }
+                let first = Linear { weight: weights.slice(0, rows), bias: Some(biases.slice(0, 1)), transposed };
+                Stack::Strided { first, stride: rows }
             });
-        let experts =
-            (0..count).map(|id| Expert { gating: Gating::Clamped { both: both(id), alpha, limit }, down: down(id) });
-        let mut moe =
-            Moe::new(decoder.stacked(index, &["mlp.router.weight"], &[count, hidden]), rule.clone(), experts.collect());
+        let experts = Experts { stacks: Mlp { gating: Gating::Clamped { both, alpha, limit }, down } };
+        let mut moe = Moe::new(decoder.stacked(index, &["mlp.router.weight"], &[count, hidden]), rule.clone(), experts);
         moe.router.bias = Some(decoder.stacked(index, &["mlp.router.bias"], &[count]));
         decoder.layer(index, attention, moe)
     };

@@ -2,10 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::Layout;
 use super::decoder::{Decoder, Extras};
 use crate::architecture::{Architecture, Heads, Moe};
-use crate::checkpoint::Config;
+use crate::formats::{Config, Layout};
 use crate::rope::Rope;
 use crate::routing::{Gate, RoutingRule};
 
@@ -26,9 +25,9 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
             ["output_linear.weight", "experts.down_proj"],
         ]
         .map(|names| names.map(|name| format!("block_sparse_moe.{name}")));
-        let attention = decoder.attention(index, heads, Extras { biases: [bias; 2], ..Extras::NONE });
+        let attention = decoder.attention(index, heads, Extras { qkv_bias: bias, output_bias: bias, ..Extras::NONE });
         let router = decoder.stacked(index, &router, &[rule.experts, decoder.hidden]);
-        let experts = decoder.fused_experts(index, [&gate_up, &down], rule.experts, inner);
+        let experts = decoder.fused_experts(index, &gate_up, &down, rule.experts, inner);
         decoder.layer(index, attention, Moe::new(router, rule.clone(), experts))
     };
     let layers = (0..config.layers()?).map(layer).collect();

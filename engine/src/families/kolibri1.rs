@@ -2,10 +2,9 @@
 
 use anyhow::{Context, Result};
 
-use super::Layout;
-use super::decoder::{Decoder, Extras, USUAL_NAMES, WINDOWS};
-use crate::architecture::{Architecture, Layer, Moe};
-use crate::checkpoint::Config;
+use super::decoder::{Decoder, Extras, NormSpan, USUAL_NAMES, WINDOWS};
+use crate::architecture::{Architecture, Moe};
+use crate::formats::{Config, Layout};
 use crate::rope::Rope;
 use crate::routing::{Gate, RoutingRule};
 
@@ -20,8 +19,11 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
 
     let layer = |index: usize| {
         let (rotates, window) = (slides[index], slides[index].then_some(window));
-        let attention =
-            decoder.attention(index, heads, Extras { norms: Some([heads.size; 2]), rotates, window, ..Extras::NONE });
+        let attention = decoder.attention(
+            index,
+            heads,
+            Extras { norms: Some(NormSpan::EachHead), rotates, window, ..Extras::NONE },
+        );
         // The second name is the one in transformers' own state dict.
         let bias = ["moe.router.expert_bias", "mlp.gate.e_score_correction_bias"];
         let norms = [["post_attn_norm", "post_self_attn_layernorm"], ["post_ffn_norm", "post_mlp_layernorm"]];
@@ -30,8 +32,11 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
             shared: Some(decoder.mlp(index, "mlp.shared_experts", shared_inner, false)),
             ..decoder.moe(index, USUAL_NAMES, &rule, inner)
         };
-        let output_norms = Some(norms.map(|names| decoder.norm(index, &names, decoder.hidden)));
-        Layer { output_norms, ..decoder.layer(index, attention, moe) }
+        let mut layer = decoder.layer(index, attention, moe);
+        for (block, names) in layer.blocks.iter_mut().zip(norms) {
+            block.post_norm = Some(decoder.norm(index, &names, decoder.hidden));
+        }
+        layer
     };
     let layers = (0..config.layers()?).map(layer).collect();
     decoder.finish(layers, Rope::whole(config, heads.size, 1e4)?, 262_144)

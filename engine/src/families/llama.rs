@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 
-use super::Layout;
 use super::decoder::{Decoder, Extras};
 use crate::architecture::Architecture;
-use crate::checkpoint::Config;
+use crate::formats::{Config, Layout};
 use crate::rope::Rope;
 
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
@@ -13,7 +12,11 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     let (heads, inner) = (config.heads()?, config.size("intermediate_size")?);
     let (attention_bias, mlp_bias) = (config.flag_or("attention_bias", false)?, config.flag_or("mlp_bias", false)?);
     let layer = |index: usize| {
-        let attention = decoder.attention(index, heads, Extras { biases: [attention_bias; 2], ..Extras::NONE });
+        let attention = decoder.attention(
+            index,
+            heads,
+            Extras { qkv_bias: attention_bias, output_bias: attention_bias, ..Extras::NONE },
+        );
         let mlp = decoder.mlp(index, "mlp", inner, mlp_bias);
         decoder.layer(index, attention, mlp)
     };

@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 
-use super::Layout;
 use super::decoder::{Decoder, ExpertNames, Extras};
 use crate::architecture::Architecture;
-use crate::checkpoint::Config;
+use crate::formats::{Config, Layout};
 use crate::rope::Rope;
 use crate::routing::{Gate, RoutingRule};
 

@@ -16,19 +16,7 @@ mod qwen3_moe;
 use anyhow::{Result, bail};
 
 use crate::architecture::Architecture;
-use crate::checkpoint::Config;
-
-/// How a checkpoint stores its experts. No config says.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Layout {
-    PerExpert,
-    /// All of a layer in one tensor for gate and up, and one for down.
-    Fused,
-    /// Fused, and in four bits.
-    Mxfp4,
-    /// All of a layer in one tensor for each of the three.
-    Stacked,
-}
+use crate::formats::{Config, Layout};
 
 type Describe = fn(&Config, Layout) -> Result<Architecture>;
 

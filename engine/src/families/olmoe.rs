@@ -2,10 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::Layout;
-use super::decoder::{Decoder, Extras, USUAL_NAMES};
+use super::decoder::{Decoder, Extras, NormSpan, USUAL_NAMES};
 use crate::architecture::Architecture;
-use crate::checkpoint::Config;
+use crate::formats::{Config, Layout};
 use crate::rope::Rope;
 use crate::routing::{Gate, RoutingRule};
 
@@ -17,8 +16,8 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     ensure!(clip.is_none_or(|clip| clip > 0.0), "clip_qkv must be positive");
     let rule =
         RoutingRule::from_config(config, "num_experts", Gate::Softmax, config.flag_or("norm_topk_prob", false)?)?;
-    let norms = Some([heads.queries * heads.size, heads.key_values * heads.size]);
-    let extras = Extras { biases: [bias; 2], norms, clip, ..Extras::NONE };
+    let norms = Some(NormSpan::AllHeads);
+    let extras = Extras { qkv_bias: bias, output_bias: bias, norms, clip, ..Extras::NONE };
     let layer = |index: usize| {
         let attention = decoder.attention(index, heads, extras);
         let moe = decoder.moe(index, USUAL_NAMES, &rule, inner);

@@ -2,10 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::Layout;
 use super::decoder::{Decoder, Extras, USUAL_NAMES, WINDOWS};
-use crate::architecture::{Architecture, FeedForward, Moe};
-use crate::checkpoint::Config;
+use crate::architecture::{Architecture, Moe, Operator};
+use crate::formats::{Config, Layout};
 use crate::rope::Rope;
 use crate::routing::{Gate, RoutingRule};
 
@@ -19,9 +18,9 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     let shared_inner = config.size("shared_expert_intermediate_size")?;
     let layer = |index: usize| {
         let window = window.filter(|_| slides[index]);
-        let attention = decoder.attention(index, heads, Extras { biases: [bias, false], window, ..Extras::NONE });
+        let attention = decoder.attention(index, heads, Extras { qkv_bias: bias, window, ..Extras::NONE });
         let mut feed_forward = feed_forward(&mut decoder, config, index)?;
-        if let FeedForward::Moe(Moe { shared, shared_gate, .. }) = &mut feed_forward {
+        if let Operator::Moe(Moe { shared, shared_gate, .. }) = &mut feed_forward {
             *shared = Some(decoder.mlp(index, "mlp.shared_expert", shared_inner, false));
             let gate = format!("model.layers.{index}.mlp.shared_expert_gate");
             *shared_gate = Some(decoder.tensors.linear(&gate, [1, decoder.hidden], false));
@@ -36,7 +35,7 @@ pub(super) fn window(config: &Config) -> Result<Option<usize>> {
     if config.flag_or("use_sliding_window", false)? { config.window(Some(4096)) } else { Ok(None) }
 }
 
-pub(super) fn feed_forward(decoder: &mut Decoder, config: &Config, layer: usize) -> Result<FeedForward> {
+pub(super) fn feed_forward(decoder: &mut Decoder, config: &Config, layer: usize) -> Result<Operator> {
     let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
     if dense_layers.contains(&layer)
         || !(layer + 1).is_multiple_of(config.optional_size("decoder_sparse_step")?.unwrap_or(1))

@@ -2,17 +2,16 @@
 
 use anyhow::Result;
 
-use super::Layout;
-use super::decoder::{Decoder, Extras};
+use super::decoder::{Decoder, Extras, NormSpan};
 use super::qwen2_moe::{feed_forward, window};
 use crate::architecture::Architecture;
-use crate::checkpoint::Config;
+use crate::formats::{Config, Layout};
 use crate::rope::Rope;
 
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
     let mut decoder = Decoder::new(config, layout, 1e-6)?;
     let (heads, bias, window) = (config.heads()?, config.flag_or("attention_bias", false)?, window(config)?);
-    let extras = Extras { biases: [bias; 2], norms: Some([heads.size; 2]), window, ..Extras::NONE };
+    let extras = Extras { qkv_bias: bias, output_bias: bias, norms: Some(NormSpan::EachHead), window, ..Extras::NONE };
     let layer = |index: usize| {
         let attention = decoder.attention(index, heads, extras);
         let feed_forward = feed_forward(&mut decoder, config, index)?;

@@ -4,9 +4,9 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 use super::{Positions, Step};
-use crate::architecture::{Attention, Grouped, Indexer, Latent, Projections, Sparsity};
-use crate::backend::{Backend, Gaze};
-use crate::batch::Picks;
+use crate::architecture::{Attention, Grouped, Indexer, Latent, Projections, QueryCompression, Sparsity};
+use crate::backend::{AttentionParams, Backend};
+use crate::batch::Selection;
 use crate::top;
 
 impl<B: Backend> Step<'_, B> {
@@ -24,7 +24,7 @@ impl<B: Backend> Step<'_, B> {
                 (self.latent(layer, latent, input, positions)?, !matches!(latent.sparsity, Sparsity::None))
             }
         };
-        let gaze = Gaze {
+        let params = AttentionParams {
             heads: attention.heads,
             sinks: attention.sinks.as_ref(),
             picks: sparse.then_some(&positions.picks[..]),
@@ -33,8 +33,8 @@ impl<B: Backend> Step<'_, B> {
             self.caches.iter_mut().map(|layers| &mut layers[layer].attention).collect();
         let mut mixed = backend.attend(
             projected.each_ref(),
-            gaze,
-            &positions.seatings[&attention.window],
+            params,
+            &positions.plans[&attention.window],
             &mut caches,
             precision,
         )?;
@@ -45,7 +45,7 @@ impl<B: Backend> Step<'_, B> {
         backend.linear(&mixed, &attention.o_proj, precision)
     }
 
-    /// Queries, keys and values.
+    /// Returns the queries, keys and values.
     fn grouped(
         &self,
         grouped: &Grouped,
@@ -54,15 +54,19 @@ impl<B: Backend> Step<'_, B> {
         positions: &Positions<B>,
     ) -> Result<[B::Tensor; 3]> {
         let (backend, precision) = (self.backend, self.precisions.attention);
-        let mut projected = backend.linears(input, &grouped.projections, precision)?;
-        for (tensor, norm) in projected.iter_mut().zip(grouped.norms.iter().flatten()) {
-            *tensor = backend.norm(tensor, norm, self.precisions.norms)?;
+        let mut projected = backend.linears(input, grouped.projections(), precision)?;
+        if let Some(norms) = &grouped.norms {
+            let [queries, keys, _] = &mut projected;
+            *queries = backend.norm(queries, &norms.query, self.precisions.norms)?;
+            *keys = backend.norm(keys, &norms.key, self.precisions.norms)?;
         }
         if let Some(limit) = grouped.clip {
             projected.iter_mut().try_for_each(|tensor| backend.clamp(tensor, limit, precision))?;
         }
-        for tensor in projected[..2].iter_mut().filter(|_| grouped.rotates) {
-            self.rotate(tensor, head_size, positions)?;
+        if grouped.rotates {
+            let [queries, keys, _] = &mut projected;
+            self.rotate(queries, head_size, positions)?;
+            self.rotate(keys, head_size, positions)?;
         }
         Ok(projected)
     }
@@ -78,11 +82,13 @@ impl<B: Backend> Step<'_, B> {
         let (backend, precision, norms) = (self.backend, self.precisions.attention, self.precisions.norms);
         let &Latent { plain_size, rotated_size, rank, .. } = latent;
         let compressed = (latent.query_compression.as_ref())
-            .map(|(linear, norm)| backend.norm(&backend.linear(input, linear, precision)?, norm, norms))
+            .map(|QueryCompression { projection, norm }| {
+                backend.norm(&backend.linear(input, projection, precision)?, norm, norms)
+            })
             .transpose()?;
         let query_input = compressed.as_ref().unwrap_or(input);
         if let Sparsity::Own(indexer) = &latent.sparsity {
-            positions.picks = self.pick(layer, indexer, [input, query_input], positions)?;
+            positions.picks = self.pick(layer, indexer, input, query_input, positions)?;
             self.lend_picks(layer, indexer.top_k, &mut positions.picks)?;
         }
 
@@ -107,9 +113,10 @@ impl<B: Backend> Step<'_, B> {
         &mut self,
         layer: usize,
         indexer: &Indexer,
-        [input, query_input]: [&B::Tensor; 2],
+        input: &B::Tensor,
+        query_input: &B::Tensor,
         positions: &Positions<B>,
-    ) -> Result<Vec<Picks>> {
+    ) -> Result<Vec<Selection>> {
         let (backend, precision) = (self.backend, self.precisions.attention);
         let mut queries = backend.linear(query_input, &indexer.q_proj, precision)?;
         let mut keys = backend.norm(
@@ -123,7 +130,7 @@ impl<B: Backend> Step<'_, B> {
         let weights = backend.linear(input, &indexer.head_weights, crate::Precision::F32)?;
 
         let mut caches: Vec<&mut B::Cache> = self.caches.iter_mut().map(|layers| &mut layers[layer].indexer).collect();
-        let scores = backend.index([&queries, &keys, &weights], indexer, &positions.seatings[&None], &mut caches)?;
+        let scores = backend.index([&queries, &keys, &weights], indexer, &positions.plans[&None], &mut caches)?;
         let pick = |(scores, row): (Option<Vec<f32>>, &crate::Row)| {
             let Some(scores) = scores.filter(|scores| scores.len() > indexer.top_k) else { return Ok(None) };
             anyhow::ensure!(

@@ -1,20 +1,21 @@
 //! The one forward pass: every job, family and backend goes through [`Step::run`].
 
 mod attention;
-mod picks;
+mod selection;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use kengine_base::{CancelToken, ErrorKind};
 use rayon::prelude::*;
 
-use crate::architecture::{Architecture, FeedForward, Moe, Norm};
-use crate::backend::{Attendance, Backend, LayerCaches};
-use crate::batch::Picks;
+use crate::architecture::{Architecture, Block, Layer, Moe, Operator};
+use crate::backend::{Backend, CacheSlot, LayerCaches};
+use crate::batch::Selection;
 use crate::matrix::{VALUES_PER_TASK, is_finite};
-use crate::{Batch, Hooks, LogitsSink, Matrix, Precisions, Row, SavedState, Scores, Seat, Site, Stage};
+use crate::{Batch, BatchRow, Hooks, LogitsSink, Matrix, Precisions, Row, SavedState, Scores, Site, Stage};
 
 /// The head runs on this many rows at a time, because a row of logits is large.
 const HEAD_ROWS: usize = 96;
@@ -24,22 +25,23 @@ pub(crate) struct Step<'a, B: Backend> {
     pub backend: &'a B,
     pub architecture: &'a Architecture,
     pub precisions: Precisions,
+    pub cancel: &'a CancelToken,
     pub hooks: &'a mut dyn Hooks,
     pub rows: &'a [Row],
-    pub attendance: &'a [Attendance],
+    pub slots: &'a [CacheSlot],
     /// For each cache that the batch uses, its layers.
     pub caches: Vec<&'a mut [LayerCaches<B::Cache>]>,
-    /// Those of `caches` that end with this batch.
+    /// The indices in `caches` of those that end with this batch.
     pub closing: &'a [usize],
 }
 
 /// What every layer's attention needs to know about the rows.
 struct Positions<B: Backend> {
     rotations: B::Tensor,
-    /// By window.
-    seatings: BTreeMap<Option<usize>, B::Seating>,
-    /// For each row, from the last indexer.
-    picks: Vec<Picks>,
+    /// A plan for each size of window.
+    plans: BTreeMap<Option<usize>, B::AttentionPlan>,
+    /// The positions that the last indexer selected for each row.
+    picks: Vec<Selection>,
 }
 
 impl<B: Backend> Step<'_, B> {
@@ -59,14 +61,16 @@ impl<B: Backend> Step<'_, B> {
             }
         };
         let rotations = backend.upload(architecture.rope.rotations(self.rows))?;
-        let mut positions = Positions { rotations, seatings: BTreeMap::new(), picks };
-        for window in architecture.layers[layers.clone()].iter().map(|layer| layer.attention.window) {
-            if let Entry::Vacant(entry) = positions.seatings.entry(window) {
-                entry.insert(backend.seat(self.attendance, window)?);
+        let mut positions = Positions { rotations, plans: BTreeMap::new(), picks };
+        for window in
+            architecture.layers[layers.clone()].iter().filter_map(Layer::attention).map(|attention| attention.window)
+        {
+            if let Entry::Vacant(entry) = positions.plans.entry(window) {
+                entry.insert(backend.plan_attention(self.slots, window)?);
             }
         }
         for layer in layers.clone() {
-            crate::interrupt::check()?;
+            self.cancel.check()?;
             residual = self.layer(layer, residual, &mut positions)?;
         }
         if batch.pause_before.is_some() {
@@ -78,42 +82,44 @@ impl<B: Backend> Step<'_, B> {
         }
         let normed = backend.norm(&residual, &architecture.final_norm, precisions.norms)?;
         let normed = self.stage(Stage::FinalNorm, None, normed)?;
-        self.head(&normed, &batch.seats, sink)?;
+        self.head(&normed, &batch.rows, sink)?;
         Ok(None)
     }
 
     fn layer(&mut self, index: usize, mut residual: B::Tensor, positions: &mut Positions<B>) -> Result<B::Tensor> {
-        let (backend, layer) = (self.backend, &self.architecture.layers[index]);
-        let (at, multiplier, precisions) = (Some(index), self.architecture.residual_multiplier, self.precisions);
-
-        let input = self.stage(Stage::AttnIn, at, backend.norm(&residual, &layer.attention_norm, precisions.norms)?)?;
-        let output = self.attention(index, &layer.attention, &input, positions)?;
-        let output = self.stage(Stage::AttnOut, at, output)?;
-        let output =
-            self.output_norm(Stage::AttnPost, index, layer.output_norms.as_ref().map(|[first, _]| first), output)?;
-        backend.add_scaled(&mut residual, &output, multiplier, precisions.residual)?;
-        let mut residual = self.stage(Stage::ResidMid, at, residual)?;
-
-        let input = self.stage(Stage::MoeIn, at, backend.norm(&residual, &layer.moe_norm, precisions.norms)?)?;
-        let output = match &layer.feed_forward {
-            FeedForward::Dense(mlp) => backend.mlp(&input, mlp, None, precisions.experts)?,
-            FeedForward::Moe(moe) => self.moe(index, moe, &input)?,
-        };
-        let output = self.stage(Stage::MoeOut, at, output)?;
-        let output =
-            self.output_norm(Stage::MoePost, index, layer.output_norms.as_ref().map(|[_, second]| second), output)?;
-        backend.add_scaled(&mut residual, &output, multiplier, precisions.residual)?;
-        self.stage(Stage::ResidOut, at, residual)
+        let layer = &self.architecture.layers[index];
+        for (place, block) in layer.blocks.iter().enumerate() {
+            let output = self.block(index, block, &residual, positions)?;
+            let multiplier = self.architecture.residual_multiplier;
+            self.backend.add_scaled(&mut residual, &output, multiplier, self.precisions.residual)?;
+            residual = self.stage(layer.residual_stage(place), Some(index), residual)?;
+        }
+        Ok(residual)
     }
 
-    fn output_norm(&mut self, stage: Stage, layer: usize, norm: Option<&Norm>, output: B::Tensor) -> Result<B::Tensor> {
-        let Some(norm) = norm else { return Ok(output) };
-        self.stage(stage, Some(layer), self.backend.norm(&output, norm, self.precisions.norms)?)
+    /// Returns what the block adds to the residual stream.
+    fn block(
+        &mut self,
+        layer: usize,
+        block: &Block,
+        residual: &B::Tensor,
+        positions: &mut Positions<B>,
+    ) -> Result<B::Tensor> {
+        let (backend, precisions, stages) = (self.backend, self.precisions, block.stages());
+        let input = self.stage(stages.input, Some(layer), backend.norm(residual, &block.norm, precisions.norms)?)?;
+        let output = match &block.operator {
+            Operator::Attention(attention) => self.attention(layer, attention, &input, positions)?,
+            Operator::Dense(mlp) => backend.mlp(&input, mlp, None, precisions.experts)?,
+            Operator::Moe(moe) => self.moe(layer, moe, &input)?,
+        };
+        let output = self.stage(stages.output, Some(layer), output)?;
+        let Some(norm) = &block.post_norm else { return Ok(output) };
+        self.stage(stages.post_norm, Some(layer), backend.norm(&output, norm, precisions.norms)?)
     }
 
     fn moe(&mut self, layer: usize, moe: &Moe, input: &B::Tensor) -> Result<B::Tensor> {
         let Self { backend, precisions, .. } = *self;
-        // They go to the host anyway, so a subscriber costs no further transfer.
+        // The logits go to the host anyway, so a subscriber costs no further transfer.
         let mut logits = backend.download(backend.linear(input, &moe.router, precisions.router)?)?;
         let site = Site::Stage { stage: Stage::Router, layer: Some(layer) };
         if self.hooks.access(site).is_some() {
@@ -141,9 +147,9 @@ impl<B: Backend> Step<'_, B> {
         Ok(output)
     }
 
-    fn head(&mut self, normed: &B::Tensor, seats: &[Seat], sink: &mut LogitsSink) -> Result<()> {
+    fn head(&mut self, normed: &B::Tensor, rows: &[BatchRow], sink: &mut LogitsSink) -> Result<()> {
         let (backend, precision) = (self.backend, self.precisions.head);
-        let wanted: Vec<usize> = (0..seats.len()).filter(|&index| seats[index].wants_logits).collect();
+        let wanted: Vec<usize> = (0..rows.len()).filter(|&index| rows[index].wants_logits).collect();
         for indices in wanted.chunks(HEAD_ROWS) {
             let mut logits =
                 backend.linear(&backend.select_rows(normed, indices)?, &self.architecture.head, precision)?;
@@ -168,15 +174,11 @@ impl<B: Backend> Step<'_, B> {
     }
 }
 
-/// Top-k and argmax would turn a NaN into a plausible choice.
+/// Values are checked because top-k and argmax would turn a NaN into a plausible choice.
 fn ensure_finite(values: &Matrix, rows: &[Row], what: impl Fn() -> String) -> Result<()> {
     let by_row = values.values().par_chunks(values.width()).with_min_len(VALUES_PER_TASK.div_ceil(values.width()));
     if let Some(index) = by_row.position_first(|row| !is_finite(row)) {
-        bail!(
-            "{} hold NaN or infinity at {}: a weight is damaged or a value overflowed (the stage-dump probe shows where)",
-            what(),
-            rows[index]
-        );
+        return Err(ErrorKind::Model.error(format!("{} hold NaN or infinity at {}: a weight is damaged or a value overflowed (the stage-dump probe shows where)", what(), rows[index])));
     }
     Ok(())
 }

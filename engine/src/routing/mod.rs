@@ -9,8 +9,8 @@ use rayon::prelude::*;
 
 pub(crate) use rule::{Gate, RoutingRule};
 
+use crate::Matrix;
 use crate::ranking::best_first;
-use crate::{Hooks, Matrix, Row};
 
 const ROWS_PER_TASK: usize = 32;
 
@@ -91,19 +91,7 @@ impl Scores {
         candidates.into_iter().map(|(_, expert)| expert)
     }
 
-    /// Top-k and weights, between their two hooks. `rows` has an entry for each row of the logits.
-    pub fn route_with(mut self, hooks: &mut dyn Hooks, layer: usize, rows: &[Row]) -> Result<Routing> {
-        hooks.scores(layer, rows, &mut self)?;
-        let mut routing = self.route();
-        let top_k = routing.top_k();
-        if let Some(slot) = routing.slots.iter().position(Option::is_none) {
-            bail!("in layer {layer}, at {}, the best groups have fewer than {top_k} experts left", rows[slot / top_k]);
-        }
-        hooks.routing(layer, rows, &mut routing)?;
-        Ok(routing)
-    }
-
-    fn route(self) -> Routing {
+    pub(crate) fn route(self) -> Routing {
         let mut slots = vec![None; self.logits.row_count() * self.rule.top_k];
         let choose = |(row, slots): (usize, &mut [Option<Slot>])| {
             slots

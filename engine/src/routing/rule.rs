@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 
 use super::{Slot, Standing};
-use crate::checkpoint::Config;
+use crate::formats::Config;
 use crate::ranking::{largest, top};
 
 /// From a logit to a score for top-k, and to a weight. A bias never reaches a weight.

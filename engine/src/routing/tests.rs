@@ -96,6 +96,6 @@ fn a_rejected_group_loses_even_to_negative_scores() {
     scores.exclude(0, 3).unwrap();
     assert_eq!(scores.chosen(0).collect::<Vec<_>>(), [0, 1]);
     [0, 1, 4].into_iter().for_each(|expert| scores.exclude(0, expert).unwrap());
-    let row = Row { pass: 0, item: 0, position: 0, token: 0 };
+    let row = crate::Row { pass: 0, item: 0, position: 0, token: 0 };
     assert!(scores.route_with(&mut crate::NoHooks, 0, &[row]).unwrap_err().to_string().contains("fewer than 2"));
 }

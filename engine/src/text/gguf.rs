@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value as Json, json};
 
-use crate::checkpoint::Config;
+use crate::formats::Config;
 
 const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;

@@ -9,7 +9,7 @@ use serde_json::Value as Json;
 
 use super::gguf::Recipe;
 use super::{ChatTemplate, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, Tokenizer};
-use crate::checkpoint::{Config, read_text};
+use crate::formats::{Config, read_text};
 
 /// Their names in a template, and in GGUF.
 const SPECIAL_TOKENS: [(&str, &str); 7] = [

@@ -24,7 +24,7 @@ impl model::Host for State {
     }
 
     fn logits(&mut self, rows: Vec<f32>) -> Result<Vec<f32>> {
-        self.model()?.logits(&rows)
+        self.lens_logits(&rows)
     }
 
     fn token_text(&mut self, token: u32) -> Result<Option<String>> {

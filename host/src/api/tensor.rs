@@ -114,7 +114,7 @@ impl HostTensor for State {
             "it sent rows of {width} to the head, which takes {}",
             model.info.hidden_size
         );
-        model.likeliest(self.lent.values(self.row_range(first, count as usize)?)?, best as usize)
+        self.likeliest(self.lent.values(self.row_range(first, count as usize)?)?, best as usize)
     }
 
     fn summarize(&mut self, _: Resource<Tensor>) -> Result<Vec<Summary>> {

@@ -1,7 +1,8 @@
 //! A comparison as people read it.
 
-use kengine_study::compare::{Divergence, FlipRow, LayerRow, Rule, SideSummary, Summary, Tally, Verdict};
-use kengine_study::{counted, printable};
+use kengine_base::{counted, printable};
+use kengine_store::plan::Rule;
+use kengine_study::compare::{Divergence, FlipRow, LayerRow, SideSummary, Summary, Tally, Verdict};
 
 use crate::terminal::columns;
 use crate::terminal::numbers::{figure, percent, whole};

@@ -4,12 +4,12 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use kengine_store::plan::{ComparePlan, Rule, Side};
 use kengine_study::Positions;
-use kengine_study::compare::{self, Plan, Rule, Side, Verdict};
+use kengine_study::compare::{self, Verdict};
 
-use crate::Outcome;
-use crate::arguments::{OutputArguments, count, typed_command};
-use crate::terminal::Terminal;
+use super::{Context, Outcome};
+use crate::arguments::{FolderArguments, OutputArguments, count, kernel_from_environment};
 
 #[derive(clap::Args)]
 #[group(id = "comparison")]
@@ -34,11 +34,11 @@ pub struct Arguments {
     #[arg(long, value_name = "ULPS", value_parser = not_negative, help_heading = "Gate")]
     rounding_ulps: Option<f64>,
     /// Where the forwards of a log or a trace stand, in order: 0- or 0-4,skip,4- or 0+5,5-9,1:0-
-    #[arg(long, value_name = "LIST", help_heading = "Logs")]
-    positions: Option<Positions>,
+    #[arg(long, value_name = "LIST", value_parser = positions, help_heading = "Logs")]
+    positions: Option<String>,
     /// The same for the reference alone, if its forwards stand otherwise
-    #[arg(long, value_name = "LIST", help_heading = "Logs")]
-    reference_positions: Option<Positions>,
+    #[arg(long, value_name = "LIST", value_parser = positions, help_heading = "Logs")]
+    reference_positions: Option<String>,
     /// The prompt's tokens, which give decode positions if neither run says
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 32), help_heading = "Logs")]
     prompt_length: Option<usize>,
@@ -49,11 +49,16 @@ pub struct Arguments {
     #[arg(long, value_name = "ARM", help_heading = "Logs")]
     candidate_arm: Option<String>,
     #[command(flatten)]
-    pub output: OutputArguments,
+    output: OutputArguments,
 }
 
 fn not_negative(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|value: &f64| *value >= 0.0 && value.is_finite()).ok_or("expected a number of 0 or more")
+}
+
+/// A plan keeps the text, which is checked here so that the error names the flag.
+fn positions(text: &str) -> Result<String> {
+    text.parse::<Positions>().map(|_| text.to_owned())
 }
 
 fn window(text: &str) -> Result<RangeInclusive<usize>, &'static str> {
@@ -64,36 +69,31 @@ fn window(text: &str) -> Result<RangeInclusive<usize>, &'static str> {
 }
 
 impl Arguments {
-    /// `inputs` are what else the job reads.
-    pub fn settle(self, mut inputs: Vec<PathBuf>) -> Plan {
+    pub fn folder(&self) -> FolderArguments {
+        self.output.folder.clone()
+    }
+
+    pub fn settle(self) -> ComparePlan {
         let Self { band, top, window, walk_steps, rounding_ulps, .. } = self;
         let is_alone = self.candidate.is_none();
         let candidate = self.candidate.unwrap_or_else(|| self.reference.clone());
-        inputs.extend([self.reference.clone(), candidate.clone()]);
-        let sides = [
-            Side {
-                path: self.reference,
-                positions: self.reference_positions.or(self.positions.clone()),
-                arm: self.reference_arm,
-            },
-            Side { path: candidate, positions: self.positions, arm: self.candidate_arm },
-        ];
-        Plan {
-            command: typed_command(),
-            sides,
+        let positions = self.reference_positions.or(self.positions.clone());
+        ComparePlan {
+            reference: Side { path: self.reference, positions, arm: self.reference_arm },
+            candidate: Side { path: candidate, positions: self.positions, arm: self.candidate_arm },
             needs_two_arms: is_alone,
             prompt_length: self.prompt_length,
             rule: Rule { band, top, window, walk_steps, rounding_ulps },
-            destination: self.output.reading(inputs),
+            kernel: kernel_from_environment(),
+            format: self.output.format(),
         }
     }
 }
 
-pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<Outcome> {
-    let json = arguments.output.json;
-    let plan = arguments.settle(Vec::new());
-    let summary = compare::compare(&plan, terminal)?;
-    if json {
+pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<Outcome> {
+    let (folder, plan) = (arguments.folder(), arguments.settle());
+    let summary = compare::compare(session, &plan, &folder.destination(invocation))?;
+    if folder.json {
         terminal.print_json(&summary)?;
     } else {
         terminal.print(&findings::all(&summary, &plan.rule));

@@ -4,11 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, Subcommand, ValueEnum};
-use kengine_study::probes::{self, Inspected, Language, ProbeRequests, check};
-use kengine_study::{Reporter, printable};
+use kengine_base::{Reporter, printable};
+use kengine_host::Limits;
+use kengine_probe_kit::{self as probes, Inspected, Language};
+use kengine_store::plan::ProbePlan;
+use kengine_study::{check, open_recording};
 use serde::Serialize;
 
-use crate::Outcome;
+use super::{Context, Outcome};
 use crate::arguments::{LimitArguments, ModelArguments};
 use crate::terminal::Terminal;
 
@@ -115,7 +118,9 @@ pub enum Command {
     },
 }
 
-pub fn run(command: Command, terminal: &Terminal) -> Result<Outcome> {
+pub fn run(command: Command, context: &Context) -> Result<Outcome> {
+    let Context { session, terminal, .. } = context;
+    let runtime = |limits: LimitArguments| session.runtime(limits.settle());
     match command {
         Command::New { name, lang } => {
             let language = match lang {
@@ -129,18 +134,18 @@ pub fn run(command: Command, terminal: &Terminal) -> Result<Outcome> {
             terminal.note(&format!("Edit {}, and then: kengine probe build {}", source.display(), name.display()));
         }
         Command::Build { name, limits } => {
-            terminal.print(&printable(&probes::build(&name, limits.settle(), terminal)?.display().to_string()));
+            terminal.print(&printable(&probes::build(&name, &runtime(limits)?, terminal)?.display().to_string()));
         }
-        Command::Check(arguments) => return run_check(*arguments, terminal),
+        Command::Check(arguments) => return run_check(*arguments, context),
         Command::List(printing) => {
-            printing.print(terminal, &probes::list()?, |all| {
+            printing.print(terminal, &probes::list(&session.runtime(Limits::DEFAULT)?)?, |all| {
                 all.iter().map(show::brief).collect::<Vec<_>>().join("\n\n")
             })?;
         }
         Command::Inspect { probe, printing, limits } => {
             printing.print(
                 terminal,
-                &probes::inspect(&probe, limits.settle(), terminal)?,
+                &probes::inspect(&probe, &runtime(limits)?, open_recording, terminal)?,
                 |inspected| match inspected {
                     Inspected::Probe(probe) => show::full(probe),
                     Inspected::Bundle(bundle) => show::bundle(bundle),
@@ -148,14 +153,18 @@ pub fn run(command: Command, terminal: &Terminal) -> Result<Outcome> {
             )?;
         }
         Command::Pack { folders, out, printing, limits } => {
-            printing.print(terminal, &probes::pack(&folders, &out, limits.settle(), terminal)?, |packed| {
-                printable(&format!(
-                    "{} holds {}, and has the sha256 {}",
-                    packed.file,
-                    packed.probes.join(", "),
-                    packed.sha256
-                ))
-            })?;
+            printing.print(
+                terminal,
+                &probes::pack(&folders, &out, &runtime(limits)?, open_recording, terminal)?,
+                |packed| {
+                    printable(&format!(
+                        "{} holds {}, and has the sha256 {}",
+                        packed.file,
+                        packed.probes.join(", "),
+                        packed.sha256
+                    ))
+                },
+            )?;
         }
         Command::Push { bundle, reference, printing } => {
             printing
@@ -172,11 +181,11 @@ pub fn run(command: Command, terminal: &Terminal) -> Result<Outcome> {
 
 fn run_check(
     CheckArguments { probe, set, printing, model, limits }: CheckArguments,
-    terminal: &Terminal,
+    Context { session, terminal, .. }: &Context,
 ) -> Result<Outcome> {
-    let probes = ProbeRequests { probes: vec![probe], options: set, kept_in: None, limits: limits.settle() };
-    let plan = check::Plan { probes, names_model: model.model.is_some(), model: model.settle()? };
-    let summary = check::check(&plan, terminal)?;
+    let probes = ProbePlan { probes: vec![probe], options: set, kept_in: None, limits: limits.settle() };
+    let plan = check::Plan { probes, names_model: model.model.is_some(), model: model.settle() };
+    let summary = check::check(session, &plan)?;
     printing.print(terminal, &summary, show::check)?;
     Ok(Outcome::of_gate(summary.passed))
 }

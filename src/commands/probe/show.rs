@@ -1,8 +1,8 @@
 //! Probes, bundles and checks as people read them.
 
-use kengine_study::printable;
-use kengine_study::probes::check::Summary;
-use kengine_study::probes::{BundleDescription, Description, OptionDescription};
+use kengine_base::printable;
+use kengine_probe_kit::{BundleDescription, Description, OptionDescription};
+use kengine_study::check::Summary;
 
 use crate::terminal::columns;
 

@@ -1,7 +1,8 @@
 //! A sweep's summary, for the terminal.
 
-use kengine_study::counted;
-use kengine_study::sweep::{Agreement, CellFigures, Impact, Scope, Summary, Together};
+use kengine_base::counted;
+use kengine_store::plan::Scope;
+use kengine_study::sweep::{Agreement, CellFigures, Impact, Summary, Together};
 
 use crate::terminal::columns;
 use crate::terminal::numbers::{BARS, MAX_BARS, figure, interval, percent, whole};

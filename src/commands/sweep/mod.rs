@@ -2,15 +2,16 @@ mod findings;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use kengine_study::Mode;
-use kengine_study::sweep::{self, Design, Plan, Scope};
+use kengine_store::Destination;
+use kengine_store::plan::{Design, Mode, Scope, SweepPlan};
+use kengine_study::sweep;
 
-use crate::arguments::{CorpusArguments, ModelArguments, OutputArguments, count, typed_command};
+use super::Context;
+use crate::arguments::{CorpusArguments, FolderArguments, ModelArguments, OutputArguments, count};
 use crate::terminal::Terminal;
 
-/// Larger than other jobs', so that the tokens of many cells share each read of the weights.
+/// A sweep's batches are larger than other jobs', so that the tokens of many cells share each read of the weights.
 const BATCH_TOKENS: usize = 2048;
-const MAX_RANDOM_SETS: u64 = 10_000;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum ModeName {
@@ -64,16 +65,23 @@ pub struct Arguments {
     #[arg(long, value_name = "CELLS", conflicts_with_all = ["layers", "experts", "confirm"])]
     together: Option<String>,
     /// The random sets, each with as many experts from the same layers
-    #[arg(long, value_name = "N", default_value_t = 20, requires = "together", value_parser = count(..=MAX_RANDOM_SETS))]
+    #[arg(long, value_name = "N", default_value_t = 20, requires = "together", value_parser = count(..=Design::MAX_RANDOM_SETS as u64))]
     random_sets: usize,
     #[command(flatten)]
     model: ModelArguments,
     #[command(flatten)]
     output: OutputArguments,
+    /// Begin an unfinished sweep again. Without it the same command resumes, even with --force
+    #[arg(long, help_heading = "Output")]
+    pub restart: bool,
 }
 
 impl Arguments {
-    pub fn settle(mut self) -> Result<Plan> {
+    pub fn folder(&self) -> FolderArguments {
+        self.output.folder.clone()
+    }
+
+    pub fn settle(mut self) -> Result<SweepPlan> {
         self.model.batch_tokens.get_or_insert(BATCH_TOKENS);
         let Self { layers, experts, replacement, samples, confirm, proxies_only, together, random_sets, .. } = self;
         let mode = match self.mode {
@@ -86,10 +94,9 @@ impl Arguments {
             ScopeName::Sequence => Scope::Sequence,
             ScopeName::Token => Scope::Token,
         };
-        let (seed, input, model) = (self.corpus.seed, self.corpus.input()?, self.model.settle()?);
-        Ok(Plan {
-            command: typed_command(),
-            destination: self.output.settle(&input, &model),
+        let (seed, input, model) = (self.corpus.seed, self.corpus.input()?, self.model.settle());
+        Ok(SweepPlan {
+            format: self.output.format(),
             model,
             input,
             by: self.corpus.by,
@@ -111,9 +118,10 @@ impl Arguments {
     }
 }
 
-pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
-    let json = arguments.output.json;
-    show(&sweep::sweep(&arguments.settle()?, terminal)?, json, terminal)
+pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+    let folder = arguments.folder();
+    let destination = Destination { restart: arguments.restart, ..folder.destination(invocation) };
+    show(&sweep::sweep(session, &arguments.settle()?, &destination)?, folder.json, terminal)
 }
 
 pub fn show(summary: &sweep::Summary, json: bool, terminal: &Terminal) -> Result<()> {

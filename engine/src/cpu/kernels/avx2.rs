@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::simd::Simd;
-use crate::checkpoint::Encoding;
+use crate::formats::Encoding;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Avx2(());

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use super::pairs::DotPairs;
 use super::simd::Simd;
-use crate::checkpoint::Encoding;
+use crate::formats::Encoding;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Avx512(());

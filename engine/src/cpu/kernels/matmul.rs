@@ -2,7 +2,7 @@
 
 use super::SUMS;
 use super::simd::Simd;
-use crate::checkpoint::{Encoding, WeightRows};
+use crate::formats::{Encoding, WeightRows};
 
 const CACHE_LINE: usize = 64;
 

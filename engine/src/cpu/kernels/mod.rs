@@ -30,8 +30,8 @@ use anyhow::{Context, Result};
 pub(super) use packed::Packed;
 pub(super) use products::Strided;
 
-use crate::checkpoint::unpacked::Codes;
-use crate::checkpoint::{Encoding, StoredRows, WeightRows};
+use crate::formats::unpacked::Codes;
+use crate::formats::{Encoding, StoredRows, WeightRows};
 
 /// Term `i` of a long sum goes to partial sum `i % SUMS`.
 pub(super) const SUMS: usize = 16;
@@ -199,6 +199,6 @@ dispatch! {
     pub(super) fn elementwise::clamped_gate(pairs: &[f32], alpha: f32, limit: f32, output: &mut [f32]);
     pub(super) fn quantised::matmul_quantised(weights: StoredRows, codes: Codes, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
     pub(super) fn quantised::with_floats(rows: StoredRows, work: &mut dyn FnMut(WeightRows));
-    pub(crate) fn softmax::total_share(logits: &[f32], largest: f64) -> f64;
-    pub(crate) fn softmax::expected_lead(logits: &[f32], log_total: f64, others: &[f32]) -> f64;
+    pub(crate) fn softmax::sum_exp(logits: &[f32], largest: f64) -> f64;
+    pub(crate) fn softmax::expected_difference(logits: &[f32], log_total: f64, others: &[f32]) -> f64;
 }

@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 
 use super::simd::Simd;
-use crate::checkpoint::Encoding;
+use crate::formats::Encoding;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Neon;

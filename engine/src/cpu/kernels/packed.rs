@@ -12,7 +12,7 @@ use super::avx2::Avx2;
 use super::matmul::tile_rows;
 use super::simd::Simd;
 use crate::Matrix;
-use crate::checkpoint::{Encoding, WeightRows};
+use crate::formats::{Encoding, WeightRows};
 
 const LANES: usize = Avx2::LANES;
 /// Outputs and inputs in a tile. One with fewer inputs than the least repeats its last.

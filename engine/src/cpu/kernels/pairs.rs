@@ -5,7 +5,7 @@
 
 use super::matmul::matmul;
 use super::simd::Simd;
-use crate::checkpoint::{Encoding, WeightRows};
+use crate::formats::{Encoding, WeightRows};
 
 /// Proves that the CPU has the instruction.
 pub(super) trait DotPairs<S: Simd>: Copy {

@@ -2,7 +2,7 @@
 
 use super::simd::Simd;
 use super::{SUMS, total};
-use crate::checkpoint::Encoding;
+use crate::formats::Encoding;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Portable;

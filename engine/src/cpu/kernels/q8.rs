@@ -3,7 +3,7 @@
 use super::SUMS;
 use super::matmul::tile_rows;
 use super::simd::Simd;
-use crate::checkpoint::gguf::BlockRows;
+use crate::formats::blocks::BlockRows;
 
 const ROWS: usize = 4;
 /// A block is an f16 scale and then its codes.

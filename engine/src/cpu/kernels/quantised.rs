@@ -4,9 +4,9 @@ use std::cell::Cell;
 
 use super::SUMS;
 use super::simd::Simd;
-use crate::checkpoint::gguf::{BlockRows, Quantisation};
-use crate::checkpoint::unpacked::{Codes, GROUP, Unpacked};
-use crate::checkpoint::{Encoding, StoredRows, WeightRows};
+use crate::formats::blocks::{BlockRows, Quantisation};
+use crate::formats::unpacked::{Codes, GROUP, Unpacked};
+use crate::formats::{Encoding, StoredRows, WeightRows};
 
 const ROWS: usize = 4;
 const CACHE_LINE: usize = 64;

@@ -2,7 +2,7 @@
 
 use std::ops::IndexMut;
 
-use crate::checkpoint::Encoding;
+use crate::formats::Encoding;
 
 /// A value of such a type proves that the CPU has the instructions.
 pub(super) trait Simd: Copy {

@@ -49,7 +49,7 @@ fn sum(left: &[f32], right: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
 
 /// The sum of `e^(logit - largest)`.
 #[inline(always)]
-pub(super) fn total_share(_: impl Simd, logits: &[f32], largest: f64) -> f64 {
+pub(super) fn sum_exp(_: impl Simd, logits: &[f32], largest: f64) -> f64 {
     sum(
         logits,
         logits,
@@ -60,7 +60,7 @@ pub(super) fn total_share(_: impl Simd, logits: &[f32], largest: f64) -> f64 {
 
 /// The mean of `logits - others` under the softmax of `logits`.
 #[inline(always)]
-pub(super) fn expected_lead(_: impl Simd, logits: &[f32], log_total: f64, others: &[f32]) -> f64 {
+pub(super) fn expected_difference(_: impl Simd, logits: &[f32], log_total: f64, others: &[f32]) -> f64 {
     sum(
         logits,
         others,

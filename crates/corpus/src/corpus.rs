@@ -1,0 +1,130 @@
+//! Checked and tokenised items. They wait in a temporary file, so that memory does not grow with them.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+use kengine_host::{Pass, PassKind, Probe};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json};
+
+use crate::Original;
+use crate::labels::LabelColumns;
+use kengine_store::plan::Input;
+use kengine_store::{Sequence, Spool, label_text};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Item {
+    pub index: u32,
+    /// Where it stood in the input.
+    pub place: Option<String>,
+    pub id: Json,
+    pub labels: Map<String, Json>,
+    /// By `PROBE.KEY`.
+    pub options: Map<String, Json>,
+    /// One, or one for each choice.
+    pub sequences: Vec<Sequence>,
+    /// The right choice.
+    pub answer: Option<usize>,
+}
+
+impl Item {
+    pub fn id_text(&self) -> String {
+        label_text(&self.id)
+    }
+
+    /// The tokens that have another after them.
+    pub fn predictions(&self) -> u64 {
+        self.sequences.iter().map(|sequence| sequence.tokens.len() as u64 - 1).sum()
+    }
+
+    /// Its only one, or that of the right choice.
+    pub fn true_sequence(&self) -> &Sequence {
+        &self.sequences[self.answer.unwrap_or(0)]
+    }
+
+    /// What probes are told about a pass over one of its sequences.
+    pub fn pass(&self, index: u32, sequence: usize, kind: PassKind, probes: &[Probe]) -> Result<Pass> {
+        let option = |(name, value): (&String, &Json)| {
+            let (owner, key) = name.split_once('.')?;
+            Some(probes.iter().find(|probe| probe.name() == owner)?.pass_option(key, value))
+        };
+        let Sequence { tokens, prompt_length } = self.sequences[sequence].clone();
+        Ok(Pass {
+            index,
+            item: self.index,
+            item_id: self.id_text(),
+            kind,
+            prompt_length,
+            tokens,
+            labels: self.labels.iter().map(|(name, value)| (name.clone(), label_text(value))).collect(),
+            options: self.options.iter().filter_map(option).collect::<Result<_>>()?,
+        })
+    }
+}
+
+pub struct Corpus {
+    spool: Spool<Item>,
+    count: u32,
+    predictions: u64,
+    pub labels: LabelColumns,
+    pub original: Original,
+    /// The input as it was read, with the defaults that depend on the model filled in.
+    pub input: Option<Input>,
+}
+
+impl Corpus {
+    pub fn new() -> Result<Self> {
+        let original = Original::new()?;
+        Ok(Self {
+            spool: Spool::new()?,
+            count: 0,
+            predictions: 0,
+            labels: LabelColumns::default(),
+            original,
+            input: None,
+        })
+    }
+
+    pub fn len(&self) -> u32 {
+        self.count
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    /// The tokens of all sequences that have another after them.
+    pub fn predictions(&self) -> u64 {
+        self.predictions
+    }
+
+    pub fn push(&mut self, item: &Item) -> Result<()> {
+        self.labels.add(&item.labels)?;
+        self.count = self.count.checked_add(1).context("there are too many items")?;
+        self.predictions += item.predictions();
+        self.spool.push(item)
+    }
+
+    pub fn items(&mut self) -> Result<impl Iterator<Item = Result<Item>>> {
+        self.spool.read()
+    }
+
+    /// Those that occur.
+    pub fn tokens(&mut self) -> Result<BTreeSet<u32>> {
+        self.items()?.try_fold(BTreeSet::new(), |mut all, item| {
+            all.extend(item?.sequences.into_iter().flat_map(|sequence| sequence.tokens));
+            Ok(all)
+        })
+    }
+
+    /// Calls `check` with each item, and names the line of one that fails.
+    pub fn check_each(&mut self, mut check: impl FnMut(&Item) -> Result<()>) -> Result<()> {
+        self.items()?.try_for_each(|item| {
+            let item = item?;
+            check(&item).map_err(|error| match item.place {
+                Some(place) => error.context(place),
+                None => error,
+            })
+        })
+    }
+}

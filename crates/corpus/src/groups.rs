@@ -1,0 +1,73 @@
+//! Items sorted by the values of their labels, for figures by label.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, bail, ensure};
+
+use kengine_base::setting::BY;
+use kengine_store::label_text;
+
+use crate::Corpus;
+
+/// For a label that the user names.
+const MAX_VALUES: usize = 1000;
+/// A label with more values than this is more likely a note on each item than a category.
+const MAX_VALUES_UNASKED: usize = 64;
+
+pub struct Group {
+    pub label: String,
+    /// `None` for the items that lack the label.
+    pub value: Option<String>,
+    pub items: Vec<usize>,
+}
+
+impl Corpus {
+    pub fn groups_by(&mut self, labels: &[String]) -> Result<Vec<Group>> {
+        let known = self.label_names();
+        // A header's names are in lower case, whatever the file has.
+        let as_known = |label: &String| {
+            Some(super::names::plain(label)).filter(|plain| !known.contains(label) && known.contains(plain))
+        };
+        let labels = &labels.iter().map(|label| as_known(label).unwrap_or(label.clone())).collect::<Vec<_>>();
+        for (index, label) in labels.iter().enumerate() {
+            ensure!(!labels[..index].contains(label), "{BY} {label} is given twice");
+            let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+            ensure!(self.label_names().contains(label), "{BY} {label}: no item has that label; they have {known}");
+        }
+        let mut all = Vec::new();
+        for (label, groups) in labels.iter().zip(self.sort(labels, MAX_VALUES)?) {
+            let Some(groups) = groups else { bail!("{BY} {label}: the label has more than {MAX_VALUES} values") };
+            all.extend(groups);
+        }
+        Ok(all)
+    }
+
+    /// By every label that looks like a category.
+    pub fn groups(&mut self) -> Result<Vec<Group>> {
+        let labels = self.label_names();
+        Ok(self.sort(&labels, MAX_VALUES_UNASKED)?.into_iter().flatten().flatten().collect())
+    }
+
+    fn label_names(&self) -> Vec<String> {
+        self.labels.columns.iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    /// For each label its groups in order of appearance, unless there are more than `most`.
+    fn sort(&mut self, labels: &[String], most: usize) -> Result<Vec<Option<Vec<Group>>>> {
+        let mut sorted: Vec<_> = labels.iter().map(|_| Some((HashMap::new(), Vec::new()))).collect();
+        for item in self.items()? {
+            let item = item?;
+            for (label, entry) in labels.iter().zip(&mut sorted) {
+                let Some((places, groups)) = entry else { continue };
+                let value = item.labels.get(label).map(label_text);
+                let place = *places.entry(value.clone()).or_insert_with(|| {
+                    groups.push(Group { label: label.clone(), value, items: Vec::new() });
+                    groups.len() - 1
+                });
+                groups[place].items.push(item.index as usize);
+                entry.take_if(|(_, groups)| groups.len() > most);
+            }
+        }
+        Ok(sorted.into_iter().map(|entry| entry.map(|(_, groups)| groups)).collect())
+    }
+}

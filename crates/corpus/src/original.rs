@@ -1,0 +1,27 @@
+//! The items as they were read, in JSON Lines whatever their file was. The run folder keeps them.
+
+use std::fs::File;
+use std::io::{self, Seek, Write};
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value as Json};
+
+const FAILED: &str = "cannot keep the input in a temporary file (TMPDIR says where)";
+
+pub struct Original(File);
+
+impl Original {
+    pub fn new() -> Result<Self> {
+        tempfile::tempfile().context(FAILED).map(Self)
+    }
+
+    pub(crate) fn push(&mut self, fields: &Map<String, Json>) -> Result<()> {
+        self.0.write_all((serde_json::to_string(fields)? + "\n").as_bytes()).context(FAILED)
+    }
+
+    pub fn copy_to(&self, to: &mut impl Write) -> io::Result<()> {
+        let mut file = &self.0;
+        file.rewind()?;
+        io::copy(&mut file, to).map(drop)
+    }
+}

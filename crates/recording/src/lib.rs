@@ -1,0 +1,205 @@
+//! An earlier run of any engine, in any of the formats that we read, as one kind of value.
+//!
+//! This crate is internal to kengine and its API is not stable.
+
+mod colibri;
+mod folder;
+pub mod goldens;
+mod held;
+mod npy;
+mod playback;
+mod positions;
+mod rounding;
+mod series;
+mod shape;
+mod stage_id;
+mod stage_log;
+mod trace;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Cursor, Read};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, bail};
+use flate2::bufread::MultiGzDecoder;
+use serde_json::Value as Json;
+
+pub use playback::{opener, opener_of};
+pub use positions::Positions;
+pub use rounding::{Float, Rounding};
+pub use series::Series;
+pub use shape::Shape;
+pub use stage_id::{EXPERTS, SCORES, StageId, in_layer};
+pub use trace::Trace;
+
+use kengine_host::MAX_OPEN_PASSES;
+use kengine_store::Lines;
+use kengine_store::names::RECORD_FILE;
+use kengine_store::{ModelRecord, RunRecord};
+
+/// Enough of a file's beginning to tell its format.
+const SNIFFED_BYTES: u64 = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Recording,
+    Goldens,
+    StageLog,
+    RouteTrace,
+    RoutedExperts,
+}
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Recording => "recording",
+            Self::Goldens => "goldens",
+            Self::StageLog => "stage log",
+            Self::RouteTrace => "route trace",
+            Self::RoutedExperts => "routed_experts",
+        }
+    }
+}
+
+/// What a run says about the tokens of one item. A log may say nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Walk {
+    pub id: Option<Json>,
+    pub prompt_length: Option<usize>,
+    /// The prompt and what was walked after it.
+    pub tokens: Option<Vec<u32>>,
+    /// By the free run.
+    pub generated: Option<Vec<u32>>,
+    /// Whether `tokens` are another run's.
+    pub is_followed: bool,
+    /// From goldens: the best ids and logits of the last decode position.
+    pub final_logits: Vec<(u32, f64)>,
+}
+
+/// What the user says about a log or a trace.
+#[derive(Clone, Copy, Default)]
+pub struct Hints<'a> {
+    pub positions: Option<&'a Positions>,
+    pub arm: Option<&'a str>,
+    /// Of a log with both arms, the reference is the CPU's.
+    pub is_reference: bool,
+}
+
+/// How a run's rows came by their items and positions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    Itself,
+    User,
+    /// The file gives positions and tokens, but not the item.
+    Tokens,
+    /// By the format's custom, which has to be checked.
+    Custom,
+}
+
+pub struct Run {
+    /// As the user gave it.
+    pub name: String,
+    pub source: Source,
+    /// A recording has a `run.json`, and the other formats have none.
+    pub record: Option<RunRecord>,
+    /// What the run says of its model, which may be only a name.
+    pub model: ModelRecord,
+    pub engine: Option<String>,
+    pub shape: Shape,
+    /// `None` if it has no activations.
+    pub rounding: Option<Rounding>,
+    /// By item.
+    pub walks: BTreeMap<usize, Walk>,
+    pub basis: Basis,
+    /// Of a stage log.
+    pub arm: Option<String>,
+    /// In words: which part of the file was read, and where its rows were put.
+    pub mapping: Vec<String>,
+    /// The layers of an array, which may or may not count the dense ones.
+    stacked_layers: Option<usize>,
+    /// Of a recording. Other runs have all their traces in memory.
+    pub folder: Option<PathBuf>,
+    traces: Mutex<BTreeMap<usize, Arc<Trace>>>,
+}
+
+impl Run {
+    fn new(source: Source) -> Self {
+        Self {
+            name: String::new(),
+            source,
+            record: None,
+            model: ModelRecord::default(),
+            engine: None,
+            shape: Shape::default(),
+            rounding: None,
+            walks: BTreeMap::new(),
+            basis: Basis::Itself,
+            arm: None,
+            mapping: Vec::new(),
+            stacked_layers: None,
+            folder: None,
+            traces: Mutex::default(),
+        }
+    }
+
+    pub fn open(path: &Path, hints: Hints) -> Result<Self> {
+        let name = path.display().to_string();
+        let run = match path.file_name() {
+            _ if path.is_dir() => folder::read(path)?,
+            Some(file) if file == RECORD_FILE => folder::read(&path.with_file_name("."))?,
+            _ => read_file(path, hints).with_context(|| name.clone())?,
+        };
+        Ok(Self { name, ..run })
+    }
+
+    pub fn trace(&self, item: usize) -> Result<Arc<Trace>> {
+        let mut traces = self.traces.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(folder) =
+            self.folder.as_deref().filter(|_| !traces.contains_key(&item) && self.walks.contains_key(&item))
+        else {
+            return Ok(traces.get(&item).cloned().unwrap_or_default());
+        };
+        if traces.len() > MAX_OPEN_PASSES {
+            traces.clear();
+        }
+        let length = self.walks[&item].tokens.as_ref().map_or(0, Vec::len);
+        let trace = Arc::new(Trace::of_folder(folder, item, length)?);
+        traces.insert(item, trace.clone());
+        Ok(trace)
+    }
+
+    fn held(&mut self) -> &mut BTreeMap<usize, Arc<Trace>> {
+        self.traces.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// For a log of one item, once its tokens have shown which.
+    pub fn renumber(&mut self, item: usize) {
+        self.walks = self.walks.pop_first().map(|(_, walk)| (item, walk)).into_iter().collect();
+        *self.held() = self.held().pop_first().map(|(_, trace)| (item, trace)).into_iter().collect();
+        self.mapping.push(format!("its tokens are those of item {item}"));
+    }
+}
+
+/// The format goes by the contents, whatever the name.
+fn read_file(path: &Path, hints: Hints) -> Result<Run> {
+    let mut file = BufReader::new(File::open(path).context("cannot open it")?);
+    let is_gzip = file.fill_buf().context("cannot read it")?.starts_with(&[0x1f, 0x8b]);
+    let mut reader: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+    let mut start = Vec::new();
+    reader.by_ref().take(SNIFFED_BYTES).read_to_end(&mut start).context("cannot read it")?;
+    let whole = Cursor::new(start.clone()).chain(reader);
+    if start.starts_with(b"\x93NUMPY") {
+        return npy::read(whole, hints);
+    }
+    let Some(first_line) = Lines::new(Cursor::new(start)).next_lossy()? else { bail!("it is empty") };
+    match first_line {
+        line if line.starts_with('{') => goldens::read(Lines::new(whole)),
+        line if colibri::is_line(&line) => colibri::read(Lines::new(whole), hints),
+        _ => stage_log::read(Lines::new(whole), hints),
+    }
+}
+
+#[cfg(test)]
+mod tests;

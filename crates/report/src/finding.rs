@@ -1,0 +1,246 @@
+//! What a job found, in plain words. The first sentence heads the page.
+
+use std::fmt;
+
+use anyhow::Result;
+use kengine_base::{counted, figure, percent};
+use kengine_store::plan::{Job, Mode, Scope, Shard};
+use kengine_store::{Figure, RunRecord};
+
+use crate::routes::Routes;
+use crate::summaries::{
+    Cell, Comparison, Effect, Explanation, Generation, Pruning, Recording, Score, Set, Stage, Sweep,
+};
+
+fn number(value: Option<Figure>) -> String {
+    figure(value.map(|Figure(value)| value))
+}
+
+pub(crate) fn sentences(record: &RunRecord, routes: &[Routes]) -> Result<Vec<String>> {
+    let mut sentences = match record.job {
+        Job::Run => generation(&record.summary_as()?),
+        Job::Score => score(&record.summary_as()?),
+        Job::Sweep => sweep(&record.summary_as()?, record.sweep.as_ref().and_then(|design| design.samples)),
+        Job::Compare => comparison(&record.summary_as()?),
+        Job::Explain => explanation(&record.summary_as()?),
+        Job::Prune => pruning(&record.summary_as()?),
+        // Another engine may put anything in its summary.
+        Job::Record => recording(&record.summary_as().unwrap_or_default()),
+    };
+    if let Some(load) = routes.first().and_then(load) {
+        sentences.insert(if record.job == Job::Run { 0 } else { sentences.len() }, load);
+    }
+    if let Some(Shard { index, count }) = record.shard.as_ref().map(|record| record.shard) {
+        sentences.insert(0, format!("This is only shard {index}/{count}: merge the shards for the whole result."));
+    }
+    Ok(sentences)
+}
+
+fn load(Routes { layers, load, tokens, experts, .. }: &Routes) -> Option<String> {
+    let cells = layers
+        .iter()
+        .zip(load)
+        .flat_map(|(layer, counts)| counts.iter().enumerate().map(move |(expert, &count)| (count, layer, expert)));
+    let unused = cells.clone().filter(|cell| cell.0 == 0).count();
+    let (most, layer, expert) = cells.min_by_key(|cell| std::cmp::Reverse(cell.0))?;
+    let rest = if unused == 0 {
+        "every expert was used".into()
+    } else {
+        format!("{unused} of {} went unused", layers.len() * experts)
+    };
+    let (tokens, most) = (counted(*tokens, "token"), counted(most as usize, "time"));
+    Some(format!("Over {tokens}, expert {expert} of layer {layer} was the busiest, chosen {most}, and {rest}."))
+}
+
+fn generation(&Generation { items, prompt_tokens, generated_tokens }: &Generation) -> Vec<String> {
+    let (items, made) = (counted(items, "item"), counted(generated_tokens, "token"));
+    vec![format!("The model read {} in {items}, and generated {made}.", counted(prompt_tokens, "token"))]
+}
+
+fn recording(summary: &Recording) -> Vec<String> {
+    let lead = match (summary.items.map(|items| counted(items, "item")), summary.decode_positions) {
+        (Some(items), Some(positions)) => {
+            format!("A recording of {} in {items}.", counted(positions, "decode position"))
+        }
+        (Some(items), None) => format!("A recording of {items}."),
+        (None, _) => "A recording.".into(),
+    };
+    let free = |count| format!("The free run differs from the followed tokens at {count} of them.");
+    [lead].into_iter().chain(summary.free_divergences.map(free)).collect()
+}
+
+impl fmt::Display for Effect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let interval = match self.delta_nll_low.zip(self.delta_nll_high) {
+            Some((Figure(low), Figure(high))) if low <= 0.0 && high >= 0.0 => {
+                format!("95% interval {} to {}, which includes 0", figure(low), figure(high))
+            }
+            Some((Figure(low), Figure(high))) => format!("95% interval {} to {}", figure(low), figure(high)),
+            None => "too few items for an interval".into(),
+        };
+        let Figure(flips) = self.flips.unwrap_or(Figure(0.0));
+        let about = if flips.fract() != 0.0 { "about " } else { "" };
+        let (change, flips) = (number(self.delta_nll), counted(flips.round() as usize, "position"));
+        write!(
+            f,
+            "The NLL changes by {change} nats a token ({interval}), and the likeliest token changes at {about}{flips}."
+        )
+    }
+}
+
+fn score(summary: &Score) -> Vec<String> {
+    if summary.items == 0 {
+        return vec!["It has no items.".into()];
+    }
+    let corpus = format!("{} in {}", counted(summary.tokens, "token"), counted(summary.items, "item"));
+    let (now, before) = (number(summary.perplexity), number(summary.untouched_perplexity));
+    let mut sentences = match summary.effect.kl {
+        None => vec![format!("The perplexity is {now}, over {corpus}.")],
+        kl => vec![
+            format!(
+                "The probes move the predictions by a KL of {}, and the perplexity from {before} to {now}.",
+                number(kl)
+            ),
+            format!("{} That is over {corpus}.", summary.effect),
+        ],
+    };
+    if let Some(questions) = summary.questions {
+        let untouched =
+            summary.untouched_choice_accuracy.map(|share| format!(", against {} untouched", percent(share)));
+        let (right, questions) = (percent(summary.choice_accuracy), counted(questions, "question"));
+        sentences.push(format!("The model gets {right} of {questions} right{}.", untouched.unwrap_or_default()));
+    }
+    sentences
+}
+
+fn sweep(summary: &Sweep, samples: Option<usize>) -> Vec<String> {
+    // A confirmed cell counts with the larger of its figures, as in pruning.
+    let measured =
+        summary.strongest.iter().chain(&summary.confirmed).filter_map(|cell| Some((cell.effect.kl?.0, cell)));
+    let best = measured.min_by(|a, b| b.0.total_cmp(&a.0));
+    let name = |cell: &Cell| format!("Expert {} of layer {}", cell.expert, cell.layer);
+    let (cells, fate) =
+        (counted(summary.cells, "expert"), if summary.mode == Some(Mode::Swap) { "replaced" } else { "taken out" });
+    let mut sentences = match (&summary.together, best, summary.strongest.first()) {
+        (Some(set), ..) if set.effect.kl.is_some() => together(set),
+        (_, Some((kl, top)), _) if summary.cells == 1 => vec![
+            format!("{} moves the predictions by a KL of {} when it is {fate}.", name(top), figure(kl)),
+            top.effect.to_string(),
+        ],
+        (_, Some((kl, top)), _) => vec![
+            format!(
+                "{} matters most of the {cells} swept: when it is {fate}, the predictions move by a KL of {}.",
+                name(top),
+                figure(kl)
+            ),
+            top.effect.to_string(),
+        ],
+        (_, None, Some(top)) if top.reap.is_some() => vec![
+            format!("{} has the largest REAP of {cells}, {}.", name(top), number(top.reap)),
+            "Nothing was ablated: these are proxies, not effects.".into(),
+        ],
+        (None, ..) if summary.cells == 0 => vec!["The tables have what this part measured.".into()],
+        _ => vec!["No effect was measured: no token of this corpus reached what was swept.".into()],
+    };
+    if let Some((_, top)) = best {
+        let kl_in =
+            |cells: &[Cell]| cells.iter().find(|cell| (cell.layer, cell.expert) == (top.layer, top.expert))?.effect.kl;
+        if let Some(Figure(again)) = kl_in(&summary.confirmed) {
+            let first =
+                kl_in(&summary.strongest).map_or(String::new(), |kl| format!("{} at token scope, and ", figure(kl.0)));
+            sentences
+                .insert(1, format!("It was measured twice: its KL is {first}{} at sequence scope.", figure(again)));
+        }
+    }
+    let corpus = format!("{} in {}", counted(summary.tokens, "scored token"), counted(summary.items, "item"));
+    let how = summary.mode.zip(summary.scope).map(|(mode, scope)| format!(", in mode {mode} at {scope} scope"));
+    sentences.push(format!("The sweep is over {corpus}{}.", how.unwrap_or_default()));
+    if summary.scope == Some(Scope::Token) {
+        let sampled = samples
+            .map(|most| format!(" Its figures are estimates, each from at most {}.", counted(most, "sampled token")));
+        sentences.push(format!(
+            "Token scope understates an expert that acts through later tokens.{}",
+            sampled.unwrap_or_default()
+        ));
+    }
+    if summary.unobserved > 0 {
+        let experts = counted(summary.unobserved, "expert");
+        sentences.push(format!("The corpus says nothing about {experts}. Unobserved is not harmless."));
+    }
+    sentences
+}
+
+fn together(set: &Set) -> Vec<String> {
+    let lead = format!("Taking out {} together moves the predictions by a KL of {}.", set.cells, number(set.effect.kl));
+    let others = counted(set.random_sets, "random set");
+    let rank = |(count, p_value)| format!("The KL is as large in {count} of {others} (p = {}).", figure(p_value));
+    [lead, set.effect.to_string()].into_iter().chain(set.random_as_strong.zip(set.p_value).map(rank)).collect()
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.stage)?;
+        self.layer.map_or(Ok(()), |layer| write!(f, " of layer {layer}"))
+    }
+}
+
+fn verdict(summary: &Comparison) -> Vec<String> {
+    let (hard, positions) =
+        (counted(summary.hard.unwrap_or(0), "hard flip"), counted(summary.compared, "decode position"));
+    let mut sentences = vec![match summary.verdict.as_str() {
+        "pass" => format!("The candidate passes, with {hard} in {positions}."),
+        "fail" => format!("The candidate fails, with {hard} in {positions}."),
+        _ => "Inconclusive: a verdict needs the reference's tokens and the candidate's logits.".into(),
+    }];
+    if let Some((flips, near_ties)) = summary.flips.zip(summary.near_ties) {
+        let kl = summary.kl.map_or(String::new(), |kl| format!(" The mean KL is {}.", figure(kl.0)));
+        let (flips, ties) = (counted(flips, "position"), counted(near_ties, "near-tie"));
+        sentences.push(format!("On the same tokens it chooses otherwise at {flips} ({ties}).{kl}"));
+    }
+    if !summary.not_compared.is_empty() {
+        sentences.push("Not everything could be compared.".into());
+    }
+    sentences
+}
+
+fn comparison(summary: &Comparison) -> Vec<String> {
+    let mut sentences = verdict(summary);
+    match (&summary.first_divergence, &summary.first_beyond_rounding) {
+        (None, _) if summary.rows_compared == 0 => {}
+        (None, _) => sentences.push("Every value that was compared has the same bits.".into()),
+        (Some(first), None) => {
+            sentences
+                .push(format!("The first bits differ at {first}, and no difference is shown to be beyond rounding."));
+        }
+        (Some(first), Some(beyond)) => sentences.push(format!(
+            "The first bits differ at {first}, and the first by more than one operation's rounding at {beyond}."
+        )),
+    }
+    sentences
+}
+
+fn explanation(summary: &Explanation) -> Vec<String> {
+    let checked = counted(summary.stages_checked, "stage");
+    let lead = match &summary.suspects[..] {
+        [] if summary.stages_checked == 0 => "No operation could be checked by itself.".into(),
+        [] => format!("No operation is at fault: rounding explains the error of each of the {checked} checked."),
+        [only] => format!("One operation is a suspect: the one that gives {only}."),
+        all @ [first, ..] => format!("{} of the {checked} checked are suspects, and the first is {first}.", all.len()),
+    };
+    let whole = if summary.reason.ends_with('%') { " of the divergence" } else { "" };
+    let cause = format!("The cause is {}: {}{whole}.", summary.verdict, summary.reason);
+    let share = summary.routing.as_ref().and_then(|routing| routing.share);
+    let routing = share.map(|Figure(share)| format!("Routing's share of the KL is {}.", percent(share)));
+    [lead, cause].into_iter().chain(routing).chain(verdict(&summary.comparison)).collect()
+}
+
+fn pruning(Pruning { experts, experts_before, effect }: &Pruning) -> Vec<String> {
+    vec![
+        format!(
+            "Keeping {experts} of {experts_before} experts a layer moves the predictions by a KL of {}.",
+            number(effect.kl)
+        ),
+        effect.to_string(),
+        "That is on the corpus that was swept. Score the new checkpoint on other text before you rely on it.".into(),
+    ]
+}

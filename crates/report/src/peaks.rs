@@ -1,0 +1,62 @@
+//! The tokens that each cell of a sweep matters most for.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use kengine_store::names::{CELL_ITEMS, CORPUS_FILE};
+use kengine_store::{Sequence, StoredRun, StoredTable, Words, plain_file};
+
+use crate::summaries;
+
+const FOR_A_CELL: usize = 5;
+/// Past this many cells, each has fewer.
+const MANY_CELLS: usize = 4096;
+const FOR_ONE_OF_MANY: usize = 3;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Peak {
+    layer: usize,
+    expert: usize,
+    scope: String,
+    item: usize,
+    #[serde(alias = "peak_position")]
+    position: usize,
+    #[serde(alias = "peak_kl")]
+    kl: f64,
+}
+
+/// Adds their contexts to `words`.
+pub(crate) fn gather(run: &StoredRun, words: &mut Words) -> Result<Vec<Peak>> {
+    let StoredRun { folder, record } = run;
+    if !record.sweep.as_ref().is_some_and(|design| design.together.is_none() && !design.proxies_only) {
+        return Ok(Vec::new());
+    }
+    let table = StoredTable::named(folder, CELL_ITEMS, run.format());
+    let is_large = record.summary_as::<summaries::Sweep>()?.cells > MANY_CELLS;
+    let mut by_cell = BTreeMap::<_, Vec<Peak>>::new();
+    for row in table.rows()? {
+        let Some(row) = Some(row?).filter(|row| row.get("peak_position").is_some_and(Json::is_u64)) else { continue };
+        let peak =
+            Peak::deserialize(Json::Object(row)).with_context(|| format!("{} is damaged", table.path.display()))?;
+        let best = by_cell.entry((peak.layer, peak.expert, peak.scope.clone())).or_default();
+        best.insert(best.partition_point(|other| other.kl >= peak.kl), peak);
+        best.truncate(if is_large { FOR_ONE_OF_MANY } else { FOR_A_CELL });
+    }
+    let peaks: Vec<Peak> = by_cell.into_values().flatten().collect();
+
+    let mut positions = BTreeMap::<usize, Vec<usize>>::new();
+    peaks.iter().for_each(|peak| positions.entry(peak.item).or_default().push(peak.position));
+    let mut add_contexts = || {
+        for (item, line) in BufReader::new(plain_file(&folder.join(CORPUS_FILE))?).lines().enumerate() {
+            let Some(positions) = positions.get(&item) else { continue };
+            let Sequence { tokens, .. } = serde_json::from_str(&line?)?;
+            positions.iter().for_each(|&position| words.add_context(item, position, &tokens));
+        }
+        anyhow::Ok(())
+    };
+    add_contexts().with_context(|| format!("cannot read {}", folder.join(CORPUS_FILE).display())).map(|()| peaks)
+}

@@ -1,0 +1,132 @@
+//! The parts of each job's summary that the page's headline reads.
+//!
+//! A summary may be from any release, so these types name only what they need. A field that is not optional here
+//! must be there, and a summary that lacks it is an error rather than a zero on the page.
+
+use kengine_store::Figure;
+use kengine_store::plan::{Mode, Scope};
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+pub(crate) struct Generation {
+    pub items: usize,
+    pub prompt_tokens: usize,
+    pub generated_tokens: usize,
+}
+
+/// Another engine's recording may have any of these fields, or no summary at all.
+#[derive(Default, Deserialize)]
+pub(crate) struct Recording {
+    pub items: Option<usize>,
+    pub decode_positions: Option<usize>,
+    pub free_divergences: Option<usize>,
+}
+
+/// What an ablation or a probe did to the predictions.
+#[derive(Deserialize)]
+pub(crate) struct Effect {
+    pub kl: Option<Figure>,
+    pub delta_nll: Option<Figure>,
+    pub delta_nll_low: Option<Figure>,
+    pub delta_nll_high: Option<Figure>,
+    pub flips: Option<Figure>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Score {
+    pub items: usize,
+    pub tokens: usize,
+    pub perplexity: Option<Figure>,
+    pub untouched_perplexity: Option<Figure>,
+    pub questions: Option<usize>,
+    pub choice_accuracy: Option<f64>,
+    pub untouched_choice_accuracy: Option<f64>,
+    #[serde(flatten)]
+    pub effect: Effect,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Sweep {
+    pub mode: Option<Mode>,
+    pub scope: Option<Scope>,
+    pub items: usize,
+    pub tokens: usize,
+    pub cells: usize,
+    pub unobserved: usize,
+    pub strongest: Vec<Cell>,
+    pub confirmed: Vec<Cell>,
+    pub together: Option<Set>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Cell {
+    pub layer: usize,
+    pub expert: usize,
+    pub reap: Option<Figure>,
+    #[serde(flatten)]
+    pub effect: Effect,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Set {
+    pub cells: String,
+    pub random_sets: usize,
+    pub random_as_strong: Option<usize>,
+    pub p_value: Option<f64>,
+    #[serde(flatten)]
+    pub effect: Effect,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Pruning {
+    pub experts: usize,
+    pub experts_before: usize,
+    #[serde(flatten)]
+    pub effect: Effect,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Comparison {
+    pub verdict: String,
+    pub compared: usize,
+    pub flips: Option<usize>,
+    pub near_ties: Option<usize>,
+    pub hard: Option<usize>,
+    pub kl: Option<Figure>,
+    pub not_compared: Vec<String>,
+    pub rows_compared: usize,
+    pub first_divergence: Option<Stage>,
+    pub first_beyond_rounding: Option<Stage>,
+    pub reference: Side,
+    pub candidate: Side,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Side {
+    pub name: String,
+    pub format: String,
+    pub model: Option<String>,
+    pub engine: Option<String>,
+    pub precision: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Stage {
+    pub layer: Option<usize>,
+    pub stage: String,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Explanation {
+    pub verdict: String,
+    pub reason: String,
+    pub suspects: Vec<Stage>,
+    pub stages_checked: usize,
+    pub routing: Option<RoutingShare>,
+    pub comparison: Comparison,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct RoutingShare {
+    pub share: Option<Figure>,
+}

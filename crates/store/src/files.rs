@@ -1,0 +1,45 @@
+//! Files and folders that may be a stranger's.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use atomic_write_file::AtomicWriteFile;
+
+/// Readers see the old contents or the new, never a part. A path that the user chose goes through
+/// [`OutputFile`](crate::OutputFile) instead, so that the guard sees it.
+pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
+    let written =
+        AtomicWriteFile::open(path).and_then(|mut file| file.write_all(contents).and_then(|()| file.commit()));
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// The files at or under `start`, in order. All paths are relative to `root`, and links count as files.
+pub fn files_under(root: &Path, start: &Path) -> Result<Vec<PathBuf>> {
+    let (mut files, mut waiting) = (Vec::new(), vec![start.to_owned()]);
+    while let Some(path) = waiting.pop() {
+        match root.join(&path).symlink_metadata() {
+            Ok(found) if found.is_dir() => {
+                for entry in
+                    fs::read_dir(root.join(&path)).with_context(|| format!("cannot read {}", path.display()))?
+                {
+                    waiting.push(path.join(entry?.file_name()));
+                }
+            }
+            found => files.extend(found.ok().map(|_| path)),
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+/// Opens a file in a folder that may be a stranger's. A link must not bring in one of our files, nor a pipe make us wait.
+pub fn plain_file(path: &Path) -> Result<File> {
+    ensure!(path.symlink_metadata()?.is_file(), "it is no plain file");
+    Ok(File::open(path)?)
+}
+
+pub(crate) fn create_new(path: &Path) -> Result<File> {
+    File::create_new(path).with_context(|| format!("cannot create {}", path.display()))
+}

@@ -1,0 +1,172 @@
+//! The lines of a text file as people save it: UTF-8, marked UTF-16 or Windows-1252, with any line ending.
+
+use std::io::{BufRead, BufReader, Read};
+
+use anyhow::{Context, Result, bail, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+pub const MAX_LINE_MIB: usize = 64;
+const NOT_TEXT: &str = "this is not UTF-8 text: save the file as UTF-8";
+/// A byte-order mark, which joined files have at the start of any line, and DOS's end of file.
+const MARKS: [char; 2] = ['\u{feff}', '\u{1a}'];
+
+pub struct Lines {
+    reader: Box<dyn BufRead>,
+    number: u64,
+    after_carriage_return: bool,
+    /// The first line that is UTF-8 beyond ASCII, and the first that is Windows-1252.
+    first_of_encoding: [Option<u64>; 2],
+}
+
+impl Lines {
+    pub fn new(reader: impl Read + 'static) -> Self {
+        // Passed through, bad UTF-8 is dealt with below instead of becoming a replacement character.
+        let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader);
+        let reader = Box::new(BufReader::new(decoded));
+        Self { reader, number: 0, after_carriage_return: false, first_of_encoding: [None; 2] }
+    }
+
+    /// Of the line last read, from 1.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
+    pub fn is_windows_1252(&self) -> bool {
+        self.first_of_encoding[1].is_some()
+    }
+
+    /// The next line as it stands.
+    pub fn next_line(&mut self) -> Result<Option<String>> {
+        let Some(bytes) = self.next_bytes()? else { return Ok(None) };
+        ensure!(!bytes.contains(&0), NOT_TEXT);
+        let (line, is_legacy) = match String::from_utf8(bytes) {
+            Ok(line) => (line, false),
+            Err(error) => (windows_1252(error.as_bytes()).context(NOT_TEXT)?, true),
+        };
+        if !line.is_ascii() {
+            self.first_of_encoding[usize::from(is_legacy)].get_or_insert(self.number);
+        }
+        if let [Some(modern), Some(legacy)] = self.first_of_encoding {
+            bail!("line {modern} is UTF-8, but line {legacy} is not UTF-8 text: save the whole file as UTF-8");
+        }
+        Ok(Some(if line.starts_with(MARKS) || line.ends_with(MARKS) {
+            line.trim_matches(MARKS).to_owned()
+        } else {
+            line
+        }))
+    }
+
+    /// The next line that is not blank, without the space around it.
+    pub fn next_filled(&mut self) -> Result<Option<String>> {
+        self.next_trimmed(Self::next_line)
+    }
+
+    /// With each line at its own number, so that a parser's errors point to it.
+    pub fn whole_text(mut self, max_mib: usize) -> Result<String> {
+        let (mut text, mut number) = (String::new(), 1);
+        while let Some(line) = self.next_filled()? {
+            text.extend((std::mem::replace(&mut number, self.number)..self.number).map(|_| '\n'));
+            text.push_str(&line);
+            ensure!(text.len() <= max_mib << 20, "it is larger than the limit of {max_mib} MiB");
+        }
+        Ok(text)
+    }
+
+    /// For a log, in which other output may be any bytes.
+    pub fn next_lossy(&mut self) -> Result<Option<String>> {
+        self.next_trimmed(|lines| Ok(lines.next_bytes()?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned())))
+    }
+
+    fn next_trimmed(&mut self, next: fn(&mut Self) -> Result<Option<String>>) -> Result<Option<String>> {
+        while let Some(line) = next(self)? {
+            let line = line.trim_matches(|letter: char| letter.is_whitespace() || MARKS.contains(&letter));
+            if !line.is_empty() {
+                return Ok(Some(line.to_owned()));
+            }
+        }
+        Ok(None)
+    }
+
+    fn next_bytes(&mut self) -> Result<Option<Vec<u8>>> {
+        self.number += 1;
+        let mut line = Vec::new();
+        loop {
+            let buffer = self.reader.fill_buf().context("cannot read it")?;
+            if buffer.is_empty() {
+                return Ok((!line.is_empty()).then_some(line));
+            }
+            if std::mem::take(&mut self.after_carriage_return) && buffer[0] == b'\n' {
+                self.reader.consume(1);
+                continue;
+            }
+            let end = buffer.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+            line.extend_from_slice(&buffer[..end.unwrap_or(buffer.len())]);
+            ensure!(line.len() <= MAX_LINE_MIB << 20, "the line is longer than the limit of {MAX_LINE_MIB} MiB");
+            self.after_carriage_return = end.is_some_and(|end| buffer[end] == b'\r');
+            let used = end.map_or(buffer.len(), |end| end + 1);
+            self.reader.consume(used);
+            if end.is_some() {
+                return Ok(Some(line));
+            }
+        }
+    }
+}
+
+/// Any bytes decode, so this refuses those that look like damaged UTF-8 or like another script's encoding.
+fn windows_1252(bytes: &[u8]) -> Option<String> {
+    let text = encoding_rs::WINDOWS_1252.decode_without_bom_handling(bytes).0;
+    let has_utf8 = bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
+    let has_foreign_word = bytes.windows(4).any(|run| run.iter().all(|&byte| byte >= 0xc0));
+    let has_unassigned = text.contains(|letter: char| letter.is_control() && !letter.is_ascii());
+    (!has_utf8 && !has_foreign_word && !has_unassigned).then(|| text.into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Cursor;
+
+    use rand_chacha::ChaCha8Rng;
+    use rand_chacha::rand_core::{Rng, SeedableRng};
+
+    use super::*;
+
+    fn read(bytes: Vec<u8>) -> Result<Vec<(u64, String)>> {
+        let (mut lines, mut found) = (Lines::new(Cursor::new(bytes)), Vec::new());
+        while let Some(line) = lines.next_filled()? {
+            found.push((lines.number(), line));
+        }
+        Ok(found)
+    }
+
+    #[test]
+    fn every_encoding_and_ending_gives_the_same_lines() {
+        let mut random = ChaCha8Rng::seed_from_u64(3);
+        let mut below = |limit: u32| (random.next_u32() % limit) as usize;
+        for _ in 0..300 {
+            // Some lines are longer than the reader's buffer.
+            let lines: Vec<String> =
+                (0..below(6)).map(|_| ["é", "x", "😀"][below(3)].repeat([0, 1, 8191][below(3)])).collect();
+            let expected: Vec<_> = (1..).zip(lines.clone()).filter(|(_, line)| !line.is_empty()).collect();
+            let ending = ["\n", "\r\n", "\r"][below(3)];
+            let text = lines.join(ending) + ["", ending][below(2)];
+            let marked = format!("\u{feff}{text}");
+            for bytes in [
+                marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+                marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+                marked.into_bytes(),
+                text.into_bytes(),
+            ] {
+                assert_eq!(read(bytes).unwrap(), expected);
+            }
+        }
+    }
+
+    #[test]
+    fn windows_1252_is_read_and_other_encodings_are_refused() {
+        assert_eq!(read(b"\x93caf\xe9\x94\n".to_vec()).unwrap(), [(1, "“café”".into())]);
+        let (russian, mixed, cut) = (b"\xf0\xe5\xea\xe0", b"caf\xe9\ncaf\xc3\xa9", b"caf\xc3\xa9 caf\xc3");
+        for bytes in [&russian[..], mixed, cut, b"a\0b\0\n\0"] {
+            assert!(read(bytes.to_vec()).unwrap_err().to_string().contains("not UTF-8"));
+        }
+    }
+}

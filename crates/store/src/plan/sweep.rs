@@ -1,0 +1,76 @@
+//! What a sweep ablates, and how.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use kengine_base::setting::{CONFIRM, MODE, RANDOM_SETS, REPLACEMENT, SAMPLES, SCOPE, TOGETHER};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    Zero,
+    RouteAround,
+    Swap,
+    Mask,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scope {
+    /// The expert is ablated at every position at once.
+    Sequence,
+    /// The expert is ablated at one token at a time, while those before it stay untouched.
+    Token,
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// All that decides a sweep's numbers, besides the model and the corpus.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Design {
+    pub mode: Mode,
+    pub scope: Scope,
+    /// The layers and the experts are lists such as `0-3,7`. `None` is all.
+    pub layers: Option<String>,
+    pub experts: Option<String>,
+    /// The expert that a swap runs instead. `None` draws one for each cell.
+    pub replacement: Option<usize>,
+    /// The most tokens to compute again for a target, at token scope.
+    pub samples: Option<usize>,
+    /// How many of the strongest cells to measure again at sequence scope.
+    pub confirm: usize,
+    /// Cells such as `3:7,5:1` to ablate at once, instead of making a map.
+    pub together: Option<String>,
+    pub random_sets: usize,
+    pub proxies_only: bool,
+    pub seed: u64,
+}
+
+impl Design {
+    pub const MAX_RANDOM_SETS: usize = 10_000;
+
+    pub fn check(&self) -> Result<()> {
+        let is_token = self.scope == Scope::Token;
+        ensure!(is_token || self.samples.is_none(), "{SAMPLES} needs {SCOPE} token");
+        ensure!(is_token || self.confirm == 0, "{CONFIRM} needs {SCOPE} token");
+        ensure!(self.mode == Mode::Swap || self.replacement.is_none(), "{REPLACEMENT} needs {MODE} swap");
+        ensure!(self.samples != Some(0), "{SAMPLES} must be 1 or more");
+        ensure!(self.random_sets <= Self::MAX_RANDOM_SETS, "{RANDOM_SETS} must be at most {}", Self::MAX_RANDOM_SETS);
+        ensure!(self.together.is_none() || self.confirm == 0, "{TOGETHER} makes no map, so it has no cells to confirm");
+        let ablates = is_token || self.together.is_some() || self.mode != Mode::Zero;
+        ensure!(!(self.proxies_only && ablates), "proxies alone take no {MODE}, {SCOPE} or {TOGETHER}");
+        Ok(())
+    }
+}

@@ -1,0 +1,202 @@
+//! The verdict on the repairs and the suspects. It claims only what their intervals and their rows support.
+
+use std::collections::BTreeSet;
+
+use kengine_base::counted;
+use kengine_engine::Operation;
+use kengine_store::plan::Repair;
+use serde::Serialize;
+
+use super::OwnError;
+use super::limits::operation;
+use super::repairs::{ALL, MIN_POSITIONS, RepairRow, Share, name_of};
+
+/// A repair clears the divergence if it leaves no more than this share.
+const CLEARED: f64 = 0.2;
+/// A repair of more kinds than this localises nothing.
+const MAX_LOCAL_KINDS: usize = 2;
+/// A suspect is firm if this many of its rows are beyond the limit. Fewer may be chance, or an effect of another fault.
+const MIN_ROWS_BEYOND: usize = 5;
+/// So few positions say nothing of how many are needed, and this many are then suggested.
+const USUAL_POSITIONS: usize = 64;
+/// A share at the threshold would need any number of positions, so no more than this many times as many are suggested.
+const MAX_GROWTH: f64 = 32.0;
+
+pub(super) const RULE: &str = "localised: a repair of one or two kinds, or a patched build, leaves at most 20% of the KL, \
+    and without a firm suspect of the median KL too; or no repair was tried, every stage was checked, and all suspects are \
+    of one kind and one is firm. spread: every kind was repaired alone and each leaves more, though all together clear it. \
+    a share counts only if its whole 95% interval is on one side of 20%, and a suspect is firm if its median row or 5 rows \
+    are beyond the limit. undetermined: anything else";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Localised,
+    Spread,
+    Undetermined,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub verdict: Verdict,
+    pub reason: String,
+    /// About how many decode positions would decide, if there are too few.
+    pub positions_needed: Option<usize>,
+}
+
+impl Finding {
+    fn new(verdict: Verdict, reason: impl Into<String>) -> Self {
+        Self { verdict, reason: reason.into(), positions_needed: None }
+    }
+
+    fn too_few(why: String, needed: usize) -> Self {
+        let reason = format!("too few positions: {why}; about {needed} decode positions should do");
+        Self { verdict: Verdict::Undetermined, reason, positions_needed: Some(needed) }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Clears,
+    Fails,
+    /// The interval spans the threshold, and would not with this many times the positions.
+    Unsure {
+        growth: f64,
+    },
+}
+
+impl Share {
+    fn outcome(self) -> Outcome {
+        if self.interval.high <= CLEARED {
+            return Outcome::Clears;
+        }
+        if self.interval.low > CLEARED {
+            return Outcome::Fails;
+        }
+        // On a logarithmic scale an interval shrinks with the root of the positions. The 2 allows for the share moving.
+        let edge = if self.value <= CLEARED { self.interval.high } else { self.interval.low };
+        let growth = 2.0 * ((edge / self.value).ln() / (CLEARED / self.value).ln()).powi(2);
+        Outcome::Unsure { growth: if growth.is_nan() { 4.0 } else { growth.clamp(2.0, MAX_GROWTH) } }
+    }
+}
+
+/// A few tipped routers can make most of a mean, and any change may happen to tip them back. So the median must be
+/// cleared too, unless a firm suspect shows that there is a fault.
+fn outcome(row: &RepairRow, has_firm_suspect: bool) -> Outcome {
+    // A row has no share if its own KL is infinite.
+    let Some(mean) = row.mean() else { return Outcome::Fails };
+    let shares: Vec<Share> =
+        [Some(mean), if has_firm_suspect { None } else { row.median }].into_iter().flatten().collect();
+    if shares.iter().any(|share| share.outcome() == Outcome::Fails) {
+        return Outcome::Fails;
+    }
+    let growth = |share: &Share| if let Outcome::Unsure { growth } = share.outcome() { Some(growth) } else { None };
+    // One share that turns out too large would decide, but a repair that clears must show it for both.
+    let to_fail = shares.iter().filter(|share| share.value > CLEARED).filter_map(growth).reduce(f64::min);
+    to_fail
+        .or(shares.iter().filter_map(growth).reduce(f64::max))
+        .map_or(Outcome::Clears, |growth| Outcome::Unsure { growth })
+}
+
+fn is_firm(suspect: &OwnError) -> bool {
+    let is_typical = suspect.rows >= MIN_POSITIONS && suspect.median > suspect.median_limit;
+    // Chance gives no NaN, and only the first in each item is counted.
+    is_typical || suspect.rows_beyond >= MIN_ROWS_BEYOND || !suspect.worst.is_finite()
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
+/// `suspects` has every check that failed. `positions` is the number of decode positions that were judged.
+pub(super) fn judge(rows: &[RepairRow], suspects: &[OwnError], is_all_checked: bool, positions: usize) -> Finding {
+    let undetermined = |why: &str| Finding::new(Verdict::Undetermined, why);
+    let unrepaired = rows.iter().find(|row| row.repair == Repair::NONE);
+    let kinds: BTreeSet<Operation> = suspects.iter().map(|suspect| operation(suspect.stage_id)).collect();
+    let has_repairs = rows.iter().any(|row| row.kinds > 0);
+    if !has_repairs && kinds.len() == 1 && is_all_checked {
+        return by_suspects(suspects, &name_of(&Vec::from_iter(kinds)), positions);
+    }
+    match unrepaired {
+        Some(none) if none.tally.kl == Some(0.0) => undetermined("the logits do not diverge"),
+        Some(none) if has_repairs => match none.mean() {
+            Some(_) => by_repairs(rows, suspects.iter().any(is_firm), positions),
+            None if positions < MIN_POSITIONS => Finding::too_few(
+                format!("{positions} judged, and a verdict needs {MIN_POSITIONS} at the least"),
+                USUAL_POSITIONS,
+            ),
+            None => undetermined("there is no KL, and there are too few flips to go by"),
+        },
+        _ => undetermined("no repair was tried, and the own errors do not single out one kind of operation"),
+    }
+}
+
+fn by_suspects(suspects: &[OwnError], kind: &str, positions: usize) -> Finding {
+    match suspects.iter().max_by_key(|suspect| (is_firm(suspect), suspect.rows_beyond)) {
+        Some(best) if !is_firm(best) => {
+            let why = format!(
+                "no suspect has more than {} of {} beyond its limit",
+                best.rows_beyond,
+                counted(best.rows, "row")
+            );
+            let needed = positions.max(best.rows) * MIN_ROWS_BEYOND / best.rows_beyond.max(1);
+            Finding::too_few(why, needed.max(USUAL_POSITIONS).next_power_of_two())
+        }
+        _ => Finding::new(Verdict::Localised, format!("all suspects are in {kind}; no repair was tried")),
+    }
+}
+
+fn by_repairs(rows: &[RepairRow], has_firm_suspect: bool, positions: usize) -> Finding {
+    let outcome = |row: &RepairRow| outcome(row, has_firm_suspect);
+    let row_of = |name: &str| rows.iter().find(|row| row.repair == name);
+    let local: Vec<&RepairRow> = rows.iter().filter(|row| (1..=MAX_LOCAL_KINDS).contains(&row.kinds)).collect();
+
+    let mut clearing: Vec<&RepairRow> = local.iter().copied().filter(|row| outcome(row) == Outcome::Clears).collect();
+    if let Some(fewest_kinds) = clearing.iter().map(|row| row.kinds).min() {
+        clearing.retain(|row| row.kinds == fewest_kinds);
+        let best = contenders(&clearing);
+        let names: Vec<&str> = best.iter().map(|(row, _)| row.repair.as_str()).collect();
+        let left = best.iter().map(|(_, share)| share.value).fold(0.0, f64::max);
+        let bound = if best.len() > 1 { "at most " } else { "" };
+        return Finding::new(
+            Verdict::Localised,
+            format!("repairing {} leaves {bound}{}", names.join(" or "), percent(left)),
+        );
+    }
+
+    let growth = |row: &RepairRow| if let Outcome::Unsure { growth } = outcome(row) { Some(growth) } else { None };
+    let open: Vec<f64> = local.iter().copied().chain(row_of(ALL)).filter_map(growth).collect();
+    if let Some(growth) = open.iter().copied().reduce(f64::max) {
+        let why = format!("on {positions}, {} may or may not clear the divergence", counted(open.len(), "repair"));
+        return Finding::too_few(why, ((positions as f64 * growth) as usize).next_power_of_two());
+    }
+
+    let is_exhaustive = Operation::ALL.iter().all(|kind| row_of(kind.name()).is_some());
+    match row_of(ALL).map(outcome) {
+        Some(Outcome::Clears) if is_exhaustive => Finding::new(Verdict::Spread, spread_reason(&local)),
+        Some(_) if is_exhaustive => Finding::new(
+            Verdict::Undetermined,
+            "even all repairs together do not clear it, so the reference differs in something else",
+        ),
+        _ => Finding::new(Verdict::Undetermined, "no repair clears it, and not every kind was tried"),
+    }
+}
+
+/// The row that leaves least, and after it all whose intervals reach into its own.
+fn contenders<'a>(rows: &[&'a RepairRow]) -> Vec<(&'a RepairRow, Share)> {
+    let mut ranked: Vec<(&RepairRow, Share)> = rows.iter().filter_map(|&row| Some((row, row.mean()?))).collect();
+    ranked.sort_by(|a, b| a.1.value.total_cmp(&b.1.value));
+    let reach = ranked.first().map_or(0.0, |(_, best)| best.interval.high);
+    ranked.retain(|(_, share)| share.interval.low <= reach);
+    ranked
+}
+
+fn spread_reason(local: &[&RepairRow]) -> String {
+    match contenders(local)[..] {
+        [(best, share)] => {
+            let luck = if share.value <= CLEARED { ", but only by changing a few positions" } else { "" };
+            format!("the best repair, {}, leaves {}{luck}", best.repair, percent(share.value))
+        }
+        _ => "no repair clears it alone, and none stands apart from the others".into(),
+    }
+}

@@ -1,0 +1,133 @@
+//! Feeds passes whose tokens are all given, packed into full batches.
+
+use std::collections::VecDeque;
+
+use anyhow::Result;
+use kengine_base::Reporter;
+use kengine_engine::{Batch, BatchRow, Cache, Context, NoHooks, Row};
+use kengine_host::{MAX_OPEN_PASSES, Pass, ProbeSet};
+use rayon::prelude::*;
+
+use super::{Change, Prediction, Untouched};
+use crate::LoadedModel;
+
+/// What is known about one scored token.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scored {
+    /// Of the row that predicts it.
+    pub position: u32,
+    pub prediction: Prediction,
+    pub untouched: Option<(Prediction, Change)>,
+}
+
+pub(crate) struct Walker<'a> {
+    pub model: &'a LoadedModel,
+    pub hooks: &'a mut ProbeSet,
+    /// With it, every batch also runs without the hooks.
+    pub untouched: Option<Untouched>,
+    /// The last token predicts nothing, so it is fed only for the probes' sake.
+    pub feeds_last: bool,
+    /// Is told the rows fed so far.
+    pub reporter: &'a dyn Reporter,
+}
+
+struct Walk<T, R> {
+    pass: Pass,
+    tag: T,
+    readings: Vec<R>,
+    fed: usize,
+    end: usize,
+    cache: Cache,
+    /// The cache of the run without the hooks. It stays empty if there is no such run.
+    untouched_cache: Cache,
+}
+
+impl Walker<'_> {
+    /// `read` makes something of each scored token and its logits. `on_end` gets the passes in order.
+    pub fn run<T, R: Send>(
+        mut self,
+        mut passes: impl Iterator<Item = Result<(Pass, T)>>,
+        read: impl Fn(&Pass, Scored, &[f32]) -> Result<R> + Sync,
+        mut on_end: impl FnMut(Pass, T, Vec<R>) -> Result<()>,
+    ) -> Result<()> {
+        let (mut walks, mut fed) = (VecDeque::<Walk<T, R>>::new(), 0);
+        loop {
+            let mut waiting: usize = walks.iter().map(|walk| walk.end - walk.fed).sum();
+            while waiting < self.model.plan.batch_tokens && walks.len() < MAX_OPEN_PASSES {
+                let Some((pass, tag)) = passes.next().transpose()? else { break };
+                self.hooks.begin_pass(&pass)?;
+                let end = pass.tokens.len() - usize::from(!self.feeds_last);
+                let (cache, untouched_cache) = (self.model.engine().open_cache(), self.model.engine().open_cache());
+                walks.push_back(Walk { pass, tag, readings: Vec::new(), fed: 0, end, cache, untouched_cache });
+                waiting += end;
+            }
+            if walks.is_empty() {
+                return Ok(());
+            }
+            fed += self.step(walks.make_contiguous(), &read)?;
+            while let Some(walk) = walks.pop_front_if(|walk| walk.fed == walk.end) {
+                self.hooks.end_pass(&walk.pass)?;
+                on_end(walk.pass, walk.tag, walk.readings)?;
+            }
+            self.reporter.task_reaches(fed as u64);
+        }
+    }
+
+    /// Returns the number of rows fed.
+    fn step<T, R: Send>(
+        &mut self,
+        walks: &mut [Walk<T, R>],
+        read: &(impl Fn(&Pass, Scored, &[f32]) -> Result<R> + Sync),
+    ) -> Result<usize> {
+        let mut places = Vec::new();
+        for (index, walk) in walks.iter_mut().enumerate() {
+            let end = walk.end.min(walk.fed + self.model.plan.batch_tokens - places.len());
+            places.extend((std::mem::replace(&mut walk.fed, end)..end).map(|position| (index, position)));
+        }
+        let batch = |cache_of: fn(&Walk<T, R>) -> &Cache| {
+            let row = |&(index, position): &(usize, usize)| {
+                let (pass, cache) = (&walks[index].pass, cache_of(&walks[index]));
+                BatchRow {
+                    row: Row {
+                        pass: pass.index,
+                        item: pass.item,
+                        position: position as u32,
+                        token: pass.tokens[position],
+                    },
+                    context: Context::Extend(cache.id()),
+                    wants_logits: (pass.prompt_length..pass.tokens.len()).contains(&(position + 1)),
+                }
+            };
+            let close = walks.iter().filter(|walk| walk.fed == walk.end).map(|walk| cache_of(walk).id()).collect();
+            Batch { close, ..self.model.batch(places.iter().map(row).collect()) }
+        };
+        let kernel = self.model.kernel();
+        let passes: Vec<&Pass> = walks.iter().map(|walk| &walk.pass).collect();
+        let gold = |row: usize| passes[places[row].0].tokens[places[row].1 + 1];
+
+        if let Some(untouched) = &mut self.untouched {
+            untouched.clear();
+            let mut keep = |rows: &[usize], logits: &_| untouched.push(logits, |index| gold(rows[index]));
+            self.model.engine().forward(batch(|walk| &walk.untouched_cache), &mut NoHooks, &mut keep)?;
+        }
+        let (mut readings, untouched) = (Vec::new(), self.untouched.as_ref());
+        self.model.engine().forward(batch(|walk| &walk.cache), self.hooks, &mut |rows, logits| {
+            let first = readings.len();
+            let read_row = |(index, &row): (usize, &usize)| {
+                let ((walk, position), logits) = (places[row], logits.row(index));
+                let (prediction, untouched) = match untouched {
+                    None => (Prediction::new(kernel, logits, gold(row)), None),
+                    Some(untouched) => {
+                        let (prediction, change) = untouched.compare(first + index, logits)?;
+                        (prediction, Some((untouched.predictions()[first + index], change)))
+                    }
+                };
+                Ok((walk, read(passes[walk], Scored { position: position as u32, prediction, untouched }, logits)?))
+            };
+            readings.extend(rows.par_iter().enumerate().map(read_row).collect::<Result<Vec<_>>>()?);
+            Ok(())
+        })?;
+        readings.into_iter().for_each(|(walk, reading)| walks[walk].readings.push(reading));
+        Ok(places.len())
+    }
+}

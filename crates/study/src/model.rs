@@ -1,0 +1,163 @@
+//! A loaded model, with its tokenizer and the settings that one job runs it with.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use kengine_base::{CancelToken, Classify, ErrorKind, Reporter};
+use kengine_corpus::Encoder;
+use kengine_engine::{
+    Batch, BatchRow, Checkpoint, Device, Kernel, Lens, Model, ModelInfo, Operation, Placement, Precisions, Tokenizer,
+};
+use kengine_host::ModelView;
+use kengine_store::plan::{ModelPlan, Plan};
+use kengine_store::{Guard, ModelRecord, RunRecord};
+
+use crate::locate::{Located, locate};
+
+/// The caches' budget on a system that does not say how much memory is free.
+const FALLBACK_CACHE_BYTES: usize = 1 << 30;
+
+/// What takes time or memory to load. All jobs that run the model on one device share it.
+struct Resident {
+    checkpoint: Checkpoint,
+    engine: Box<dyn Model>,
+    tokenizer: Option<Arc<Tokenizer>>,
+    revision: Option<String>,
+    placement: Placement,
+}
+
+/// A clone shares the weights.
+#[derive(Clone)]
+pub struct LoadedModel {
+    resident: Arc<Resident>,
+    /// The plan that the model was asked for with, and the cache budget that it got.
+    pub(crate) plan: ModelPlan,
+    pub(crate) view: ModelView,
+}
+
+pub(crate) fn kernel_named(name: Option<&str>) -> Result<Kernel> {
+    name.map_or(Ok(Kernel::fastest()), Kernel::named)
+}
+
+fn placement(plan: &ModelPlan) -> Result<Placement> {
+    let threads = plan.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+    Ok(Placement { device: plan.device, kernel: kernel_named(plan.kernel.as_deref())?, threads })
+}
+
+impl LoadedModel {
+    pub(crate) fn open(plan: &ModelPlan, reporter: &dyn Reporter, cancel: &CancelToken) -> Result<Self> {
+        let placement = placement(plan)?;
+        placement.device.check()?;
+        let open = || {
+            let Located { path, revision } = locate(&plan.name, reporter)?;
+            let checkpoint = Checkpoint::open(&path)?;
+            let tokenizer = checkpoint.text().tokenizer()?.map(Arc::new);
+            let engine = placement.load(&checkpoint, cancel)?;
+            Ok(Self::new(Arc::new(Resident { checkpoint, engine, tokenizer, revision, placement }), plan))
+        };
+        open().classify(ErrorKind::Model)
+    }
+
+    fn new(resident: Arc<Resident>, plan: &ModelPlan) -> Self {
+        let Resident { checkpoint, engine, tokenizer, placement, .. } = &*resident;
+        let lens = Arc::new(Lens::new(checkpoint, placement.kernel, plan.precision));
+        let view = ModelView { info: checkpoint.info().clone(), tokenizer: tokenizer.clone(), lens };
+        // The other half of the free memory is left for activations, the probes and other programs.
+        let by_memory = || engine.spare_bytes().map_or(FALLBACK_CACHE_BYTES, |spare| spare / 2);
+        let plan = ModelPlan { cache_bytes: Some(plan.cache_bytes.unwrap_or_else(by_memory)), ..plan.clone() };
+        Self { resident, plan, view }
+    }
+
+    /// This model with the settings of `plan`, unless that plan needs the weights to be loaded again.
+    pub(crate) fn serving(&self, plan: &ModelPlan) -> Option<Self> {
+        let key = |placement: Placement| (placement.device, placement.kernel.name(), placement.threads);
+        let is_same = plan.name == self.plan.name && key(placement(plan).ok()?) == key(self.resident.placement);
+        (is_same && self.check_weights().is_ok()).then(|| Self::new(self.resident.clone(), plan))
+    }
+
+    /// A model that takes the precision and the weights of `donor` for these kinds of operation.
+    pub(crate) fn repaired(&self, donor: &Self, kinds: &[Operation], cancel: &CancelToken) -> Result<Self> {
+        let mut plan = self.plan.clone();
+        kinds.iter().for_each(|&kind| *plan.precision.of_mut(kind) = donor.plan.precision.of(kind));
+        if kinds.is_empty() || self.record().is_same_model(&donor.record()) {
+            return Ok(Self::new(self.resident.clone(), &plan));
+        }
+        let Resident { checkpoint, tokenizer, revision, placement, .. } = &*self.resident;
+        let checkpoint = checkpoint.clone().graft(donor.checkpoint(), kinds)?;
+        let (engine, tokenizer, revision) = (placement.load(&checkpoint, cancel)?, tokenizer.clone(), revision.clone());
+        Ok(Self::new(Arc::new(Resident { checkpoint, engine, tokenizer, revision, placement: *placement }), &plan))
+    }
+
+    pub fn info(&self) -> &ModelInfo {
+        &self.view.info
+    }
+
+    pub fn tokenizer(&self) -> Option<&Tokenizer> {
+        self.view.tokenizer.as_deref()
+    }
+
+    pub fn engine(&self) -> &dyn Model {
+        &*self.resident.engine
+    }
+
+    pub(crate) fn checkpoint(&self) -> &Checkpoint {
+        &self.resident.checkpoint
+    }
+
+    pub(crate) fn kernel(&self) -> Kernel {
+        self.resident.placement.kernel
+    }
+
+    pub(crate) fn encoder(&self) -> Encoder<'_> {
+        Encoder::new(&self.plan, self.checkpoint(), self.tokenizer())
+    }
+
+    /// A batch of these rows in the job's precision.
+    pub(crate) fn batch(&self, rows: Vec<BatchRow>) -> Batch {
+        Batch::new(rows, self.plan.precision)
+    }
+
+    /// What the caches in flight may take together.
+    pub(crate) fn cache_budget(&self) -> usize {
+        self.plan.cache_bytes.unwrap_or(FALLBACK_CACHE_BYTES)
+    }
+
+    pub(crate) fn protect(&self, guard: &Guard) -> Result<()> {
+        self.checkpoint().files().iter().try_for_each(|file| guard.reads("model", file))
+    }
+
+    /// Every batch makes this check. A job makes it once more at its end, since probes read weights too.
+    pub(crate) fn check_weights(&self) -> Result<()> {
+        self.checkpoint().weight_files().check()
+    }
+
+    /// Whether two runs of a token can differ with the shape of their batches.
+    pub(crate) fn is_noisy(&self) -> bool {
+        !self.plan.device.keeps_same_bits()
+    }
+
+    /// A job that measures an effect calls this before it starts.
+    pub(crate) fn warn_of_rounding(&self, reporter: &dyn Reporter) {
+        if self.plan.precision != Precisions::F32 {
+            reporter.note("warning: bf16 rounding adds to every effect, and can outweigh one expert's. Use f32 to measure small ones");
+        }
+    }
+
+    pub(crate) fn record(&self) -> ModelRecord {
+        ModelRecord::new(&self.plan.name, self.resident.revision.as_deref(), self.info(), self.checkpoint().identity())
+    }
+
+    /// The record of a job that runs `plan` on this model.
+    pub(crate) fn run_record(&self, mut plan: Plan) -> RunRecord {
+        if let Some(model) = plan.model_mut() {
+            model.clone_from(&self.plan);
+        }
+        let Placement { device, kernel, threads } = self.resident.placement;
+        RunRecord {
+            model: Some(self.record()),
+            kernel: (device == Device::Cpu).then(|| kernel.name().into()),
+            threads: Some(threads),
+            ..RunRecord::new(plan)
+        }
+    }
+}

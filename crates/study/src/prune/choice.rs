@@ -1,0 +1,144 @@
+//! Which experts go: those that a sweep ranks lowest, or those that the user lists.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use kengine_base::setting::{BY, KEEP, REMOVE};
+use kengine_corpus::open_lines;
+use kengine_engine::ModelInfo;
+use kengine_store::Guard;
+use kengine_store::plan::{Choice, Mode, Ranking};
+use serde::Deserialize;
+
+use crate::Cell;
+use crate::ablation::check_together;
+use crate::statistics::{Draws, Use};
+use crate::sweep::CellFigures;
+
+/// The sweep's figures, by layer and expert.
+pub(super) type Evidence = BTreeMap<(usize, usize), CellFigures>;
+
+/// The two scopes have different scales, so a confirmation may raise a cell's figures but never lower them.
+pub(super) fn evidence(rows: &[CellFigures]) -> Evidence {
+    let mut evidence = Evidence::new();
+    for row in rows {
+        let known = &mut evidence.entry((row.cell.layer, row.cell.expert)).or_insert(*row).impact;
+        let larger = |a: Option<f64>, b: Option<f64>| a.into_iter().chain(b).reduce(f64::max);
+        (known.kl, known.delta_nll) = (larger(known.kl, row.impact.kl), larger(known.delta_nll, row.impact.delta_nll));
+    }
+    evidence
+}
+
+/// Returns the cells to remove, ascending. Every layer loses as many.
+pub(super) fn removed(
+    choice: &Choice,
+    guard: &Guard,
+    evidence: &Evidence,
+    info: &ModelInfo,
+    seed: u64,
+) -> Result<Vec<Cell>> {
+    let mut removed = match choice {
+        &Choice::Keep { count, by } => {
+            let ModelInfo { top_k, experts, .. } = *info;
+            ensure!(
+                (top_k..=experts).contains(&count),
+                "{KEEP} is {count}, but must be from {top_k}, which the model chooses, to the {experts} experts that a layer has"
+            );
+            let groups = info.expert_groups;
+            ensure!(
+                count.is_multiple_of(groups),
+                "{KEEP} is {count}, but the model's experts compete in {groups} groups, which must each keep as many"
+            );
+            let in_layer = |&layer: &usize| {
+                let (mut ranked, mut seen) = (best_first(by, layer, evidence, experts, seed)?, vec![0; groups]);
+                ranked.retain(|cell| {
+                    let seen = &mut seen[cell.expert / (experts / groups)];
+                    *seen += 1;
+                    *seen > count / groups
+                });
+                anyhow::Ok(ranked)
+            };
+            info.expert_layers.iter().map(in_layer).collect::<Result<Vec<_>>>()?.concat()
+        }
+        Choice::Remove(list) => listed(list, info, guard).context(REMOVE)?,
+    };
+    removed.sort();
+    Ok(removed)
+}
+
+/// An expert that is used but was not measured comes first, and one that no token chose comes last.
+/// Of two equals the lower id comes first.
+fn best_first(by: Ranking, layer: usize, evidence: &Evidence, experts: usize, seed: u64) -> Result<Vec<Cell>> {
+    let worth = |expert: usize| {
+        if by == Ranking::Random {
+            return Ok(Some(Draws::new(seed, Use::Pruning, [layer, expert]).below(u32::MAX as usize) as f64));
+        }
+        let row = evidence.get(&(layer, expert)).with_context(|| {
+            format!("the sweep has no figures for the cell {layer}:{expert}: ranking needs every expert of every layer")
+        })?;
+        ensure!(!by.is_causal() || row.scope.is_some(), "the sweep has only proxies: use {BY} reap or {BY} frequency");
+        let figure = match by {
+            Ranking::Kl => row.impact.kl,
+            Ranking::DeltaNll => row.impact.delta_nll,
+            Ranking::Reap => row.proxies.reap,
+            _ => Some(row.proxies.frequency),
+        };
+        Ok(figure.or((row.proxies.routed > 0).then_some(f64::INFINITY)))
+    };
+    let worths: Vec<f64> =
+        (0..experts).map(|expert| Ok(worth(expert)?.unwrap_or(f64::NEG_INFINITY))).collect::<Result<_>>()?;
+    let mut cells: Vec<Cell> = (0..experts).map(|expert| Cell { layer, expert, replacement: None }).collect();
+    cells.sort_by(|a, b| worths[b.expert].total_cmp(&worths[a.expert]));
+    Ok(cells)
+}
+
+fn listed(list: &str, info: &ModelInfo, guard: &Guard) -> Result<Vec<Cell>> {
+    let is_file = Path::new(list).exists() || !list.contains([':', '[']);
+    let cells = if is_file { read_file(list, info, guard)? } else { parse(list, info)? };
+    ensure!(!cells.is_empty(), "it lists no experts");
+    check_together(Mode::Mask, &cells, info)?;
+    let count = |layer: usize| cells.iter().filter(|cell| cell.layer == layer).count();
+    for &[layer, next] in info.expert_layers.array_windows() {
+        ensure!(
+            count(layer) == count(next),
+            "it lists {} experts of layer {layer} and {} of layer {next}, but a checkpoint has as many in every layer",
+            count(layer),
+            count(next)
+        );
+    }
+    Ok(cells)
+}
+
+fn read_file(path: &str, info: &ModelInfo, guard: &Guard) -> Result<Vec<Cell>> {
+    let (name, mut lines) = open_lines(Some(Path::new(path)), "list of experts", guard)?;
+    let (mut cells, mut json) = (Vec::new(), String::new());
+    let mut read_all = || {
+        while let Some(line) = lines.next_filled()? {
+            if !json.is_empty() || (cells.is_empty() && line.starts_with(['[', '{'])) {
+                json += &line;
+            } else {
+                cells.extend(parse(&line, info)?);
+            }
+        }
+        anyhow::Ok(())
+    };
+    read_all().with_context(|| format!("{name}, line {}", lines.number()))?;
+    if json.is_empty() { Ok(cells) } else { parse(&json, info).context(name) }
+}
+
+/// Cells between commas or spaces, or JSON pairs, by themselves or as in `pruning.json`.
+fn parse(text: &str, info: &ModelInfo) -> Result<Vec<Cell>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected [layer, expert] pairs, by themselves or under \"removed\"")]
+    enum Pairs {
+        Bare(Vec<[i64; 2]>),
+        Named { removed: Vec<[i64; 2]> },
+    }
+    if text.starts_with(['[', '{']) {
+        let (Pairs::Bare(pairs) | Pairs::Named { removed: pairs }) = serde_json::from_str(text)?;
+        return pairs.into_iter().map(|[layer, expert]| Cell::checked(layer, expert, info)).collect();
+    }
+    let cells = text.split(|letter: char| letter == ',' || letter.is_whitespace()).filter(|cell| !cell.is_empty());
+    cells.map(|cell| Cell::parse(cell, info)).collect()
+}

@@ -1,0 +1,194 @@
+//! `kengine rerun`: runs an earlier run's plan again, and says whether the results are the same.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use kengine_base::setting::MODEL;
+use kengine_engine::Kernel;
+use kengine_host::Limits;
+use kengine_store::names::{INPUTS_FOLDER, ITEMS_FILE, RECORD_FILE, REPORT_FILE, SHARD_FOLDER};
+use kengine_store::plan::{Input, InputSource, Job, ModelPlan, Plan, ProbePlan, Tokens};
+use kengine_store::{Destination, Guard, ParquetRows, RunRecord, StoredRun, files_under};
+use serde::Serialize;
+use serde_json::{Value as Json, json};
+
+use crate::{Session, record, run, score, sweep};
+
+const JOBS: [Job; 4] = [Job::Run, Job::Score, Job::Sweep, Job::Record];
+/// These entries repeat the input or the tables, so they are not compared.
+const NO_RESULTS: [&str; 3] = [INPUTS_FOLDER, REPORT_FILE, SHARD_FOLDER];
+
+/// What the user sets for a rerun. The earlier run may be a stranger's, so no path or limit is taken from its plan.
+pub struct Overrides {
+    /// Where the run's model is now.
+    pub model: Option<String>,
+    /// The kernel to use if the plan names none that this CPU has.
+    pub kernel: Option<String>,
+    pub limits: Limits,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub out: String,
+    pub same: bool,
+    pub files: usize,
+    /// The files that differ, or that only one run has.
+    pub different: Vec<String>,
+    /// What else was not as it had been, and may explain a difference.
+    pub changes: Vec<String>,
+}
+
+/// Fails unless the run is one that can be repeated.
+pub fn check(earlier: &StoredRun) -> Result<()> {
+    let (job, name) = (earlier.record.job, earlier.folder.display());
+    let jobs = JOBS.map(|job| job.to_string()).join(", ");
+    ensure!(JOBS.contains(&job), "{name} is from {job}, and only the folders of {jobs} can be rerun");
+    earlier.check_finished()?;
+    let is_kept = kept_items(earlier).symlink_metadata().is_ok_and(|found| found.is_file());
+    ensure!(is_kept, "{name} has no {INPUTS_FOLDER}/{ITEMS_FILE}, so it cannot be rerun");
+    Ok(())
+}
+
+/// The new run keeps the earlier one's command, whatever `destination` has.
+pub fn rerun(
+    session: &Session,
+    earlier: &StoredRun,
+    overrides: &Overrides,
+    destination: &Destination,
+) -> Result<Summary> {
+    check(earlier)?;
+    let RunRecord { command, recipe, .. } = earlier.record.clone();
+    let destination = &Destination { recipe: recipe.unwrap_or(command.clone()), command, ..destination.clone() };
+    // The job itself may read nothing in the earlier folder, and must still not replace it.
+    let guard = Guard::default();
+    guard.reads_run("earlier run", &earlier.folder)?;
+    destination.check_resumable(&guard, &earlier.record.outputs)?;
+
+    let out = match redirected(session, earlier, overrides)? {
+        Plan::Run(plan) => run::run(session, &plan, destination, None)?.out,
+        Plan::Score(plan) => score::score(session, &plan, destination)?.out,
+        Plan::Sweep(plan) => sweep::sweep(session, &plan, destination)?.out,
+        Plan::Record(plan) => record::record(session, &plan, destination)?.out,
+        plan => bail!("a plan of {} cannot be rerun", plan.job()),
+    };
+    compare(earlier, &StoredRun::open(Path::new(&out))?)
+}
+
+fn kept_items(earlier: &StoredRun) -> PathBuf {
+    earlier.folder.join(INPUTS_FOLDER).join(ITEMS_FILE)
+}
+
+/// The earlier plan, reading only what its folder keeps and writing only the new folder.
+fn redirected(session: &Session, earlier: &StoredRun, overrides: &Overrides) -> Result<Plan> {
+    let (mut plan, kept) = (earlier.plan()?.clone(), Input::plain(InputSource::File(kept_items(earlier))));
+    if let Some(input) =
+        plan.input_mut().filter(|input| !matches!(input.source, InputSource::Prompt(_) | InputSource::Example(_)))
+    {
+        *input = Input { chat: input.chat, ..kept.clone() };
+    }
+    if let Some(probes) = plan.probes_mut() {
+        *probes = ProbePlan { kept_in: Some(earlier.folder.clone()), limits: overrides.limits, ..ProbePlan::NONE };
+    }
+    if let Plan::Record(plan) = &mut plan {
+        (plan.ignore_eos, plan.goldens) = (plan.ignores_eos(), None);
+        if plan.follows() {
+            plan.tokens = Tokens::Given(kept);
+        }
+    }
+    if let Some(model) = plan.model_mut() {
+        find_model(session, model, earlier, overrides)?;
+    }
+    Ok(plan)
+}
+
+/// Points `plan` at the very model that ran, within what this machine has.
+fn find_model(session: &Session, plan: &mut ModelPlan, earlier: &StoredRun, overrides: &Overrides) -> Result<()> {
+    let ran = earlier.record.model.clone().unwrap_or_default();
+    plan.name = overrides
+        .model
+        .clone()
+        .or(ran.locator())
+        .with_context(|| format!("{} records no model", earlier.folder.display()))?;
+    plan.kernel = plan.kernel.take().filter(|name| Kernel::named(name).is_ok()).or(overrides.kernel.clone());
+    let model = session.load(plan).with_context(|| format!("the run's model ({MODEL} says where it is now)"))?;
+    ensure!(
+        ran.is_same_model(&model.record()),
+        "{} is not the model that ran: its config or its weights differ",
+        plan.name
+    );
+    plan.cache_bytes = Some(model.cache_budget().min(model.engine().spare_bytes().unwrap_or(usize::MAX)));
+    Ok(())
+}
+
+fn compare(before: &StoredRun, now: &StoredRun) -> Result<Summary> {
+    let mut paths = BTreeSet::new();
+    for run in [before, now] {
+        for entry in run.record.outputs.iter().filter(|entry| !NO_RESULTS.contains(&entry.as_str())) {
+            paths.extend(files_under(&run.folder, Path::new(entry))?);
+        }
+    }
+    // File managers leave hidden files behind.
+    paths.retain(|path| !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")));
+    let differs = |path: &&PathBuf| !are_same(&before.folder.join(path), &now.folder.join(path)).unwrap_or(false);
+    let mut different: Vec<String> = paths.iter().filter(differs).map(|path| path.display().to_string()).collect();
+    if before.record.findings() != now.record.findings() {
+        different.push(format!("{RECORD_FILE} (its summary)"));
+    }
+    let changed = circumstances(&before.record).into_iter().zip(circumstances(&now.record)).filter(|(a, b)| a != b);
+    Ok(Summary {
+        out: now.folder.display().to_string(),
+        same: different.is_empty(),
+        files: paths.len() + 1,
+        different,
+        changes: changed.map(|((name, before), (_, now))| format!("{name} was {before} and is {now}")).collect(),
+    })
+}
+
+fn circumstances(record: &RunRecord) -> [(&'static str, Json); 7] {
+    [
+        ("kengine_version", json!(record.kengine_version)),
+        ("precision", json!(record.precision)),
+        ("device", json!(record.device)),
+        ("kernel", json!(record.kernel)),
+        ("threads", json!(record.threads)),
+        ("batch_tokens", json!(record.batch_tokens)),
+        ("cache_bytes", json!(record.plan.as_ref().and_then(|plan| plan.model()?.cache_bytes))),
+    ]
+}
+
+fn are_same(ours: &Path, theirs: &Path) -> Result<bool> {
+    let is_table = ours.extension().is_some_and(|extension| extension == "parquet");
+    Ok(have_same_bytes(ours, theirs)? || (is_table && have_same_rows(ours, theirs)?))
+}
+
+fn have_same_bytes(ours: &Path, theirs: &Path) -> Result<bool> {
+    ensure!(ours.is_file() && theirs.is_file(), "it is no file");
+    let (mut ours, mut theirs) = (BufReader::new(File::open(ours)?), BufReader::new(File::open(theirs)?));
+    loop {
+        let (a, b) = (ours.fill_buf()?, theirs.fill_buf()?);
+        let length = a.len().min(b.len());
+        if length == 0 || a[..length] != b[..length] {
+            return Ok(a.is_empty() && b.is_empty());
+        }
+        ours.consume(length);
+        theirs.consume(length);
+    }
+}
+
+/// A Parquet file names the version of the library that wrote it.
+fn have_same_rows(ours: &Path, theirs: &Path) -> Result<bool> {
+    // As text, in which NaN equals NaN.
+    let rows = |path: &Path| {
+        anyhow::Ok(ParquetRows::new(File::open(path)?)?.rows().map(|row| row.map(|row| format!("{row:?}"))))
+    };
+    let (mut ours, mut theirs) = (rows(ours)?, rows(theirs)?);
+    loop {
+        match (ours.next().transpose()?, theirs.next().transpose()?) {
+            (Some(a), Some(b)) if a == b => {}
+            (a, b) => return Ok(a.is_none() && b.is_none()),
+        }
+    }
+}

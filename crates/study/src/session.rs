@@ -1,0 +1,75 @@
+//! What outlives a job: the loaded model, the probe runtime, and the means to watch and to stop the work.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use kengine_base::{CancelToken, Reporter};
+use kengine_host::{Limits, Runtime};
+use kengine_store::Guard;
+use kengine_store::plan::ModelPlan;
+
+use crate::model::LoadedModel;
+
+/// Every job takes a session. The model is loaded when the first job has passed its quick checks, so that a mistyped
+/// name costs no download, and it stays for the next job that asks for it. A job that fails leaves the session usable.
+#[derive(Clone)]
+pub struct Session {
+    pub(crate) reporter: Arc<dyn Reporter>,
+    cancel: CancelToken,
+    held: Arc<Mutex<Held>>,
+}
+
+#[derive(Default)]
+struct Held {
+    model: Option<LoadedModel>,
+    runtime: Option<Runtime>,
+}
+
+impl Session {
+    pub fn new(reporter: Arc<dyn Reporter>, cancel: CancelToken) -> Self {
+        Self { reporter, cancel, held: Arc::default() }
+    }
+
+    /// A session that shares all with this one but its reporter.
+    pub fn with_reporter(&self, reporter: Arc<dyn Reporter>) -> Self {
+        Self { reporter, ..self.clone() }
+    }
+
+    pub fn reporter(&self) -> &dyn Reporter {
+        self.reporter.as_ref()
+    }
+
+    pub fn cancel_token(&self) -> &CancelToken {
+        &self.cancel
+    }
+
+    fn held(&self) -> MutexGuard<'_, Held> {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The session's one probe runtime, for probes with these limits.
+    pub fn runtime(&self, limits: Limits) -> Result<Runtime> {
+        let mut held = self.held();
+        let runtime = held.runtime.take().map_or_else(|| Runtime::new(limits), Ok)?;
+        Ok(held.runtime.insert(runtime).with_limits(limits))
+    }
+
+    /// Returns the session's model if `plan` names the same one on the same device. Otherwise the plan's model takes
+    /// its place.
+    pub fn load(&self, plan: &ModelPlan) -> Result<LoadedModel> {
+        plan.check()?;
+        let mut held = self.held();
+        if let Some(model) = held.model.as_ref().and_then(|model| model.serving(plan)) {
+            return Ok(model);
+        }
+        // A device may not have room for both.
+        held.model = None;
+        Ok(held.model.insert(LoadedModel::open(plan, self.reporter(), &self.cancel)?).clone())
+    }
+
+    /// Loads a job's model, and has `guard` protect its files.
+    pub(crate) fn load_guarded(&self, plan: &ModelPlan, guard: &Guard) -> Result<LoadedModel> {
+        let model = self.load(plan)?;
+        model.protect(guard).map(|()| model)
+    }
+}

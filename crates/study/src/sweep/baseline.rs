@@ -1,0 +1,163 @@
+//! The untouched model's run over a few items, with all that their ablations can reuse.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use anyhow::{Context as _, Result};
+use kengine_engine::{Access, Batch, BatchRow, Cache, Context, Hooks, Matrix, Routing, Row, SavedState, Site, Slot};
+use kengine_host::{Pass, ProbeSet};
+
+use super::targets::Target;
+use crate::Cell;
+use crate::LoadedModel;
+use crate::measure::Untouched;
+use kengine_store::plan::Mode;
+
+/// What to keep of the run.
+#[derive(Default)]
+pub(super) struct Needs {
+    /// The layers before which to save the state.
+    pub states: BTreeSet<usize>,
+    /// The layers whose routing to keep.
+    pub routings: BTreeSet<usize>,
+}
+
+/// A token that is fed.
+pub(super) struct Token {
+    pub row: Row,
+    /// An index into [`Baseline::members`].
+    pub member: usize,
+    /// Its row among the untouched logits, if it predicts a scored token.
+    pub scored: Option<usize>,
+}
+
+/// One of the items.
+pub(super) struct ItemRun {
+    pub cache: Cache,
+    /// Its part of [`Baseline::tokens`].
+    pub tokens: Range<usize>,
+}
+
+pub(super) struct Baseline {
+    pub tokens: Vec<Token>,
+    pub members: Vec<ItemRun>,
+    /// The tokens ran in batches of this size.
+    batch: usize,
+    /// By layer and batch.
+    states: BTreeMap<usize, Vec<SavedState>>,
+    routings: BTreeMap<usize, Vec<Routing>>,
+}
+
+impl Baseline {
+    /// `readers` must only read. Logits are computed if there is an `untouched` to keep them.
+    pub fn run(
+        model: &LoadedModel,
+        passes: &[Pass],
+        needs: &Needs,
+        readers: &mut ProbeSet,
+        mut untouched: Option<&mut Untouched>,
+    ) -> Result<Self> {
+        let (engine, batch) = (model.engine(), model.plan.batch_tokens);
+        let (mut tokens, mut members, mut golds) = (Vec::new(), Vec::new(), Vec::new());
+        for (member, pass) in passes.iter().enumerate() {
+            readers.begin_pass(pass)?;
+            let start = tokens.len();
+            for (position, &[token, gold]) in pass.tokens.array_windows().enumerate() {
+                let row = Row { pass: pass.index, item: pass.item, position: position as u32, token };
+                let scored = (position + 1 >= pass.prompt_length).then_some(golds.len());
+                golds.extend(scored.map(|_| gold));
+                tokens.push(Token { row, member, scored });
+            }
+            members.push(ItemRun { cache: engine.open_cache(), tokens: start..tokens.len() });
+        }
+
+        untouched.iter_mut().for_each(|untouched| untouched.clear());
+        let wants_logits = untouched.is_some();
+        let row = |token: &Token| BatchRow {
+            row: token.row,
+            context: Context::Extend(members[token.member].cache.id()),
+            wants_logits: wants_logits && token.scored.is_some(),
+        };
+        let mut keep = |_: &[usize], logits: &Matrix| {
+            let Some(untouched) = &mut untouched else { return Ok(()) };
+            let golds = &golds[untouched.predictions().len()..];
+            untouched.push(logits, |index| golds[index])
+        };
+        let mut keeper =
+            RoutingKeeper { readers, routings: needs.routings.iter().map(|&layer| (layer, Vec::new())).collect() };
+        let mut states = BTreeMap::<usize, Vec<SavedState>>::new();
+        for pause_before in needs.states.iter().copied().map(Some).chain([None]) {
+            let mut reached = Vec::new();
+            for (index, tokens) in tokens.chunks(batch).enumerate() {
+                let resume = states.last_key_value().map(|(_, states)| states[index].clone());
+                let batch = Batch { resume, pause_before, ..model.batch(tokens.iter().map(row).collect()) };
+                reached.extend(engine.forward(batch, &mut keeper, &mut keep)?);
+            }
+            states.extend(pause_before.map(|layer| (layer, reached)));
+        }
+        passes.iter().try_for_each(|pass| keeper.readers.end_pass(pass))?;
+        Ok(Self { tokens, members, batch, states, routings: keeper.routings })
+    }
+
+    /// A saved state from before `layer`, and the token's row in it.
+    pub fn state(&self, layer: usize, token: usize) -> Result<(&SavedState, usize)> {
+        let states = self.states.get(&layer).with_context(|| format!("no state was saved before layer {layer}"))?;
+        Ok((&states[token / self.batch], token % self.batch))
+    }
+
+    /// For each token, the lowest layer in which `target` alters what the untouched model did.
+    ///
+    /// The probe routes the untouched scores again and the outcomes are compared, since an expert that
+    /// was not chosen can still shape the weights. `pass` must be open in `ablator`.
+    pub fn changes(
+        &self,
+        target: &Target,
+        mode: Mode,
+        pass: u32,
+        ablator: &mut ProbeSet,
+    ) -> Result<Vec<Option<usize>>> {
+        let rows: Vec<Row> = self.tokens.iter().map(|token| Row { pass, ..token.row }).collect();
+        let mut changes = vec![None; rows.len()];
+        for cells in target.by_layer() {
+            let layer = cells[0].layer;
+            let routings =
+                self.routings.get(&layer).with_context(|| format!("no routing was kept of layer {layer}"))?;
+            // This mode acts after the routing, on the terms that exist.
+            let is_zeroed = |slot: &Slot| {
+                mode == Mode::Zero && cells.iter().any(|&Cell { expert, .. }| expert == slot.expert as usize)
+            };
+            for ((before, rows), changes) in
+                routings.iter().zip(rows.chunks(self.batch)).zip(changes.chunks_mut(self.batch))
+            {
+                let after = before.scores().clone().route_with(ablator, layer, rows)?;
+                let [before, after] = [before, &after].map(|routing| routing.slots().chunks_exact(routing.top_k()));
+                for ((before, after), change) in before.zip(after).zip(changes) {
+                    if before != after || before.iter().flatten().any(is_zeroed) {
+                        change.get_or_insert(layer);
+                    }
+                }
+            }
+        }
+        Ok(changes)
+    }
+}
+
+struct RoutingKeeper<'a> {
+    readers: &'a mut ProbeSet,
+    routings: BTreeMap<usize, Vec<Routing>>,
+}
+
+impl Hooks for RoutingKeeper<'_> {
+    fn access(&self, site: Site) -> Option<Access> {
+        self.readers.access(site)
+    }
+
+    fn matrix(&mut self, site: Site, rows: &[Row], values: &mut Matrix) -> Result<()> {
+        self.readers.matrix(site, rows, values)
+    }
+
+    fn routing(&mut self, layer: usize, rows: &[Row], routing: &mut Routing) -> Result<()> {
+        self.routings.get_mut(&layer).into_iter().for_each(|kept| kept.push(routing.clone()));
+        self.readers.routing(layer, rows, routing)
+    }
+}

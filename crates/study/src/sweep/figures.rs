@@ -1,0 +1,118 @@
+//! From the sums of items to the figures of a cell or a set, over the corpus or a part of it.
+
+use serde::{Deserialize, Serialize};
+
+use super::round::Size;
+use super::sums::{Effect, Usage};
+use crate::Cell;
+use crate::statistics::{Interval, intervals};
+use kengine_store::plan::Mode;
+use kengine_store::plan::Scope;
+
+/// What an ablation does. Means are over all scored tokens, in nats, and `None` is not measured.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Impact {
+    /// The tokens whose experts or weights it alters. At token scope, only the scored ones.
+    pub changed: Option<u64>,
+    pub rerun: Option<u64>,
+    pub delta_nll: Option<f64>,
+    pub delta_nll_low: Option<f64>,
+    pub delta_nll_high: Option<f64>,
+    pub kl: Option<f64>,
+    /// A count, or under sampling its estimate.
+    pub flips: Option<f64>,
+    /// The KL that the shape of the batches alone gives the same tokens, on a backend where it can.
+    pub noise_kl: Option<f64>,
+}
+
+/// What the sums of these items are multiplied by. Each of their changed tokens had the same chance of being sampled.
+pub(super) fn sampling_weight<'a>(effects: impl IntoIterator<Item = &'a Effect>, scope: Scope) -> f64 {
+    let add = |sums: (f64, f64), effect: &Effect| (sums.0 + effect.changed, sums.1 + effect.rerun);
+    let (changed, rerun) = effects.into_iter().fold((0.0, 0.0), add);
+    if scope == Scope::Token && rerun > 0.0 { changed / rerun } else { 1.0 }
+}
+
+impl Impact {
+    /// `targets` have an effect for each item of the corpus, of which `items` count.
+    pub(super) fn of_each(
+        targets: &[Vec<Effect>],
+        scope: Scope,
+        items: &[usize],
+        sizes: &[Size],
+        seed: u64,
+    ) -> Vec<Self> {
+        let counts: Vec<f64> = items.iter().map(|&item| sizes[item].scored as f64).collect();
+        let tokens: f64 = counts.iter().sum();
+        let weights: Vec<f64> =
+            targets.iter().map(|effects| sampling_weight(items.iter().map(|&item| &effects[item]), scope)).collect();
+        let deltas = |(effects, weight): (&Vec<Effect>, &f64)| {
+            items.iter().map(|&item| effects[item].delta_nll * weight).collect()
+        };
+        let intervals = intervals(&counts, &targets.iter().zip(&weights).map(deltas).collect::<Vec<_>>(), seed);
+
+        let impact = |((effects, weight), interval): ((&Vec<Effect>, f64), Option<Interval>)| {
+            let sum = |field: fn(&Effect) -> f64| items.iter().map(|&item| field(&effects[item])).sum::<f64>();
+            let (changed, rerun) = (sum(|effect| effect.changed) as u64, sum(|effect| effect.rerun) as u64);
+            let counted = Self { changed: Some(changed), rerun: Some(rerun), ..Self::default() };
+            if changed == 0 || (scope == Scope::Token && rerun == 0) {
+                return counted;
+            }
+            // If one item holds the whole sample, resampling items says nothing of the sampling error.
+            let is_lone_sample = weight > 1.0 && items.iter().filter(|&&item| effects[item].rerun > 0.0).count() < 2;
+            let interval = if is_lone_sample { None } else { interval };
+            Self {
+                delta_nll: Some(sum(|effect| effect.delta_nll) * weight / tokens),
+                delta_nll_low: interval.map(|interval| interval.low),
+                delta_nll_high: interval.map(|interval| interval.high),
+                kl: Some(sum(|effect| effect.kl) * weight / tokens),
+                flips: Some(sum(|effect| effect.flips) * weight),
+                noise_kl: Some(sum(|effect| effect.noise_kl) * weight / tokens).filter(|noise| !noise.is_nan()),
+                ..counted
+            }
+        };
+        targets.iter().zip(weights).zip(intervals).map(impact).collect()
+    }
+}
+
+/// The usual measures of an expert's importance, from the untouched model.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Proxies {
+    /// The tokens that chose the expert, scored or not.
+    pub routed: u64,
+    /// Their share of all tokens that were fed.
+    pub frequency: f64,
+    /// The next three are means over those tokens.
+    pub mean_gate: Option<f64>,
+    pub mean_norm: Option<f64>,
+    pub reap: Option<f64>,
+}
+
+impl Proxies {
+    pub(super) fn of(usage: &[Usage], items: &[usize], sizes: &[Size]) -> Self {
+        let sum = |field: fn(&Usage) -> f64| items.iter().map(|&item| field(&usage[item])).sum::<f64>();
+        let routed = sum(|usage| usage.routed);
+        let mean = |field| Some(sum(field) / routed).filter(|mean| mean.is_finite());
+        Self {
+            routed: routed as u64,
+            frequency: routed / items.iter().map(|&item| sizes[item].fed).sum::<usize>() as f64,
+            mean_gate: mean(|usage| usage.gate),
+            mean_norm: mean(|usage| usage.norm),
+            reap: mean(|usage| usage.gate_norm),
+        }
+    }
+}
+
+/// A row of the table `cells`. With only the proxies it has no mode and no scope.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CellFigures {
+    #[serde(flatten)]
+    pub cell: Cell,
+    pub mode: Option<Mode>,
+    pub scope: Option<Scope>,
+    /// The corpus says nothing about the expert.
+    pub unobserved: bool,
+    #[serde(flatten)]
+    pub impact: Impact,
+    #[serde(flatten)]
+    pub proxies: Proxies,
+}

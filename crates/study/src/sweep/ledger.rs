@@ -1,0 +1,124 @@
+//! A sweep's sums for each target and item, on disk: memory stays flat, and a kill loses almost nothing.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+const WORD: usize = 8;
+
+/// Where a ledger lies. A file that is there keeps what it holds.
+pub(super) enum Storage {
+    Readable(PathBuf),
+    Writable(PathBuf),
+    TemporaryIn(PathBuf),
+}
+
+/// A row of records for each target, with one for each item. A record is `N` doubles and a checksum,
+/// so one that is torn or was never written is known as such.
+pub(super) struct Ledger<T, const N: usize> {
+    file: File,
+    path: PathBuf,
+    items: usize,
+    record: PhantomData<T>,
+}
+
+impl<T: Copy + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
+    pub fn open(storage: Storage, items: usize) -> Result<Self> {
+        let (file, path) = match storage {
+            Storage::Readable(path) => (File::open(&path), path),
+            Storage::Writable(path) => {
+                (File::options().read(true).write(true).create(true).truncate(false).open(&path), path)
+            }
+            Storage::TemporaryIn(folder) => (tempfile::tempfile_in(&folder), folder),
+        };
+        Ok(Self {
+            file: file.with_context(|| format!("cannot open {}", path.display()))?,
+            path,
+            items,
+            record: PhantomData,
+        })
+    }
+
+    pub fn write(&self, row: usize, first_item: usize, records: &[T]) -> Result<()> {
+        let mut bytes = Vec::new();
+        for &record in records {
+            let values = record.into().map(f64::to_le_bytes);
+            bytes.extend(values.as_flattened().iter().chain(&checksum(values.as_flattened())));
+        }
+        let written = self.at(row, first_item).and_then(|mut file| file.write_all(&bytes));
+        written.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    /// `None` unless all of them are there.
+    pub fn read(&self, row: usize, items: Range<usize>) -> Result<Option<Vec<T>>> {
+        let (size, mut bytes) = (items.len() * (N + 1) * WORD, Vec::new());
+        let read = self.at(row, items.start).and_then(|file| file.take(size as u64).read_to_end(&mut bytes));
+        if read.with_context(|| format!("cannot read {}", self.path.display()))? < size {
+            return Ok(None);
+        }
+        let parse = |record: &[u8]| {
+            let words = record.as_chunks::<WORD>().0;
+            let values = std::array::from_fn(|index| f64::from_le_bytes(words[index]));
+            (words[N] == checksum(&record[..N * WORD])).then(|| T::from(values))
+        };
+        Ok(bytes.chunks_exact((N + 1) * WORD).map(parse).collect())
+    }
+
+    pub fn has(&self, row: usize, items: &Range<usize>) -> Result<bool> {
+        Ok(self.read(row, items.clone())?.is_some())
+    }
+
+    /// Records that must have been written.
+    pub fn take(&self, row: usize, items: Range<usize>) -> Result<Vec<T>> {
+        let lost = || format!("{} has lost results: run the command again to resume", self.path.display());
+        self.read(row, items)?.with_context(lost)
+    }
+
+    pub fn row(&self, row: usize) -> Result<Vec<T>> {
+        self.take(row, 0..self.items)
+    }
+
+    pub fn copy_row(&self, row: usize, to: &Self, to_row: usize) -> Result<()> {
+        to.write(to_row, 0, &self.row(row)?)
+    }
+
+    fn at(&self, row: usize, item: usize) -> std::io::Result<&File> {
+        let offset = (row as u64 * self.items as u64 + item as u64) * ((N + 1) * WORD) as u64;
+        (&self.file).seek(SeekFrom::Start(offset)).map(|_| &self.file)
+    }
+}
+
+/// FNV-1a. That of zeros is not zero, so a hole in the file fails it.
+fn checksum(bytes: &[u8]) -> [u8; WORD] {
+    let step = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, step).to_le_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holes_and_torn_records_are_missing() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("ledger");
+        let ledger = Ledger::<[f64; 2], 2>::open(Storage::Writable(path.clone()), 3).unwrap();
+        ledger.write(1, 1, &[[0.0, 0.0], [1.5, -2.0]]).unwrap();
+        assert_eq!(ledger.read(1, 1..3).unwrap(), Some(vec![[0.0, 0.0], [1.5, -2.0]]));
+        assert!([(0, 0..1), (1, 0..2), (2, 0..1)].iter().all(|(row, items)| !ledger.has(*row, items).unwrap()));
+
+        let whole = std::fs::read(&path).unwrap();
+        for byte in whole.len() - 24..whole.len() {
+            let mut damaged = whole.clone();
+            damaged[byte] ^= 1;
+            for contents in [&damaged[..], &whole[..byte]] {
+                std::fs::write(&path, contents).unwrap();
+                assert!(ledger.has(1, &(1..2)).unwrap() && !ledger.has(1, &(1..3)).unwrap());
+            }
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! Computes again only what an ablation can reach, with the rows of many targets in each batch.
+//!
+//! A row joins the forward pass at the lowest layer in which it can differ from the baseline. Until an
+//! earlier token can differ too, it is a branch of the baseline's cache; from then on it extends a fork.
+//!
+//! Take an expert of layer 2 that tokens 1 and 3 chose, at sequence scope. Token 0 is not computed again. Tokens 1
+//! and 3 enter at layer 2 as branches, because every key and value there is still the baseline's. At layer 3 the
+//! cache is forked after token 0, and all tokens from 1 on enter and extend the fork. ARCHITECTURE.md has a diagram.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use anyhow::Result;
+use kengine_engine::{Batch, BatchRow, Cache, Context, Hooks, LogitsSink, Matrix, NoHooks, Row, SavedState};
+use kengine_host::{Pass, ProbeSet};
+use rayon::prelude::*;
+
+use super::baseline::Baseline;
+use super::cell_filter::CellFilter;
+use super::sums::Effect;
+use crate::Cell;
+use crate::LoadedModel;
+use crate::measure::{Change, Untouched};
+use kengine_store::plan::Scope;
+
+/// The most forks in one batch. Each fork copies a block of its cache, however few rows it has.
+const MAX_FORKS: usize = 256;
+
+/// One token to compute again under one target.
+#[derive(Clone, Copy)]
+struct Task {
+    pass: u32,
+    token: usize,
+    /// The layer before which it takes the baseline's state.
+    entry: usize,
+    fork: Option<Fork>,
+}
+
+/// The tokens of one item, from the first that a target changes to the last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Fork {
+    pass: u32,
+    first_token: usize,
+    end_token: usize,
+    /// Below this layer their keys and values are the baseline's.
+    layer: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Arm {
+    Ablated,
+    Control,
+}
+
+/// A target with tasks that have not run yet.
+struct Open {
+    pass: Pass,
+    cells: Vec<Cell>,
+    /// For each member of the baseline.
+    effects: Vec<Effect>,
+    tasks_left: usize,
+}
+
+pub(super) struct Recomputation<'a> {
+    model: &'a LoadedModel,
+    baseline: &'a Baseline,
+    untouched: &'a Untouched,
+    control: Option<&'a mut Untouched>,
+    pub ablator: &'a mut ProbeSet,
+    tasks: VecDeque<Task>,
+    open: VecDeque<Open>,
+    /// The caches of the forks that span batches.
+    lasting: BTreeMap<(Fork, Arm), Cache>,
+}
+
+impl<'a> Recomputation<'a> {
+    /// `control` is for a backend whose bits depend on the batch. Then each batch holds one target and also
+    /// runs without it, in the very same shapes, and the effect is measured from that run.
+    pub fn new(
+        model: &'a LoadedModel,
+        baseline: &'a Baseline,
+        untouched: &'a Untouched,
+        control: Option<&'a mut Untouched>,
+        ablator: &'a mut ProbeSet,
+    ) -> Self {
+        let (tasks, open, lasting) = Default::default();
+        Self { model, baseline, untouched, control, ablator, tasks, open, lasting }
+    }
+
+    /// Queues a target whose pass is open. `changes` are those of [`Baseline::changes`]. At token scope
+    /// `is_sampled` is asked about each changed and scored token in turn.
+    pub fn add(
+        &mut self,
+        pass: Pass,
+        cells: &[Cell],
+        scope: Scope,
+        changes: &[Option<usize>],
+        mut is_sampled: impl FnMut() -> bool,
+    ) {
+        let (queued, layers) = (self.tasks.len(), self.model.info().layers);
+        let mut effects = Vec::new();
+        for member in &self.baseline.members {
+            let (before, tokens) = (self.tasks.len(), member.tokens.clone());
+            let changed: Vec<(usize, usize)> =
+                tokens.clone().filter_map(|token| Some((token, changes[token]?))).collect();
+            let scored = changed.iter().filter(|&&(token, _)| self.baseline.tokens[token].scored.is_some());
+            // No later token reads what the last layer's experts write.
+            let spreads_from = changed.iter().map(|&(_, layer)| layer + 1).min().filter(|&layer| layer < layers);
+            if let Some(layer) = spreads_from.filter(|_| scope == Scope::Sequence) {
+                let fork = Fork { pass: pass.index, first_token: changed[0].0, end_token: tokens.end, layer };
+                let entry = |token: usize| changes[token].map_or(layer, |changed_in| changed_in.min(layer));
+                let task = |token| Task { pass: pass.index, token, entry: entry(token), fork: Some(fork) };
+                self.tasks.extend((fork.first_token..fork.end_token).map(task));
+            } else {
+                let branch = |&(token, entry): &(usize, usize)| Task { pass: pass.index, token, entry, fork: None };
+                self.tasks.extend(scored.clone().filter(|_| scope == Scope::Sequence || is_sampled()).map(branch));
+            }
+            let changed = if scope == Scope::Token { scored.count() } else { changed.len() };
+            effects.push(Effect {
+                changed: changed as f64,
+                rerun: (self.tasks.len() - before) as f64,
+                noise_kl: if self.control.is_some() { 0.0 } else { f64::NAN },
+                ..Effect::default()
+            });
+        }
+        self.open.push_back(Open { pass, cells: cells.to_vec(), effects, tasks_left: self.tasks.len() - queued });
+    }
+
+    /// Runs the full batches, or with `all` every task. `on_done` gets each finished target in order.
+    pub fn advance(&mut self, all: bool, mut on_done: impl FnMut(usize, &[Effect]) -> Result<()>) -> Result<()> {
+        let size = self.model.plan.batch_tokens;
+        loop {
+            while let Some(Open { pass, effects, .. }) = self.open.pop_front_if(|open| open.tasks_left == 0) {
+                self.ablator.end_pass(&pass)?;
+                on_done(pass.index as usize, &effects)?;
+            }
+            if self.tasks.len() < if all || self.control.is_some() { 1 } else { size } {
+                return Ok(());
+            }
+            let mut forks = 0;
+            let fits = |task: &&Task| {
+                forks += usize::from(task.fork.is_some_and(|fork| fork.first_token == task.token));
+                forks <= MAX_FORKS
+            };
+            let count = self.tasks.iter().take(size).take_while(fits).count();
+            let tasks: Vec<Task> = self.tasks.drain(..count).collect();
+            let changes = self.measure(&tasks)?;
+            self.book(&tasks, changes);
+        }
+    }
+
+    /// For each task that is scored: the change, and the KL of the control from the baseline.
+    fn measure(&mut self, tasks: &[Task]) -> Result<Vec<(Change, f64)>> {
+        let mut rows: Vec<usize> = tasks.iter().filter_map(|task| self.baseline.tokens[task.token].scored).collect();
+        let (mut control, untouched, mut noise) = (self.control.take(), self.untouched, Vec::new());
+        if let Some(control) = &mut control {
+            control.clear();
+            self.run(tasks, Arm::Control, &mut |_, logits| {
+                let rows = &rows[noise.len()..];
+                noise.extend(compare(untouched, rows, logits)?.into_iter().map(|change| change.kl));
+                control.push(logits, |index| untouched.predictions()[rows[index]].gold)
+            })?;
+            rows = (0..rows.len()).collect();
+        }
+        let (reference, mut changes) = (control.as_deref().unwrap_or(untouched), Vec::new());
+        self.run(tasks, Arm::Ablated, &mut |_, logits| {
+            changes.extend(compare(reference, &rows[changes.len()..], logits)?);
+            Ok(())
+        })?;
+        self.control = control;
+        Ok(changes.into_iter().zip(noise.into_iter().chain(std::iter::repeat(0.0))).collect())
+    }
+
+    /// `sink` gets the logits of the scored tasks, in order.
+    fn run(&mut self, tasks: &[Task], arm: Arm, sink: &mut LogitsSink) -> Result<()> {
+        let baseline = self.baseline;
+        // The pass pauses at each layer where a row enters or a fork begins, and goes on with more rows or other caches.
+        let stops: BTreeSet<usize> =
+            tasks.iter().flat_map(|task| [task.entry].into_iter().chain(task.fork.map(|fork| fork.layer))).collect();
+        let mut state: Option<SavedState> = None;
+        for (&layer, pause_before) in stops.iter().zip(stops.iter().skip(1).copied().map(Some).chain([None])) {
+            let active: Vec<Task> = tasks.iter().copied().filter(|task| task.entry <= layer).collect();
+            // A row that is under way brings its own state, and one that enters here takes the baseline's.
+            let mut carried = state.iter().flat_map(|state| (0..state.row_count()).map(move |row| (state, row)));
+            let source = |task: &Task| {
+                let under_way = (task.entry < layer).then(|| carried.next()).flatten();
+                under_way.map_or_else(|| baseline.state(layer, task.token), Ok)
+            };
+            let resume = SavedState::gather(&active.iter().map(source).collect::<Result<Vec<_>>>()?)?;
+            let (batch, _short_forks) = self.batch(&active, layer, arm)?;
+            let batch = Batch { resume: Some(resume), pause_before, ..batch };
+            let cells = self.open.iter().flat_map(|open| &open.cells).map(|cell| (cell.layer, cell.expert)).collect();
+            let mut ablator = CellFilter { probes: self.ablator, cells };
+            let hooks: &mut dyn Hooks = if arm == Arm::Ablated { &mut ablator } else { &mut NoHooks };
+            state = self.model.engine().forward(batch, hooks, sink)?;
+        }
+
+        let ended = tasks.iter().filter_map(|task| task.fork.filter(|fork| fork.end_token == task.token + 1));
+        ended.for_each(|fork| drop(self.lasting.remove(&(fork, arm))));
+        Ok(())
+    }
+
+    /// Returns the batch for a stretch of layers that begins at `layer`, and the forks that only this batch needs.
+    fn batch(&mut self, tasks: &[Task], layer: usize, arm: Arm) -> Result<(Batch, Vec<Cache>)> {
+        let (mut batch, mut short_forks) = (self.model.batch(Vec::new()), Vec::new());
+        for tasks in tasks.chunk_by(|a, b| a.fork.is_some() && a.fork == b.fork) {
+            let first = &self.baseline.tokens[tasks[0].token];
+            let source = self.baseline.members[first.member].cache.id();
+            let context = match tasks[0].fork.filter(|fork| fork.layer <= layer) {
+                None => Context::Branch(source),
+                Some(fork) if self.lasting.contains_key(&(fork, arm)) => {
+                    Context::Extend(self.lasting[&(fork, arm)].id())
+                }
+                Some(fork) => {
+                    let cache = self.model.engine().fork_cache(source, first.row.position as usize)?;
+                    let id = cache.id();
+                    // A fork that lies whole in the batch is needed for one layer at a time.
+                    if tasks.len() == fork.end_token - fork.first_token {
+                        batch.close.push(id);
+                        short_forks.push(cache);
+                    } else {
+                        self.lasting.insert((fork, arm), cache);
+                    }
+                    Context::Extend(id)
+                }
+            };
+            batch.rows.extend(tasks.iter().map(|task| {
+                let token = &self.baseline.tokens[task.token];
+                BatchRow { row: Row { pass: task.pass, ..token.row }, context, wants_logits: token.scored.is_some() }
+            }));
+        }
+        Ok((batch, short_forks))
+    }
+
+    /// Each item's sums grow in the order of positions, as in a plain run.
+    fn book(&mut self, tasks: &[Task], changes: Vec<(Change, f64)>) {
+        let mut changes = changes.into_iter();
+        let open = self.open.iter_mut().filter(|open| open.tasks_left > 0);
+        for (tasks, open) in tasks.chunk_by(|a, b| a.pass == b.pass).zip(open) {
+            open.tasks_left -= tasks.len();
+            let scored =
+                tasks.iter().map(|task| &self.baseline.tokens[task.token]).filter(|token| token.scored.is_some());
+            for (token, (Change { delta_nll, kl, flips }, noise_kl)) in scored.zip(&mut changes) {
+                let effect = &mut open.effects[token.member];
+                effect.delta_nll += delta_nll;
+                effect.kl += kl;
+                effect.noise_kl += noise_kl;
+                effect.flips += flips as f64;
+                if kl > effect.peak_kl {
+                    (effect.peak_position, effect.peak_kl) = (token.row.position.into(), kl);
+                }
+            }
+        }
+    }
+}
+
+/// Each row of `logits` with the next of those `rows` of `reference`.
+fn compare(reference: &Untouched, rows: &[usize], logits: &Matrix) -> Result<Vec<Change>> {
+    let change = |index: usize| Ok(reference.compare(rows[index], logits.row(index))?.1);
+    (0..logits.row_count()).into_par_iter().map(change).collect()
+}

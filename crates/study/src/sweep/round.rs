@@ -1,0 +1,119 @@
+//! One walk over the corpus with a list of targets: what it must keep, and what it will cost.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::baseline::Needs;
+use super::sums::{Effects, Ledgers};
+use super::targets::Target;
+use crate::LoadedModel;
+use kengine_corpus::Corpus;
+use kengine_store::Sequence;
+use kengine_store::plan::{Design, Scope};
+
+/// The items of a group have about this share of a batch's rows, so that a batch mixes several targets.
+const GROUPS_IN_BATCH: usize = 4;
+
+/// The tokens of an item, or of several.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Size {
+    pub fed: usize,
+    pub scored: usize,
+}
+
+impl Size {
+    pub fn of(Sequence { tokens, prompt_length }: &Sequence) -> Self {
+        Self { fed: tokens.len() - 1, scored: tokens.len() - prompt_length }
+    }
+
+    pub fn of_each(corpus: &mut Corpus) -> Result<Vec<Self>> {
+        corpus.items()?.map(|item| Ok(Self::of(item?.true_sequence()))).collect()
+    }
+
+    pub fn total(sizes: &[Self]) -> Self {
+        sizes
+            .iter()
+            .fold(Self::default(), |sum, size| Self { fed: sum.fed + size.fed, scored: sum.scored + size.scored })
+    }
+}
+
+pub(super) struct Round<'a> {
+    pub title: &'static str,
+    pub targets: &'a [Target],
+    pub scope: Scope,
+    pub samples: Option<usize>,
+    pub effects: &'a Effects,
+}
+
+impl<'a> Round<'a> {
+    pub fn main(targets: &'a [Target], design: &Design, ledgers: &'a Ledgers) -> Self {
+        let targets = if design.proxies_only { &[] } else { targets };
+        Self { title: "Sweeping", targets, scope: design.scope, samples: design.samples, effects: &ledgers.effects }
+    }
+
+    pub fn confirming(targets: &'a [Target], ledgers: &'a Ledgers) -> Self {
+        Self { title: "Confirming", targets, scope: Scope::Sequence, samples: None, effects: &ledgers.confirmations }
+    }
+
+    pub fn needs(&self, targets: impl Iterator<Item = usize>, layers: usize) -> Needs {
+        let mut needs = Needs::default();
+        for cell in targets.flat_map(|target| &self.targets[target].0) {
+            needs.routings.insert(cell.layer);
+            needs.states.insert(cell.layer);
+            needs.states.extend(Some(cell.layer + 1).filter(|&next| self.scope == Scope::Sequence && next < layers));
+        }
+        needs
+    }
+
+    /// Runs of whole items whose baselines fit in memory together. They decide no result.
+    pub fn groups(&self, sizes: &[Size], model: &LoadedModel) -> Vec<Range<usize>> {
+        let info = model.info();
+        let Needs { states, routings } = self.needs(0..self.targets.len(), info.layers);
+        let row_bytes = (states.len() * info.hidden_size + 2 * routings.len() * info.experts) * size_of::<f32>();
+        let most_rows = model.plan.batch_tokens / if model.is_noisy() { 1 } else { GROUPS_IN_BATCH };
+        let (mut groups, mut rows, mut bytes) = (Vec::<Range<usize>>::new(), 0, 0);
+        for (item, &Size { fed, .. }) in sizes.iter().enumerate() {
+            let own_bytes = model.engine().cache_bytes(fed) + fed * row_bytes;
+            (rows, bytes) = (rows + fed, bytes + own_bytes);
+            let fits = rows <= most_rows && bytes <= model.cache_budget();
+            match groups.last_mut() {
+                Some(group) if fits => group.end += 1,
+                _ => {
+                    groups.push(item..item + 1);
+                    (rows, bytes) = (fed, own_bytes);
+                }
+            }
+        }
+        groups
+    }
+
+    pub fn costs(&self, size: Size, model: &LoadedModel) -> Vec<f64> {
+        costs(self.targets, self.scope, self.samples, size, model)
+    }
+}
+
+/// The work that each target is expected to take, in plain runs over a corpus of `size`. It is the same on every machine.
+pub(super) fn costs(
+    targets: &[Target],
+    scope: Scope,
+    samples: Option<usize>,
+    size: Size,
+    model: &LoadedModel,
+) -> Vec<f64> {
+    let info = model.info();
+    let weights: Vec<f64> = (0..info.layers).map(|layer| model.engine().weights_per_token(layer) as f64).collect();
+    let cost = |target: &Target| {
+        let layer = target.first_layer();
+        // As if every expert were as popular.
+        let spared: f64 = target.0.iter().map(|_| 1.0 - info.top_k as f64 / info.experts as f64).product();
+        let changed = (1.0 - spared) * size.scored as f64;
+        let work = match (scope, weights.get(layer + 1)) {
+            (Scope::Sequence, Some(above)) => size.fed as f64 * above + changed * (weights[layer] - above),
+            _ => samples.map_or(changed, |most| changed.min(most as f64)) * weights[layer],
+        };
+        let with_control = if model.is_noisy() { 2.0 } else { 1.0 };
+        with_control * work / (size.fed as f64 * weights[0])
+    };
+    targets.iter().map(cost).collect()
+}

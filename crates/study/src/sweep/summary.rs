@@ -1,0 +1,75 @@
+//! What a sweep found, in brief.
+
+use serde::Serialize;
+
+use super::{Agreement, CellFigures, SetFigures};
+use kengine_store::plan::{Mode, Scope};
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub out: String,
+    /// Neither is set for proxies alone.
+    pub mode: Option<Mode>,
+    pub scope: Option<Scope>,
+    pub items: usize,
+    /// The scored ones.
+    pub tokens: usize,
+    pub untouched_nll: f64,
+    pub resumed: bool,
+    /// Those of the map.
+    pub cells: usize,
+    pub unobserved: usize,
+    /// The few with the largest KL, or with proxies alone the largest REAP.
+    pub strongest: Vec<CellFigures>,
+    /// The cells that were measured again at sequence scope.
+    pub confirmed: Vec<CellFigures>,
+    pub agreement: Vec<Agreement>,
+    pub together: Option<Together>,
+    /// Every cell of the map, which is too much for a record.
+    #[serde(skip)]
+    pub map: Vec<CellFigures>,
+}
+
+impl CellFigures {
+    /// Its KL, or with proxies alone its REAP.
+    pub fn strength(&self) -> Option<f64> {
+        if self.scope.is_some() { self.impact.kl } else { self.proxies.reap }
+    }
+}
+
+/// The indices of the `count` largest values, largest first. A tie goes to the lowest index.
+pub(super) fn largest(values: impl Iterator<Item = Option<f64>>, count: usize) -> Vec<usize> {
+    let mut known: Vec<(usize, f64)> = values.enumerate().filter_map(|(index, value)| Some((index, value?))).collect();
+    known.sort_by(|a, b| b.1.total_cmp(&a.1));
+    known.into_iter().take(count).map(|(index, _)| index).collect()
+}
+
+/// The user's set among the random ones, by KL.
+#[derive(Debug, Serialize)]
+pub struct Together {
+    #[serde(flatten)]
+    pub set: SetFigures,
+    pub random_sets: usize,
+    pub random_median_kl: Option<f64>,
+    pub random_as_strong: Option<usize>,
+    /// The chance that a random set ranks as high: `(1 + random_as_strong) / (1 + random_sets)`.
+    pub p_value: Option<f64>,
+}
+
+impl Together {
+    pub(super) fn of(sets: &[SetFigures]) -> Option<Self> {
+        let (given, random) = sets.split_first()?;
+        // A set that changed no token of this corpus had no effect on it.
+        let mut kls: Vec<f64> = random.iter().map(|set| set.impact.kl.unwrap_or(0.0)).collect();
+        kls.sort_by(f64::total_cmp);
+        let count = kls.len();
+        let as_strong = given.impact.kl.filter(|_| count > 0).map(|own| kls.iter().filter(|&&kl| kl >= own).count());
+        Some(Self {
+            set: given.clone(),
+            random_sets: count,
+            random_median_kl: (count > 0).then(|| kls[(count - 1) / 2].midpoint(kls[count / 2])),
+            random_as_strong: as_strong,
+            p_value: as_strong.map(|as_strong| (1 + as_strong) as f64 / (1 + count) as f64),
+        })
+    }
+}

@@ -1,0 +1,154 @@
+//! Typed access to a checkpoint's JSON files, with errors that name the key.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+/// The largest size that a config may state. It keeps products of sizes from overflowing.
+const MAX_SIZE: usize = 1 << 24;
+const MAX_LAYERS: usize = 4096;
+/// Layers times experts.
+const MAX_CELLS: usize = 1 << 20;
+/// Published checkpoints and transformers spell the number of experts differently.
+const EXPERT_COUNT_KEYS: [&str; 3] = ["num_local_experts", "num_experts", "n_routed_experts"];
+
+#[derive(Debug, Default)]
+pub(crate) struct Config(Map<String, Value>);
+
+/// The text of a file without a byte-order mark, or `None` if there is no such file.
+pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
+    match std::fs::read_to_string(path) {
+        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
+        Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
+    }
+}
+
+impl From<Config> for Value {
+    fn from(config: Config) -> Self {
+        Self::Object(config.0)
+    }
+}
+
+impl From<Map<String, Value>> for Config {
+    fn from(fields: Map<String, Value>) -> Self {
+        Self(fields)
+    }
+}
+
+impl Config {
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
+
+    pub fn read(path: &Path) -> Result<Option<Self>> {
+        let Some(text) = read_text(path)? else { return Ok(None) };
+        let fields = serde_json::from_str(&text).with_context(|| format!("{} is not a JSON object", path.display()))?;
+        Ok(Some(Self(fields)))
+    }
+
+    /// A null counts as absent.
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.value(key).map(|value| T::deserialize(value).map_err(|error| anyhow!("{key}: {error}"))).transpose()
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.optional(key)?.with_context(|| format!("{key} is missing"))
+    }
+
+    /// A nested object, unless it is absent or empty.
+    pub fn section(&self, key: &str) -> Result<Option<Self>> {
+        Ok(self.optional(key)?.map(Self).filter(|section| !section.0.is_empty()))
+    }
+
+    pub fn optional_size(&self, key: &str) -> Result<Option<usize>> {
+        let size = self.optional(key)?;
+        if let Some(size) = size {
+            ensure!((1..=MAX_SIZE).contains(&size), "{key} is {size}, but must be from 1 to {MAX_SIZE}");
+        }
+        Ok(size)
+    }
+
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.optional_size(key)?.with_context(|| format!("{key} is missing"))
+    }
+
+    pub fn number_or(&self, key: &str, default: f32) -> Result<f32> {
+        let number = self.optional(key)?.unwrap_or(default);
+        ensure!(number.is_finite(), "{key} is too large for an f32");
+        Ok(number)
+    }
+
+    /// As in Python, a null is false.
+    pub fn flag_or(&self, key: &str, default: bool) -> Result<bool> {
+        Ok(self.optional(key)?.unwrap_or(default && !self.0.contains_key(key)))
+    }
+
+    /// `sliding_window`, which a null turns off.
+    pub fn window(&self, default: Option<usize>) -> Result<Option<usize>> {
+        if self.0.contains_key("sliding_window") { self.optional_size("sliding_window") } else { Ok(default) }
+    }
+
+    /// Fails if a setting that we do not implement is present.
+    pub fn refuse(&self, key: &str) -> Result<()> {
+        ensure!(self.value(key).is_none(), "{key} is set, which kengine does not implement");
+        Ok(())
+    }
+
+    pub fn allow_only(&self, key: &str, allowed: &[&str]) -> Result<()> {
+        match self.optional::<String>(key)? {
+            Some(value) if !allowed.contains(&value.as_str()) => {
+                bail!("{key} is \"{value}\", but kengine implements only \"{}\"", allowed[0])
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn allow_only_number(&self, key: &str, allowed: f32) -> Result<()> {
+        let value = self.number_or(key, allowed)?;
+        ensure!(value == allowed, "{key} is {value}, but kengine implements only {allowed}");
+        Ok(())
+    }
+
+    pub fn allow_only_keys(&self, allowed: &[&str]) -> Result<()> {
+        self.keys().filter(|key| !allowed.contains(&key.as_str())).try_for_each(|key| self.refuse(key))
+    }
+
+    /// The same config with another number of experts in a layer, and without layers for drafting tokens.
+    pub fn with_experts(mut self, experts: usize) -> Self {
+        let drafting = [("num_nextn_predict_layers", 0), ("num_mtp_layers", 0)];
+        for (key, count) in EXPERT_COUNT_KEYS.map(|key| (key, experts)).into_iter().chain(drafting) {
+            if self.value(key).is_some() {
+                self.0[key] = count.into();
+            }
+        }
+        self
+    }
+
+    pub fn layers(&self) -> Result<usize> {
+        let layers = self.size("num_hidden_layers")?;
+        ensure!(
+            layers <= MAX_LAYERS,
+            "num_hidden_layers is {layers}; the limits are {MAX_LAYERS} layers and {MAX_CELLS} experts in all"
+        );
+        Ok(layers)
+    }
+
+    /// `published_key` is the one of [`EXPERT_COUNT_KEYS`] that the family's checkpoints use.
+    pub fn experts(&self, published_key: &str) -> Result<usize> {
+        let key = [published_key].into_iter().chain(EXPERT_COUNT_KEYS).find(|key| self.value(key).is_some());
+        let (experts, layers) = (self.size(key.unwrap_or(published_key))?, self.layers()?);
+        ensure!(
+            layers * experts <= MAX_CELLS,
+            "{layers} layers of {experts} experts are past the limit of {MAX_CELLS} in all"
+        );
+        Ok(experts)
+    }
+}

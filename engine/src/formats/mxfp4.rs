@@ -1,0 +1,84 @@
+//! MXFP4 weights: two E2M1 codes in a byte, and a power of two for each run of 32.
+
+use std::ops::Range;
+
+use super::unpacked::{GROUP, Unpacked};
+
+/// End the names of the two tensors that make one.
+pub(crate) const CODES_SUFFIX: &str = "_blocks";
+pub(crate) const SCALES_SUFFIX: &str = "_scales";
+pub(crate) const RUN: usize = 32;
+
+/// Twice a code's value, as an i8.
+#[inline(always)]
+fn doubled(code: u8) -> u8 {
+    let step = code & 7;
+    let magnitude = step + step.saturating_sub(4) + 2 * step.saturating_sub(6);
+    if code < 8 { magnitude } else { magnitude.wrapping_neg() }
+}
+
+/// The values of a byte's low half and then its high one.
+pub(crate) fn widen(byte: u8) -> [f32; 2] {
+    [byte & 15, byte >> 4].map(|code| f32::from(doubled(code).cast_signed()) / 2.0)
+}
+
+/// `2^(exponent - 127)`, except that 255 is NaN.
+#[inline(always)]
+pub(crate) fn scale(exponent: u8) -> f32 {
+    match exponent {
+        0 => f32::MIN_POSITIVE / 2.0,
+        255 => f32::NAN,
+        _ => f32::from_bits(u32::from(exponent) << 23),
+    }
+}
+
+/// Consecutive rows of MXFP4 weights.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mxfp4Rows<'a> {
+    pub codes: &'a [u8],
+    pub scales: &'a [u8],
+    pub width: usize,
+}
+
+impl Mxfp4Rows<'_> {
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        let part =
+            |values_in_byte: usize| rows.start * self.width / values_in_byte..rows.end * self.width / values_in_byte;
+        Self { codes: &self.codes[part(2)], scales: &self.scales[part(RUN)], ..*self }
+    }
+
+    /// Twice a value is a whole number, so the codes are doubled and the scales halved.
+    #[inline(always)]
+    pub fn unpack(&self, row: usize, out: &mut Unpacked) {
+        let Self { codes, scales, .. } = self.slice(row..row + 1);
+        for (bytes, out) in codes.as_chunks::<{ RUN / 2 }>().0.iter().zip(out.codes.as_chunks_mut::<RUN>().0) {
+            let nibbles: [u8; RUN] = std::array::from_fn(|at| bytes[at / 2] >> (at % 2 * 4) & 15);
+            for (out, code) in out.iter_mut().zip(nibbles) {
+                *out = doubled(code);
+            }
+        }
+        for (&exponent, out) in scales.iter().zip(out.scales.as_chunks_mut::<{ RUN / GROUP }>().0) {
+            out.fill(scale(exponent) / 2.0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_code_and_scale_has_the_value_that_the_format_defines() {
+        let value = |code: u8| {
+            [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code % 8)] * [1.0, -1.0][usize::from(code / 8)]
+        };
+        for byte in 0..=255 {
+            assert_eq!(widen(byte), [value(byte % 16), value(byte / 16)]);
+            assert!(if byte == 255 {
+                scale(byte).is_nan()
+            } else {
+                f64::from(scale(byte)) == 2f64.powi(i32::from(byte) - 127)
+            });
+        }
+    }
+}

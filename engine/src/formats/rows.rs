@@ -1,0 +1,112 @@
+//! Rows of weights in each format.
+
+use std::ops::Range;
+
+use half::f16;
+
+use super::blocks::BlockRows;
+use super::fp8::Fp8Rows;
+use super::mxfp4::Mxfp4Rows;
+use super::plain::{Encoding, WeightRows};
+use super::unpacked::{Codes, Unpacked};
+
+/// Consecutive rows of a tensor, in any format.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum StoredRows<'a> {
+    Plain(WeightRows<'a>),
+    Fp8(Fp8Rows<'a>),
+    Mxfp4(Mxfp4Rows<'a>),
+    Blocks(BlockRows<'a>),
+}
+
+impl<'a> StoredRows<'a> {
+    /// Without scales that lie elsewhere.
+    pub fn bytes(&self) -> &'a [u8] {
+        let (Self::Plain(WeightRows { bytes, .. })
+        | Self::Blocks(BlockRows { bytes, .. })
+        | Self::Fp8(Fp8Rows { codes: bytes, .. })
+        | Self::Mxfp4(Mxfp4Rows { codes: bytes, .. })) = self;
+        bytes
+    }
+
+    pub fn width(&self) -> usize {
+        let (Self::Plain(WeightRows { width, .. })
+        | Self::Blocks(BlockRows { width, .. })
+        | Self::Fp8(Fp8Rows { width, .. })
+        | Self::Mxfp4(Mxfp4Rows { width, .. })) = self;
+        *width
+    }
+
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Plain(rows) => rows.count(),
+            Self::Blocks(rows) => rows.bytes.len() / rows.row_bytes(),
+            Self::Fp8(rows) => rows.codes.len() / rows.width,
+            Self::Mxfp4(rows) => 2 * rows.codes.len() / rows.width,
+        }
+    }
+
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        match self {
+            Self::Plain(all) => Self::Plain(all.slice(rows)),
+            Self::Blocks(all) => Self::Blocks(all.slice(rows)),
+            Self::Fp8(all) => Self::Fp8(all.slice(rows)),
+            Self::Mxfp4(all) => Self::Mxfp4(all.slice(rows)),
+        }
+    }
+
+    /// What its rows unpack to, if they can be unpacked.
+    pub fn codes(&self) -> Option<Codes> {
+        match self {
+            Self::Plain(_) => None,
+            Self::Fp8(rows) => rows.has_whole_groups().then_some(Codes::Halves),
+            Self::Mxfp4(_) => Some(Codes::Bytes),
+            Self::Blocks(rows) => Some(rows.quantisation.codes()),
+        }
+    }
+
+    /// Only for rows that have [`Self::codes`]. `half` widens an f16, and `out` has their width.
+    #[inline(always)]
+    pub fn unpack(&self, row: usize, half: impl Fn([u8; 2]) -> f32, out: &mut Unpacked) {
+        match self {
+            Self::Plain(_) => {}
+            Self::Fp8(rows) => rows.unpack(row, out),
+            Self::Mxfp4(rows) => rows.unpack(row, out),
+            Self::Blocks(rows) => rows.unpack(row, half, out),
+        }
+    }
+
+    /// Quantised rows are widened into `room`.
+    #[inline(always)]
+    pub fn floats<'b>(self, room: &'b mut Vec<[u8; 4]>) -> WeightRows<'b>
+    where
+        'a: 'b,
+    {
+        if let Self::Plain(rows) = self {
+            return rows;
+        }
+        room.resize(self.count() * self.width(), [0; 4]);
+        if let Self::Fp8(rows) = self {
+            rows.widen(room);
+        } else if let Some(codes) = self.codes() {
+            self.widen_unpacked(codes, room);
+        }
+        WeightRows { bytes: room.as_flattened(), encoding: Encoding::F32, width: self.width() }
+    }
+
+    fn widen_unpacked(&self, codes: Codes, out: &mut [[u8; 4]]) {
+        let mut unpacked = Unpacked::default();
+        unpacked.resize(self.width());
+        for (row, out) in out.chunks_exact_mut(self.width()).enumerate() {
+            self.unpack(row, |bytes| f16::from_le_bytes(bytes).to_f32(), &mut unpacked);
+            unpacked.widen(codes, out);
+        }
+    }
+
+    pub fn to_f32(self) -> Vec<f32> {
+        let (mut values, mut room) = (vec![0.0; self.count() * self.width()], Vec::new());
+        let floats = self.floats(&mut room);
+        floats.encoding.widen(floats.bytes, &mut values);
+        values
+    }
+}

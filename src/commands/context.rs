@@ -1,0 +1,25 @@
+//! What every command is given, and what it returns.
+
+use kengine_study::Session;
+
+use crate::invocation::Invocation;
+use crate::terminal::Terminal;
+
+pub struct Context {
+    pub session: Session,
+    pub terminal: Terminal,
+    pub invocation: Invocation,
+}
+
+/// The exit code of a command that ran to its end.
+#[derive(Clone, Copy)]
+pub enum Outcome {
+    Success = 0,
+    FailedGate = 1,
+}
+
+impl Outcome {
+    pub fn of_gate(has_passed: bool) -> Self {
+        if has_passed { Self::Success } else { Self::FailedGate }
+    }
+}

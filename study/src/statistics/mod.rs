@@ -1,9 +1,0 @@
-//! Seeded draws, intervals and rank correlation.
-
-mod bootstrap;
-mod draws;
-mod spearman;
-
-pub(crate) use bootstrap::intervals;
-pub(crate) use draws::{Draws, Use};
-pub(crate) use spearman::spearman;
