@@ -3,15 +3,18 @@
 use kengine_probe::ColumnKind::{Float32, Float64, Uint32};
 use kengine_probe::{
     Access, Hook, Manifest, OptionKind, OptionSpec, Pass, Probe, Result, Routing, Setup, Table, Value, export_probe,
-    model,
+    log, model,
 };
 use recorded::{Playback, stretches, tensor_name};
 
 struct RouteReplay {
     playback: Playback,
     takes_weights: bool,
-    /// Whether it is an error that the recording has none.
+    /// Whether it is an error that the recording has no weights.
     needs_weights: bool,
+    /// Whether a row that repeats an expert is replayed even with this run's own weights.
+    allows_repeats: bool,
+    rows_with_repeats: u64,
     replays: Table,
 }
 
@@ -21,6 +24,7 @@ impl Probe for RouteReplay {
         let from = "A recording, colibri's route trace, or vLLM's routed_experts as .npy";
         let weights =
             "Whose weights the experts get: this run's own, the recorded ones, or those wherever there are any";
+        let repeats = "Replay a row that has one expert twice even when its recorded weights are not used";
         Playback::declare(Manifest::new("route-replay", env!("CARGO_PKG_VERSION"), about), from)
             .reads(Hook::Pass)
             .writes(Hook::Routing)
@@ -30,6 +34,7 @@ impl Probe for RouteReplay {
                     .choices(&["own", "recorded", "either"])
                     .fallback(Value::Text("own".into())),
             )
+            .option(OptionSpec::new("repeats", OptionKind::Boolean, repeats).fallback(Value::Boolean(false)))
     }
 
     fn configure(setup: &Setup) -> Result<Self> {
@@ -46,6 +51,8 @@ impl Probe for RouteReplay {
             playback: Playback::open(setup)?,
             takes_weights: weights != "own",
             needs_weights: weights == "recorded",
+            allows_repeats: setup.option("repeats")?,
+            rows_with_repeats: 0,
             replays: Table::open("replays", &columns)?,
         })
     }
@@ -80,12 +87,24 @@ impl Probe for RouteReplay {
         for (index, experts, weights) in replayed {
             let (row, slots, scores) =
                 (rows[index], index * top_k..(index + 1) * top_k, &scores[index * width..][..width]);
-            match &weights {
-                None if self.needs_weights => return Err(format!("the recording has no {weights_name}")),
-                Some(weights) if self.takes_weights && weights.iter().all(|weight| weight.is_finite()) => {
-                    routing.write(index as u32, &experts, weights);
+            if self.needs_weights && weights.is_none() {
+                return Err(format!("the recording has no {weights_name}"));
+            }
+            let usable = weights.as_ref().filter(|weights| weights.iter().all(|weight| weight.is_finite()));
+            let taken = if self.takes_weights { usable } else { None };
+            if let Some(weights) = taken {
+                routing.write(index as u32, &experts, weights);
+            }
+            // No router chooses an expert twice, so only a recording's own weights, as of a swap, give such a row a meaning.
+            if let Some(twice) = repeated(&experts) {
+                if taken.is_none() && !self.allows_repeats {
+                    return Err(format!(
+                        "the recording repeats expert {twice} at item {}, position {}: if that is meant, \
+                         replay its weights too (weights=recorded), or set repeats=true",
+                        row.item, row.position
+                    ));
                 }
-                _ => {}
+                self.rows_with_repeats += 1;
             }
             let eligible = || scores.iter().copied().filter(|score| score.is_finite());
             let (best, worst) = (eligible().fold(f32::MIN, f32::max), eligible().fold(f32::MAX, f32::min));
@@ -106,6 +125,9 @@ impl Probe for RouteReplay {
     }
 
     fn finish(&mut self) -> Result {
+        if self.rows_with_repeats > 0 {
+            log(&format!("{} of the recorded rows repeat an expert, which then ran twice", self.rows_with_repeats));
+        }
         self.playback.finish()
     }
 }
@@ -116,6 +138,10 @@ fn expert(id: f32, experts: usize) -> Result<Option<u32>> {
         _ if id.fract() == 0.0 && (0.0..experts as f32).contains(&id) => Ok(Some(id as u32)),
         _ => Err(format!("the recording has expert {id}, but the model has experts 0 to {}", experts - 1)),
     }
+}
+
+fn repeated(experts: &[Option<u32>]) -> Option<u32> {
+    experts.iter().enumerate().find_map(|(slot, expert)| expert.filter(|_| experts[..slot].contains(expert)))
 }
 
 /// By how much the best expert that lost its slot outscores the worst that gained one. A slot that

@@ -345,6 +345,8 @@ function explainSections(report) {
     repairs.some(({ source }) => source !== "rerun") && column("From", "source"),
     ...tallyColumns(),
     column("Remaining", "remaining", formatShare, "The share of the unrepaired KL, or of the flips if there is no KL"),
+    column("Low", "remaining_low", formatShare, "The lower end of that share's 95% interval, over the positions"),
+    column("High", "remaining_high", formatShare, "The upper end of that interval"),
     barColumn(repairs, "remaining"),
   ]);
   const replayed =

@@ -254,8 +254,10 @@ impl Inquiry<'_> {
             self.notes.push("routing's share needs the routes and the logits of both sides".into());
             return Ok(None);
         }
-        let probe =
-            OwnProbe { name: "route-replay", options: vec![("missing", "skip".into()), ("layers", listed(layers))] };
+        let probe = OwnProbe {
+            name: "route-replay",
+            options: vec![("missing", "skip".into()), ("repeats", "true".into()), ("layers", listed(layers))],
+        };
         let probes = [self.replayer.playing(&probe, donor)?];
         let plain = plain.cloned().map_or_else(|| self.replayer.judge("Running it again", model, &[], role), Ok)?;
         if plain.kl.zip(before.kl).is_some_and(|(ours, theirs)| ours.max(theirs) > FAITHFUL * ours.min(theirs)) {

@@ -133,7 +133,12 @@ pub(super) fn measure(
     let skip = ("missing", "skip".to_owned());
     let mut own = vec![OwnProbe { name: "stage-patch", options: vec![skip.clone(), ("stages", listed(&stages))] }];
     if !coverage.replayed.is_empty() {
-        let options = vec![skip, ("weights", "either".into()), ("layers", listed(&coverage.replayed))];
+        let options = vec![
+            skip,
+            ("weights", "either".into()),
+            ("repeats", "true".into()),
+            ("layers", listed(&coverage.replayed)),
+        ];
         own.push(OwnProbe { name: "route-replay", options });
     }
     let probes =
