@@ -114,6 +114,8 @@ fn logits_that_are_missing_or_nan_never_pass() {
     let summary = scratch.compared("ref nan", "fail");
     assert_eq!(pick(&summary, "hard kl"), json!([2, null]));
     assert_eq!(summary["first_beyond_rounding"]["non_finite"], true);
+    assert_eq!(summary["worst_gap"], "Infinity");
+    assert_eq!(scratch.json("out/run.json")["summary"]["worst_gap"], "Infinity");
     scratch.compare("nan ref").fails(&["the reference's logits hold NaN"]);
 }
 
@@ -238,4 +240,27 @@ fn runs_that_cannot_be_compared_are_refused() {
         damage(&scratch);
         scratch.compare("ref bad").fails(&[message]);
     }
+}
+
+#[test]
+fn one_row_of_nan_makes_its_stage_infinitely_wrong_in_every_format() {
+    let scratch = Scratch::with_reference("tiny");
+    scratch.follow("port", "").succeeds();
+    scratch.edit_stages("port", 0, |tensors| tensors.get_mut("layers.1.moe_out").unwrap()[5][3] = f32::NAN);
+    scratch.compared("ref port", "pass");
+    let rows = scratch.table("stages");
+    let row = rows.iter().find(|row| pick(row, "layer stage") == json!([1, "moe_out"])).unwrap();
+    assert_eq!(pick(row, "differing ulps error"), json!([1, "Infinity", "Infinity"]));
+
+    scratch.kengine("compare ref port --out csv --format csv").succeeds();
+    assert_eq!(scratch.text("csv/stages.csv").matches("Infinity").count(), 2);
+    scratch.kengine("compare ref port --out parquet").succeeds();
+    let reader =
+        parquet::file::reader::SerializedFileReader::try_from(scratch.path("parquet/stages.parquet").as_path());
+    let infinite = reader.unwrap().into_iter().filter(|row| row.as_ref().unwrap().to_string().contains("ulps: inf"));
+    assert_eq!(infinite.count(), 1);
+
+    let explained = scratch.kengine("explain ref port --out out --force --format jsonl").summary();
+    assert_eq!(pick(&explained["suspects"][0], "layer stage worst"), json!([1, "moe_out", "Infinity"]));
+    assert!(scratch.table("own-errors").iter().any(|row| row["worst"] == "Infinity"));
 }

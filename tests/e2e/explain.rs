@@ -153,3 +153,33 @@ fn a_wrong_model_or_repair_is_refused() {
         scratch.kengine(&format!("explain ref ref {flags}")).fails(&[message]);
     }
 }
+
+#[test]
+fn a_few_positions_give_no_verdict_and_say_how_many_would() {
+    let scratch = Scratch::with_reference("tiny");
+    scratch.follow("port", "--precision f32,attention=bf16").succeeds();
+    let summary = explain(&scratch, "ref port --window 2-2");
+    assert_eq!(summary["verdict"], "undetermined");
+    assert!(summary["reason"].as_str().unwrap().starts_with("too few positions"));
+    assert!(number(&summary["positions_needed"]) >= 10.0);
+    assert!(scratch.table("repairs").iter().all(|row| row["remaining_low"].is_null()));
+
+    assert_eq!(explain(&scratch, "ref port")["verdict"], "localised");
+    for row in scratch.table("repairs") {
+        let [low, share, high] = ["remaining_low", "remaining", "remaining_high"].map(|key| number(&row[key]));
+        assert!(low <= share && share <= high, "{row}");
+    }
+}
+
+#[test]
+fn one_suspect_row_localises_nothing() {
+    let scratch = Scratch::with_reference("tiny");
+    scratch.follow("port", "").succeeds();
+    scratch
+        .edit_json("port/run.json", |record| *record = json!({"format_version": 1, "job": "record", "finished": true}));
+    scratch.edit_stages("port", 0, |tensors| tensors.get_mut("logits").unwrap()[2][7] += 0.5);
+    let summary = explain(&scratch, "ref port");
+    assert_eq!(pick(&summary["suspects"][0], "stage rows_beyond"), json!(["logits", 1]));
+    assert_eq!(summary["verdict"], "undetermined");
+    assert!(summary["reason"].as_str().unwrap().starts_with("too few positions"), "{summary}");
+}

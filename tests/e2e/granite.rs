@@ -20,6 +20,7 @@ fn greedy_tokens_and_log_probabilities_match_transformers() {
             assert_eq!(scratch.table("generations")[pass][field], case[field], "{name}");
         }
         let best = tensors[&format!("{name}.ids")].iter().zip(&tensors[&format!("{name}.log_probabilities")]);
+        assert_eq!((scratch.logits(pass).len(), best.len()), (24, 24), "{name}");
         for (logits, (ids, log_probabilities)) in scratch.logits(pass).iter().zip(best) {
             let got = log_softmax(logits);
             for (&id, &expected) in ids.iter().zip(log_probabilities) {

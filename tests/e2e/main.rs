@@ -27,10 +27,13 @@ mod foreign;
 mod generation;
 mod gguf;
 mod granite;
+#[cfg(unix)]
+mod guard;
 mod hooks;
 mod hub;
 mod inputs;
 mod inspect;
+mod layers;
 mod outputs;
 mod playback;
 mod precision;
@@ -46,9 +49,12 @@ mod same_bits;
 mod sandbox;
 mod score;
 mod scratch;
+mod session;
 mod shards;
 mod shipped_probes;
 #[cfg(unix)]
 mod signals;
 mod stored;
 mod sweep;
+#[cfg(unix)]
+mod weights;

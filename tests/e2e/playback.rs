@@ -104,3 +104,20 @@ fn picks_are_checked_before_attention_sees_them() {
             .fails(&[message]);
     }
 }
+
+#[test]
+fn a_row_that_repeats_an_expert_is_refused_unless_it_is_meant() {
+    let scratch = Scratch::with_reference("tiny");
+    scratch.follow("port", "").succeeds();
+    let mut routes = scratch.tensors("port", "route", 0);
+    routes.get_mut("layers.1.experts").unwrap()[2] = vec![3.0, 3.0, 0.0];
+    scratch.write_tensors("port", "route", 0, &routes);
+
+    let replay = |flags: &str| scratch.follow("out", &format!("--probe r=route-replay --set r.from=port {flags}"));
+    replay("").fails(&["layer 1", "repeats expert 3 at item 0, position 2"]);
+    for flags in ["--set r.weights=recorded", "--set r.repeats=true"] {
+        assert!(replay(flags).succeeds().stderr.contains("1 of the recorded rows repeat an expert"));
+    }
+    let summary = scratch.kengine("explain ref port").summary();
+    assert_eq!(pick(&summary["suspects"][0], "layer"), json!([1]));
+}

@@ -80,3 +80,23 @@ fn other_results_fail_and_other_probes_or_models_are_refused() {
     scratch.edit_json("first/run.json", |record| record["finished"] = json!(false));
     scratch.kengine("rerun first").fails(&["unfinished"]);
 }
+
+#[test]
+fn the_plan_is_what_reruns_and_a_folder_without_one_keeps_its_own_defaults() {
+    let scratch = Scratch::new();
+    scratch.kengine("run --model tiny --prompt sea --max-tokens 3 --ignore-eos --out first").succeeds();
+    let plan = scratch.json("first/run.json")["plan"].clone();
+    assert_eq!(pick(&plan, "job max_tokens format"), json!(["run", 3, "parquet"]));
+    assert_eq!(pick(&plan["model"], "precision batch_tokens date"), json!(["f32", 512, "2025-01-01"]));
+
+    scratch.edit_json("first/run.json", |record| record["command"] = json!(["kengine", "run", "--no-such-flag"]));
+    assert_eq!(scratch.kengine("rerun first").summary()["same"], true);
+
+    // This is the record of a release that had no plans, and whose default was 3 tokens.
+    scratch.edit_json("first/run.json", |record| {
+        record.as_object_mut().unwrap().retain(|key, _| key != "plan" && key != "recipe");
+        record["command"] = json!("kengine run --model tiny --prompt sea --ignore-eos".split(' ').collect::<Vec<_>>());
+    });
+    assert_eq!(scratch.kengine("rerun first --out second").summary()["same"], true);
+    assert_eq!(scratch.json("second/run.json")["plan"]["max_tokens"], 3);
+}

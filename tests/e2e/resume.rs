@@ -1,12 +1,19 @@
 //! A sweep that is killed.
 
-use std::process::Stdio;
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 
+use kengine_base::{CancelToken, Reporter};
+use kengine_store::Destination;
+use kengine_store::plan::Plan;
+use kengine_study::{Session, sweep};
 use serde_json::json;
 
-use crate::scratch::Scratch;
+use crate::scratch::{Scratch, files_under};
 
-const SWEEP: &str = "sweep --model tiny --input in.jsonl --format jsonl --scope token --samples 2000 --confirm 6";
+const SWEEP: &str = "sweep --model @tiny --input @in.jsonl --format jsonl --scope token --samples 2000 --confirm 6";
 
 fn scratch() -> Scratch {
     let scratch = Scratch::new();
@@ -15,65 +22,100 @@ fn scratch() -> Scratch {
     scratch
 }
 
-/// Kills the sweep once it has written to that ledger, and returns its folder.
-fn kill_at(scratch: &Scratch, flags: &str, parent: &str, ledger: &str) -> String {
-    let mut child =
-        scratch.kengine(&format!("{SWEEP} {flags}")).0.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    let entries = |path: std::path::PathBuf| std::fs::read_dir(path).into_iter().flatten().flatten();
-    loop {
-        assert!(child.try_wait().unwrap().is_none(), "it ended before {ledger} was written");
-        for folder in entries(scratch.path(parent)) {
-            let is_written = |file: std::fs::DirEntry| {
-                file.file_name().to_string_lossy().starts_with(ledger)
-                    && file.metadata().is_ok_and(|file| file.len() > 0)
-            };
-            if entries(folder.path().join("progress")).any(is_written) {
-                child.kill().and_then(|()| child.wait()).unwrap();
-                return format!("{parent}/{}", folder.file_name().display());
-            }
+/// Copies the folder as soon as a ledger has been written to. The copy is what a kill at that moment would leave.
+struct Killer {
+    folder: PathBuf,
+    ledger: &'static str,
+    remains: OnceLock<BTreeMap<PathBuf, Vec<u8>>>,
+    cancel: CancelToken,
+}
+
+impl Reporter for Killer {
+    fn task_reaches(&self, _: u64) {
+        let is_written = |file: fs::DirEntry| {
+            file.file_name().to_string_lossy().starts_with(self.ledger) && file.metadata().unwrap().len() > 0
+        };
+        if fs::read_dir(self.folder.join("progress")).into_iter().flatten().flatten().any(is_written) {
+            self.remains.get_or_init(|| files_under(&self.folder));
+            self.cancel.cancel();
         }
+    }
+}
+
+/// Runs or resumes the sweep in `folder`, and leaves it as if it had been killed once it had written to `ledger`.
+fn kill_at(scratch: &Scratch, folder: &str, ledger: &'static str) {
+    let (folder, cancel) = (scratch.path(folder), CancelToken::default());
+    let killer = Arc::new(Killer { folder: folder.clone(), ledger, remains: OnceLock::new(), cancel: cancel.clone() });
+    let Plan::Sweep(plan) = scratch.plan(SWEEP) else { panic!("no sweep") };
+    let destination = Destination { out: Some(folder.clone()), ..Destination::default() };
+    let _ = sweep::sweep(&Session::new(killer.clone(), cancel), &plan, &destination);
+    fs::remove_dir_all(folder).unwrap();
+    for (path, contents) in killer.remains.get().expect("the ledger was never written") {
+        scratch.write(path.to_str().unwrap(), contents);
     }
 }
 
 #[test]
 fn the_same_command_resumes_to_the_same_result() {
     let scratch = scratch();
-    assert_eq!(scratch.kengine(&format!("{SWEEP} --out whole")).summary()["resumed"], false);
-    for (flags, parent) in [("--out runs/cut", "runs"), ("", "kengine-runs")] {
-        let folders = ["survey", "effects", "confirmations"].map(|ledger| kill_at(&scratch, flags, parent, ledger));
-        let folder = &folders[0];
-        assert!(folders.iter().all(|other| other == folder));
+    assert_eq!(scratch.anchored(&format!("{SWEEP} --out whole")).summary()["resumed"], false);
+    for (flags, folder) in [("--out runs/cut", "runs/cut"), ("", "kengine-runs/sweep-20250101-000000")] {
+        ["survey", "effects", "confirmations"].into_iter().for_each(|ledger| kill_at(&scratch, folder, ledger));
         assert!(
             scratch.json(&format!("{folder}/run.json"))["finished"] == false
                 && !scratch.path(&format!("{folder}/cells.jsonl")).exists()
         );
         scratch.kengine(&format!("prune {folder} --keep 5 --out small")).fails(&["unfinished"]);
 
-        let summary = scratch.kengine(&format!("{SWEEP} {flags} --batch-tokens 300")).summary();
+        let summary = scratch.anchored(&format!("{SWEEP} {flags} --batch-tokens 300")).summary();
         assert_eq!(json!([summary["resumed"], summary["out"]]), json!([true, folder]));
         for file in ["cells.jsonl", "cell_items.jsonl", "agreement.jsonl", "sweep.json"] {
             assert!(scratch.bytes(&format!("{folder}/{file}")) == scratch.bytes(&format!("whole/{file}")), "{file}");
         }
         assert!(!scratch.path(&format!("{folder}/progress")).exists());
     }
-    scratch.kengine(&format!("{SWEEP} --out runs/cut")).fails(&["holds earlier results"]);
+    scratch.anchored(&format!("{SWEEP} --out runs/cut")).fails(&["holds earlier results"]);
 }
 
 #[test]
 fn another_sweep_never_takes_over_its_sums() {
     let scratch = scratch();
-    kill_at(&scratch, "--out runs/cut", "runs", "effects");
-    let other = |flags: &str| scratch.kengine(&format!("{SWEEP} --out runs/cut {flags}"));
+    kill_at(&scratch, "runs/cut", "effects");
+    let other = |flags: &str| scratch.anchored(&format!("{SWEEP} --out runs/cut {flags}"));
     for flags in ["--mode mask", "--seed 1", "--layers 1"] {
         other(flags).fails(&["an unfinished sweep of another", "--force"]);
     }
     scratch.write("other.jsonl", scratch.text("in.jsonl").replacen("[0,", "[1,", 1));
     let line = format!("{SWEEP} --out runs/cut").replace("in.jsonl", "other.jsonl");
-    scratch.kengine(&line).fails(&["an unfinished sweep of another"]);
+    scratch.anchored(&line).fails(&["an unfinished sweep of another"]);
     // An edit that the fingerprint's sample missed would show only in the file's time.
     scratch.write("tiny/model.safetensors", scratch.bytes("tiny/model.safetensors"));
     other("").fails(&["an unfinished sweep of another"]);
     assert_eq!(other("--force").summary()["resumed"], false);
-    scratch.kengine(&format!("{SWEEP} --out whole")).succeeds();
+    scratch.anchored(&format!("{SWEEP} --out whole")).succeeds();
     assert_eq!(scratch.text("runs/cut/cells.jsonl"), scratch.text("whole/cells.jsonl"));
+}
+
+#[test]
+fn force_resumes_and_restart_begins_again() {
+    let scratch = scratch();
+    scratch.anchored(&format!("{SWEEP} --out whole")).succeeds();
+    for (folder, flags, is_resumed) in [("forced", "--force", true), ("again", "--restart", false)] {
+        kill_at(&scratch, folder, "effects");
+        assert_eq!(scratch.anchored(&format!("{SWEEP} --out {folder} {flags}")).summary()["resumed"], is_resumed);
+        assert_eq!(scratch.text(&format!("{folder}/cells.jsonl")), scratch.text("whole/cells.jsonl"));
+    }
+    scratch.anchored(&format!("{SWEEP} --out whole --restart")).fails(&["holds earlier results"]);
+}
+
+#[test]
+fn resuming_in_another_format_spares_the_users_file() {
+    let scratch = scratch();
+    kill_at(&scratch, "runs/cut", "effects");
+    scratch.write("runs/cut/cells.csv", "mine");
+    let line = format!("{SWEEP} --out runs/cut").replace("--format jsonl", "--format csv");
+    scratch.anchored(&line).fails(&["cells.csv"]);
+    assert_eq!(scratch.text("runs/cut/cells.csv"), "mine");
+    std::fs::remove_file(scratch.path("runs/cut/cells.csv")).unwrap();
+    assert_eq!(scratch.anchored(&line).summary()["resumed"], true);
 }

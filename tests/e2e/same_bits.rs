@@ -47,15 +47,21 @@ fn across_threads_chunks_neighbours_and_reading_probes() {
 fn across_kernels() {
     let (scratch, prompt) = (Scratch::new(), long_prompt());
     let refusal = scratch.job("run").env("KENGINE_KERNEL", "none").fails(&["no kernel \"none\"", "portable"]).stderr;
+    let nlls_and_kls = |flags: &str| {
+        scratch.job(&format!("score --input in.jsonl --probe ablate --set ablate.cells=0:1,1:2 {flags}")).succeeds();
+        scratch.table("tokens")
+    };
     for model in ["tiny", "tiny-f16-shards", "tiny-f32"] {
         scratch.add_model(model);
         let fastest = bits(&scratch, &[&prompt], 0, &format!("--model {model}"));
+        let scored = nlls_and_kls(&format!("--model {model}"));
         for kernel in refusal.trim().split_once("it can run ").unwrap().1.split(", ") {
             assert!(
                 bits(&scratch, &[&prompt], 0, &format!("--model {model} --kernel {kernel}")) == fastest,
                 "{kernel}"
             );
             assert_eq!(scratch.json("out/run.json")["kernel"], kernel);
+            assert_eq!(nlls_and_kls(&format!("--model {model} --kernel {kernel}")), scored, "{kernel}");
         }
     }
 }

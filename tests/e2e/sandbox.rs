@@ -16,6 +16,7 @@ fn each_fault_is_named_and_leaves_an_unfinished_but_readable_run() {
         ("recurse", "", "stack"),
         ("allocate", "--probe-memory-mib 64", "memory limit of 64 MiB (--probe-memory-mib)"),
         ("flood-output", "--probe-output-mib 1", "output limit of 1 MiB (--probe-output-mib)"),
+        ("flood-tensors", "--probe-timeout 1", "time limit of 1 s"),
         ("flood-log", "--probe-log-mib 1", "log limit of 1 MiB (--probe-log-mib)"),
         ("flood-stdout", "--probe-log-mib 1", "log limit of 1 MiB"),
         ("hoard-files", "", "outputs open"),

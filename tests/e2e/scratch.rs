@@ -1,6 +1,7 @@
 //! A fresh working folder in which to launch kengine.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -122,6 +123,18 @@ impl Scratch {
         let model = if line.contains("--model") { "" } else { "--model tiny" };
         self.kengine(&format!("{line} {model} --out out --force --format jsonl"))
     }
+}
+
+pub fn files_under(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut files = BTreeMap::new();
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.symlink_metadata().unwrap().is_dir() {
+            files.extend(files_under(&path));
+        } else {
+            files.insert(path.clone(), fs::read(path).unwrap_or_default());
+        }
+    }
+    files
 }
 
 pub struct Launch(pub Command);

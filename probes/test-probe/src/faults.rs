@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use kengine_probe::{Candidates, ColumnKind, Result, Routing, Table, Tensor, log, model, open_stream};
+use kengine_probe::{Candidates, ColumnKind, Result, Routing, Table, Tensor, log, model, open_stream, open_tensors};
 
 /// Faults wait for this position, so that some output has been written by then.
 pub const POSITION: u32 = 4;
@@ -35,6 +35,13 @@ pub fn commit(fault: &str, tensor: &Tensor, candidates: &Candidates) -> Result {
             let stream = open_stream("flood")?;
             loop {
                 stream.append(&[0; 1 << 16]);
+            }
+        }
+        "flood-tensors" => {
+            let file = open_tensors("flood")?;
+            loop {
+                file.append("first", 1, &[1.0]);
+                file.append("second", 1, &[2.0]);
             }
         }
         "flood-log" => loop {
