@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use crate::ErrorKind;
 
-/// All clones of a token share one flag.
+/// A flag that asks a job to stop. All clones of a token share the one flag.
 #[derive(Clone, Debug, Default)]
 pub struct CancelToken(Arc<AtomicBool>);
 

@@ -1,4 +1,4 @@
-//! Digests as kengine writes them.
+//! SHA-256 digests in hexadecimal, as kengine writes them.
 
 use sha2::{Digest, Sha256};
 

@@ -1,4 +1,4 @@
-//! Text and figures for people.
+//! Formats text and figures for people to read.
 
 pub const NOT_MEASURED: &str = "-";
 
@@ -20,7 +20,8 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Writes a figure to four significant digits. `None` was not measured, unlike NaN and infinity.
+/// Writes a figure to four significant digits. `None` means that the figure was not measured, and is shown differently
+/// from NaN and infinity.
 pub fn figure(value: impl Into<Option<f64>>) -> String {
     match value.into() {
         None => NOT_MEASURED.into(),

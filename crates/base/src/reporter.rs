@@ -7,20 +7,20 @@ pub enum Unit {
     Bytes,
     Items,
     Tokens,
-    /// The total is a limit, since a generation may end before it.
+    /// Tokens whose total is only an upper limit, since a generation may end early.
     TokensAtMost,
     /// The amounts have no unit, so only the share that is done means something.
     Work,
 }
 
-/// Every method does nothing by default.
+/// Receives a job's notes and progress. Every method does nothing by default.
 pub trait Reporter: Send + Sync {
     fn note(&self, _message: &str) {}
 
     /// The job has begun to write files. From now on it should be cancelled and not killed, so that it can close them.
     fn outputs_opened(&self) {}
 
-    /// `done` is the amount that an earlier attempt left finished.
+    /// Starts a task. `done` is the amount that an earlier attempt left finished.
     fn task_begins(&self, _title: &str, _unit: Unit, _done: u64, _total: u64) {}
 
     fn task_reaches(&self, _done: u64) {}

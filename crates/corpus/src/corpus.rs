@@ -15,15 +15,15 @@ use kengine_store::{Sequence, Spool, label_text};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Item {
     pub index: u32,
-    /// Where it stood in the input.
+    /// Where the item stood in the input, such as its file and line, for error messages.
     pub place: Option<String>,
     pub id: Json,
     pub labels: Map<String, Json>,
-    /// By `PROBE.KEY`.
+    /// The probe options that this item sets, keyed by `PROBE.KEY`.
     pub options: Map<String, Json>,
-    /// One, or one for each choice.
+    /// The item's token sequences: one for each choice of a multiple-choice question, and otherwise just one.
     pub sequences: Vec<Sequence>,
-    /// The right choice.
+    /// The index of the right choice, if the item is a multiple-choice question.
     pub answer: Option<usize>,
 }
 
@@ -32,17 +32,17 @@ impl Item {
         label_text(&self.id)
     }
 
-    /// The tokens that have another after them.
+    /// Counts the next-token predictions in the item, which is every token but the last of each sequence.
     pub fn predictions(&self) -> u64 {
         self.sequences.iter().map(|sequence| sequence.tokens.len() as u64 - 1).sum()
     }
 
-    /// Its only one, or that of the right choice.
+    /// The item's only sequence, or the sequence of its right choice.
     pub fn true_sequence(&self) -> &Sequence {
         &self.sequences[self.answer.unwrap_or(0)]
     }
 
-    /// What probes are told about a pass over one of its sequences.
+    /// Builds what probes are told about a pass over one of the item's sequences.
     pub fn pass(&self, index: u32, sequence: usize, kind: PassKind, probes: &[Probe]) -> Result<Pass> {
         let option = |(name, value): (&String, &Json)| {
             let (owner, key) = name.split_once('.')?;
@@ -93,7 +93,7 @@ impl Corpus {
         self.count == 0
     }
 
-    /// The tokens of all sequences that have another after them.
+    /// The number of next-token predictions in all items.
     pub fn predictions(&self) -> u64 {
         self.predictions
     }
@@ -109,7 +109,7 @@ impl Corpus {
         self.spool.read()
     }
 
-    /// Those that occur.
+    /// The distinct token ids that occur in the corpus.
     pub fn tokens(&mut self) -> Result<BTreeSet<u32>> {
         self.items()?.try_fold(BTreeSet::new(), |mut all, item| {
             all.extend(item?.sequences.into_iter().flat_map(|sequence| sequence.tokens));

@@ -1,4 +1,4 @@
-//! What reading items needs of a model: its sizes, its tokenizer and its chat template.
+//! The parts of a model that are needed to read items: its sizes, its tokenizer and its chat template.
 
 use std::cell::OnceCell;
 
@@ -11,7 +11,8 @@ pub struct Encoder<'a> {
     plan: &'a ModelPlan,
     checkpoint: &'a Checkpoint,
     tokenizer: Option<&'a Tokenizer>,
-    /// The template is read on first use, so that one that we cannot parse stops only those who need it.
+    /// The chat template is read on first use, so that a template that we cannot parse stops only the jobs that need
+    /// it.
     template: OnceCell<Option<ChatTemplate>>,
 }
 
@@ -37,7 +38,7 @@ impl<'a> Encoder<'a> {
         Ok(self.template.get_or_init(|| template).as_ref())
     }
 
-    /// With `open_answer`, the text ends where the assistant's next message begins.
+    /// Applies the chat template. With `open_answer`, the text ends where the assistant's next message begins.
     pub(crate) fn render_chat(&self, messages: &[Json], open_answer: bool) -> Result<String> {
         self.template()?
             .with_context(|| format!("{} has no chat template", self.plan.name))?

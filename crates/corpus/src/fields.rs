@@ -9,14 +9,14 @@ use serde_json::{Map, Value as Json};
 
 use crate::names::{CONTENT, listed};
 
-/// Past this, a JSON number that is no 64-bit integer has lost digits.
+/// Above this magnitude, a JSON number that was parsed as a float may have lost digits.
 const EXACT_FLOATS: f64 = (1u64 << 53) as f64;
-/// Splits `input_ids` into a prompt and its continuation.
+/// The field that splits `input_ids` into a prompt and its continuation.
 const PROMPT_LENGTH: &str = "kengine.prompt_length";
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Content {
-    /// `text`, or a `prompt` by itself.
+    /// A `text` field, or a `prompt` with no continuation or choices.
     Text {
         text: String,
         is_prompt: bool,
@@ -25,7 +25,7 @@ pub(crate) enum Content {
         ids: Vec<u64>,
         prompt_length: Option<usize>,
     },
-    /// A `continuation` is one ending with no answer.
+    /// A prompt with its `choices`. A `continuation` is stored as a single ending with no answer.
     Endings {
         prompt: String,
         endings: Vec<String>,
@@ -39,12 +39,12 @@ pub(crate) struct Fields {
     pub id: Option<Json>,
     pub content: Content,
     pub labels: Map<String, Json>,
-    /// By `PROBE.KEY`, checked.
+    /// The probe options that the item sets, keyed by `PROBE.KEY` and checked against the probe.
     pub options: Map<String, Json>,
 }
 
 impl Fields {
-    /// None of `fields` is null.
+    /// Sorts a record's fields by their role. The caller must have removed the null ones.
     pub fn sort(mut fields: Map<String, Json>, probes: &mut [Probe], notes: &mut BTreeSet<String>) -> Result<Self> {
         let id = fields.shift_remove("id").map(check_id).transpose()?;
         let content = take_content(&mut fields)?;
@@ -137,7 +137,8 @@ fn with_prompt(prompt: String, fields: &mut Map<String, Json>) -> Result<Content
     }
 }
 
-/// A template would print nothing for a field that is missing, and Python's notation for a list.
+/// Checks that a chat message has a role and a content. A template would silently print nothing for a missing field,
+/// and Python's notation for a list.
 fn check_message(mut message: Json) -> Result<Json> {
     if let Some(fields) = message.as_object_mut() {
         fields.retain(|_, value| !value.is_null());
@@ -159,7 +160,7 @@ fn list(value: Json, what: &str) -> Result<Vec<Json>> {
     Ok(elements)
 }
 
-/// Data frames write a column of integers with gaps as `3.0`.
+/// Reads a non-negative integer. `3.0` counts, because data frames write an integer column with gaps as floats.
 fn whole_number(value: &Json) -> Option<u64> {
     value
         .as_u64()

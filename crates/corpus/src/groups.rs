@@ -1,4 +1,4 @@
-//! Items sorted by the values of their labels, for figures by label.
+//! Groups items by the values of their labels, so that figures can be reported by label.
 
 use std::collections::HashMap;
 
@@ -9,14 +9,14 @@ use kengine_store::label_text;
 
 use crate::Corpus;
 
-/// For a label that the user names.
+/// The most distinct values in a label that the user asks to group by.
 const MAX_VALUES: usize = 1000;
 /// A label with more values than this is more likely a note on each item than a category.
 const MAX_VALUES_UNASKED: usize = 64;
 
 pub struct Group {
     pub label: String,
-    /// `None` for the items that lack the label.
+    /// The label's value, or `None` for the group of items that lack the label.
     pub value: Option<String>,
     pub items: Vec<usize>,
 }
@@ -24,7 +24,7 @@ pub struct Group {
 impl Corpus {
     pub fn groups_by(&mut self, labels: &[String]) -> Result<Vec<Group>> {
         let known = self.label_names();
-        // A header's names are in lower case, whatever the file has.
+        // Column names were lower-cased when they were read, so accept the file's own spelling too.
         let as_known = |label: &String| {
             Some(super::names::plain(label)).filter(|plain| !known.contains(label) && known.contains(plain))
         };
@@ -42,7 +42,7 @@ impl Corpus {
         Ok(all)
     }
 
-    /// By every label that looks like a category.
+    /// Groups the items by every label that looks like a category.
     pub fn groups(&mut self) -> Result<Vec<Group>> {
         let labels = self.label_names();
         Ok(self.sort(&labels, MAX_VALUES_UNASKED)?.into_iter().flatten().flatten().collect())
@@ -52,7 +52,7 @@ impl Corpus {
         self.labels.columns.iter().map(|(name, _)| name.clone()).collect()
     }
 
-    /// For each label its groups in order of appearance, unless there are more than `most`.
+    /// Returns each label's groups in order of appearance, or `None` for a label with more than `most` values.
     fn sort(&mut self, labels: &[String], most: usize) -> Result<Vec<Option<Vec<Group>>>> {
         let mut sorted: Vec<_> = labels.iter().map(|_| Some((HashMap::new(), Vec::new()))).collect();
         for item in self.items()? {

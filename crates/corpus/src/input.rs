@@ -20,7 +20,7 @@ use crate::{Corpus, Encoder, Item, Purpose, names, tokenise, windows};
 /// A folder may have a note for each of its files, and only this many are shown.
 const MAX_FILE_NOTES: usize = 10;
 
-/// An input that is known to exist. Opening it first spares a download before a mistyped name.
+/// An input that is known to exist. It is opened first, so that a mistyped name fails before a model is downloaded.
 pub struct OpenInput {
     /// What errors call the input.
     name: String,

@@ -4,10 +4,10 @@ use anyhow::{Result, ensure};
 use kengine_base::setting::TEXT_FIELD;
 use serde_json::{Map, Value as Json};
 
-/// An item has exactly one of these.
+/// The fields that can hold an item's content. An item has exactly one of them.
 pub(crate) const CONTENT: [&str; 4] = ["text", "input_ids", "prompt", "messages"];
 
-/// In lower case, with an underscore for each run of spaces.
+/// Normalises a field name to lower case, with an underscore for each run of spaces.
 pub(crate) fn plain(name: &str) -> String {
     name.split_whitespace().collect::<Vec<_>>().join("_").to_lowercase()
 }
@@ -17,7 +17,8 @@ pub(crate) fn is_content(name: &str, text_field: Option<&str>) -> bool {
     text_field.map_or_else(|| CONTENT.contains(&&plain(name)[..]), |field| plain(field) == plain(name))
 }
 
-/// Gives the content its own name. An item that already has it keeps all names as they are.
+/// Renames the field that holds the content to its standard name. If that field is spelt in another case or with
+/// spaces, all the item's field names are normalised first.
 pub(crate) fn settle(mut fields: Map<String, Json>, text_field: Option<&str>) -> Result<Map<String, Json>> {
     // Data frames write a null wherever a row lacks a column.
     fields.retain(|_, value| !value.is_null());
@@ -46,7 +47,7 @@ fn renamed(fields: Map<String, Json>, rename: impl Fn(&str) -> String) -> Result
     Ok(renamed)
 }
 
-/// For an error.
+/// Lists an item's field names for an error message.
 pub(crate) fn listed(fields: &Map<String, Json>) -> String {
     let names: Vec<String> = fields.keys().take(12).map(|name| name.chars().take(40).collect()).collect();
     if names.is_empty() { "It is empty".into() } else { format!("It has {}", names.join(", ")) }

@@ -1,4 +1,4 @@
-//! The items as they were read, in JSON Lines whatever their file was. The run folder keeps them.
+//! The items as they were read, converted to JSON Lines. The run folder keeps a copy.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};

@@ -1,4 +1,4 @@
-//! From an item's content to the tokens that a job feeds.
+//! Turns an item's content into the token ids that a job feeds to the model.
 
 use std::collections::BTreeSet;
 
@@ -11,19 +11,19 @@ use crate::fields::Content;
 use kengine_base::setting::{CHAT, MAX_TOKENS};
 use kengine_store::Sequence;
 
-/// Far above real text. It lets a huge item be refused without tokenising it.
+/// A bound on bytes per token that is far above real text. It lets a huge item be refused without tokenising it.
 const MAX_BYTES_PER_POSITION: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
-    /// The context must have room for this many more tokens.
+    /// The item is a prompt, and the context must have `room` for that many generated tokens.
     Generate {
         room: usize,
     },
     Score,
 }
 
-/// An item's sequences, and the index of the right one if it is a multiple-choice question.
+/// Returns an item's sequences, and the index of the right one if the item is a multiple-choice question.
 pub(crate) fn tokenise(
     content: Content,
     encoder: &Encoder,
@@ -100,13 +100,13 @@ impl Reader<'_> {
         Ok((vec![Sequence { tokens, prompt_length: 1 }], None))
     }
 
-    /// The final message is scored with whatever the template writes to end it.
+    /// Tokenises a conversation for scoring. The final message is scored, with whatever the template writes to end it.
     fn answered(&self, messages: &[Json]) -> Result<Sequence> {
         let (answer, earlier) = (messages.split_last())
             .filter(|(last, _)| last["role"] == "assistant")
             .context("messages must end with the assistant's message, which is the one scored")?;
         let (question, whole) = (self.question(earlier)?, self.encoder.render_chat(messages, false)?);
-        // Some templates open an answer to be written otherwise than one that is given.
+        // In some templates the generation prompt differs from the opening of a finished answer.
         let content = answer["content"].as_str().map(str::trim).filter(|content| !content.is_empty());
         let join =
             if whole.starts_with(&question) { Some(question.len()) } else { content.and_then(|c| whole.rfind(c)) };
@@ -114,7 +114,7 @@ impl Reader<'_> {
         self.split(&whole, join, true).context("the final assistant message")
     }
 
-    /// Tokens that end after the byte `join` are scored.
+    /// Tokenises `text` so that the tokens that end after the byte offset `join` are scored.
     fn split(&self, text: &str, join: usize, templated: bool) -> Result<Sequence> {
         let (tokens, prompt_length) = self.encoder.tokenizer()?.encode_split(self.not_huge(text)?, join, templated)?;
         ensure!(prompt_length < tokens.len(), "it has no tokens to score");
@@ -126,7 +126,7 @@ impl Reader<'_> {
         self.encoder.tokenizer()?.encode_templated(self.not_huge(&self.question(messages)?)?)
     }
 
-    /// The conversation up to where the assistant's answer begins.
+    /// Renders the conversation up to where the assistant's answer begins.
     fn question(&self, messages: &[Json]) -> Result<String> {
         ensure!(!messages.is_empty(), "messages holds nothing before the assistant's answer");
         self.encoder.render_chat(messages, true)
@@ -147,7 +147,8 @@ impl Reader<'_> {
         Ok(text)
     }
 
-    /// A tokenizer may know more tokens than the model does.
+    /// Checks that the tokens fit the context with `room` to spare, and are in the model's vocabulary, which may be
+    /// smaller than the tokenizer's.
     fn check(&self, tokens: &[u32], room: usize) -> Result<()> {
         let (count, context) = (tokens.len(), self.encoder.info().context_length);
         ensure!(count <= context, "{count} tokens are too long for the model's context of {context}");

@@ -18,7 +18,8 @@ pub(crate) fn default_window(encoder: &Encoder, purpose: Purpose) -> usize {
     DEFAULT_WINDOW.min(encoder.info().context_length.saturating_sub(room).max(2))
 }
 
-/// The windows do not overlap, and each has the special tokens that any text gets. A text that fits one stays text.
+/// Cuts a document into windows of token ids. The windows do not overlap, and each has the special tokens that any text
+/// gets. A document that fits one window stays text.
 pub(crate) fn cut(
     document: Map<String, Json>,
     window: usize,

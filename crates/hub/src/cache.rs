@@ -54,7 +54,7 @@ impl RepoCache {
         let _ = create(&self.missing_marker(commit, file), |path| fs::write(path, ""));
     }
 
-    /// Waits for any other process that is downloading the blob.
+    /// Takes the lock on a blob, waiting for any other process that is downloading it.
     pub fn lock(&self, etag: &str) -> Result<File> {
         create(&self.locks.join(format!("{etag}.lock")), |path| {
             let file = File::options().create(true).append(true).open(path)?;

@@ -17,7 +17,7 @@ use crate::settings;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 5;
 
-/// No answer came from the hub, or we may not ask it.
+/// The error for a hub that gave no answer or an unexplained error status, or that offline mode forbids us to ask.
 #[derive(Debug)]
 pub(crate) struct Unreachable(String);
 
@@ -43,7 +43,8 @@ pub(crate) struct Client {
     repo: String,
 }
 
-/// For every request that kengine makes: it trusts the system's certificates, and gives up on a stall.
+/// The HTTP settings for every request that kengine makes. They trust the system's certificates and give up on a
+/// stalled connection.
 pub fn agent_config() -> ConfigBuilder<AgentScope> {
     #[allow(deprecated, reason = "the other provider takes minutes to build")]
     let tls = TlsConfig::builder()
@@ -77,14 +78,14 @@ impl Client {
         Ok(request.header("Accept-Encoding", "identity").call().map_err(unreachable)?)
     }
 
-    /// `None` if the revision has no such file.
+    /// Asks the hub for a file's commit, digest and size. Returns `None` if the revision has no such file.
     pub fn find(&self, revision: &str, file: &str) -> Result<Option<RemoteFile>> {
         let url = format!("{}/{}/resolve/{}/{file}", self.endpoint, self.repo, revision.replace('/', "%2F"));
         let mut next = url.clone();
         for _ in 0..MAX_REDIRECTS {
             let response = self.send(self.agent.head(&next).config().max_redirects(0).build())?;
             let header = |name: &str| response.headers().get(name).and_then(|value| value.to_str().ok());
-            // A redirect within the hub leads on to the facts; one to a storage host carries them.
+            // A redirect within the hub must be followed. A redirect to a storage host has the metadata in its headers.
             if let Some(path) = header("location").filter(|location| location.starts_with('/')) {
                 next = format!("{}{path}", self.origin());
                 continue;
@@ -115,7 +116,8 @@ impl Client {
         self.endpoint.match_indices('/').nth(2).map_or(&self.endpoint, |(index, _)| &self.endpoint[..index])
     }
 
-    /// The body, and the offset at which it starts: a server may ignore a range.
+    /// Requests a file from `offset` on. Returns the body and the offset at which it really starts, since a server may
+    /// ignore the range.
     pub fn get(&self, file: &RemoteFile, offset: u64) -> Result<(Body, u64)> {
         let request = self.agent.get(&file.url);
         let response =

@@ -1,4 +1,4 @@
-//! Downloads one blob. It resumes after a broken connection, and is verified before it is kept.
+//! Downloads one blob. The download resumes after a broken connection, and is verified before it is kept.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -13,7 +13,7 @@ use crate::cache::create;
 use crate::client::{Client, RemoteFile};
 use kengine_base::{Reporter, hex};
 
-/// Attempts in a row that may bring no new byte.
+/// The download fails after this many attempts in a row that bring no new byte.
 const FRUITLESS_ATTEMPTS: usize = 3;
 
 pub(crate) fn download(client: &Client, remote: &RemoteFile, blob: &Path, reporter: &dyn Reporter) -> Result<()> {

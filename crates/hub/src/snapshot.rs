@@ -73,7 +73,8 @@ impl<'a> Snapshot<'a> {
         Ok(())
     }
 
-    /// A cache that another program filled does not say which optional files the hub lacks.
+    /// Fetches an optional file, and does without it if the hub cannot be reached. A cache that another program filled
+    /// does not record which optional files the hub lacks, and must still work offline.
     pub fn fetch_if_reachable(&mut self, file: &str) -> Result<()> {
         if self.unreachable {
             return Ok(());
@@ -90,7 +91,7 @@ impl<'a> Snapshot<'a> {
         }
     }
 
-    /// Whether the revision has the file, which is then in the snapshot.
+    /// Puts a file in the snapshot, downloading it if necessary. Returns false if the revision has no such file.
     pub fn fetch(&mut self, file: &str) -> Result<bool> {
         if self.cache.snapshot(&self.commit).join(file).exists() {
             return Ok(true);

@@ -18,7 +18,7 @@ use kengine_base::sha256;
 use kengine_store::{Guard, OutputFile, write_atomically};
 
 const RUST_TARGET: &str = "wasm32-wasip2";
-/// Of a toolchain's messages, the last this many are shown.
+/// Only this many of the last lines of a toolchain's messages are shown.
 const SHOWN_LINES: usize = 200;
 
 pub(crate) fn folder_name(folder: &Path) -> Result<String> {
@@ -35,7 +35,7 @@ pub(crate) fn component_path(folder: &Path) -> Result<PathBuf> {
     Ok(folder.join(format!("{}.wasm", folder_name(folder)?)))
 }
 
-/// Returns the component's path.
+/// Builds the probe in `folder`, and returns the path of its component.
 pub fn build(folder: &Path, runtime: &Runtime, reporter: &dyn Reporter) -> Result<PathBuf> {
     ensure!(folder.is_dir(), "{} is not a folder: `kengine probe new` makes one", folder.display());
     let (out, scratch) = (component_path(folder)?, tempfile::tempdir()?);
@@ -44,7 +44,7 @@ pub fn build(folder: &Path, runtime: &Runtime, reporter: &dyn Reporter) -> Resul
         Language::ALL.into_iter().filter(|language| folder.join(language.source()).is_file()).collect();
     let guard = Guard::default();
     found.iter().try_for_each(|language| guard.reads("source", &folder.join(language.source())))?;
-    // The component's name is fixed, and what bears it is an earlier build.
+    // The component's name is fixed, so an existing file of that name is an earlier build and may be replaced.
     let component = OutputFile::claim(&guard, "component", &out, |_| Ok(()))?;
     let wasm = match found[..] {
         [Language::Rust] => rust(folder, reporter)?,
@@ -57,7 +57,7 @@ pub fn build(folder: &Path, runtime: &Runtime, reporter: &dyn Reporter) -> Resul
     component.publish_bytes(&probe.wasm).map(|()| out)
 }
 
-/// Returns what the tool printed to stdout. If it is missing, the error ends in `install`.
+/// Runs a tool and returns its stdout. If the tool is missing, the error ends with the advice in `install`.
 pub(crate) fn run(command: &mut Command, install: &str, reporter: &dyn Reporter) -> Result<String> {
     let tool = command.get_program().to_string_lossy().into_owned();
     let output = match command.stdin(Stdio::null()).env_remove("RUST_BACKTRACE").output() {
@@ -117,7 +117,7 @@ fn javascript(folder: &Path, scratch: &Path, reporter: &dyn Reporter) -> Result<
         ["lifecycle", "passHook", "scoresHook", "routingHook", "contributionHook", "stageHook", "logitsHook"];
     let exports = INTERFACES.map(|name| format!("typeof {name} === 'object' ? {name} : null")).join(", ");
     let guard = include_str!("../../../probes/templates/guard.js").replace("EXPORTS", &exports);
-    // Beside the source, so that its imports are found.
+    // The entry module goes beside the source, so that the source's imports are found.
     let entry = tempfile::Builder::new()
         .suffix("-probe.js")
         .tempfile_in(folder)
@@ -128,7 +128,7 @@ fn javascript(folder: &Path, scratch: &Path, reporter: &dyn Reporter) -> Result<
     read_limited(&out, MAX_MIB)
 }
 
-/// The SDK and the WIT are always this kengine's own. A scaffold's copies are for editors.
+/// Builds a Python probe against this kengine's own SDK and WIT. A scaffold's copies are only for editors.
 fn python(folder: &Path, module: &str, name: &str, reporter: &dyn Reporter) -> Result<Vec<u8>> {
     reporter.note("Building with componentize-py");
     let scratch = tempfile::tempdir()?;
@@ -152,32 +152,33 @@ fn python(folder: &Path, module: &str, name: &str, reporter: &dyn Reporter) -> R
         ".",
         "-p",
     ]);
-    // It would take in an active environment's packages, which the cache knows nothing of.
+    // componentize-py would bundle an active virtual environment's packages, which the cache key does not cover.
     tool.arg(folder).arg("-o").arg(&out).env_remove("VIRTUAL_ENV");
     run(&mut tool, "pip install 'componentize-py==0.25.*'", reporter)?;
     read_limited(&out, MAX_MIB)
 }
 
-/// Only the file itself is built, so that the cache cannot miss an edit to another.
+/// Builds a single Python file, or takes its component from the cache. The file is built alone, without its neighbours,
+/// so that the cache cannot miss an edit to one of them.
 pub(crate) fn python_file(path: &Path, reporter: &dyn Reporter) -> Result<Vec<u8>> {
     let (source, stem) = (read_limited(path, 64)?, path.file_stem().unwrap_or_default().to_string_lossy());
     let name = probe_name(&stem).context("rename the file")?;
     let own = [WIT, PYTHON_SDK].concat().into_iter().map(|(_, text)| text).collect::<String>();
     let key = sha256(&[own.as_bytes(), name.as_bytes(), &[0], &source].concat());
     let entry = cache_folder("python").map(|folder| folder.join(key));
-    // An entry is a digest and then the component.
+    // A cache entry is the component's SHA-256 followed by the component.
     if let Some(mut bytes) = entry.as_ref().and_then(|entry| fs::read(entry).ok())
         && bytes.split_at_checked(64).is_some_and(|(digest, wasm)| digest == sha256(wasm).as_bytes())
     {
         return Ok(bytes.split_off(64));
     }
 
-    // Under a name that no module of Python's has.
+    // The space in the module's name keeps it from shadowing any of Python's modules.
     let (folder, module) = (tempfile::tempdir()?, format!("probe {name}"));
     fs::write(folder.path().join(format!("{module}.py")), source)?;
     let wasm = python(folder.path(), &module, &name, reporter)?;
     if let Some(entry) = entry {
-        // The cache only saves time.
+        // The cache only saves time, so a failure to write it is ignored.
         let _ = fs::create_dir_all(entry.with_file_name(""));
         let _ = write_atomically(&entry, &[sha256(&wasm).as_bytes(), &wasm].concat()[..]);
     }

@@ -17,7 +17,7 @@ use serde_json::Value as Json;
 
 const FORMAT_VERSION: u64 = 1;
 const INDEX: &str = "bundle.json";
-/// Packed or unpacked.
+/// The limit on a bundle's size, both packed and unpacked.
 pub(crate) const MAX_MIB: u64 = 1024;
 pub(crate) const MAX_FILES: usize = 4096;
 const MAX_PROBES: usize = 64;
@@ -48,7 +48,7 @@ struct Index {
 
 #[derive(Default)]
 pub(crate) struct Bundle {
-    /// In the order in which they run.
+    /// The probes, in the order in which they run.
     pub probes: Vec<Entry>,
     pub files: BTreeMap<String, Vec<u8>>,
 }
@@ -81,7 +81,7 @@ impl Bundle {
         ensure!(is_bundle(packed), "{DAMAGED}, or no bundle: `kengine probe pack` makes one");
         let (mut files, mut total) = (BTreeMap::new(), 0u64);
         let mut archive = tar::Archive::new(MultiGzDecoder::new(packed));
-        // Raw, so that the library reads no extended header of any size for us.
+        // Entries are read raw, so that the tar library never loads an extended header of unbounded size.
         for entry in archive.entries().context(DAMAGED)?.raw(true) {
             let mut entry = entry.context(DAMAGED)?;
             let path = String::from_utf8(entry.path_bytes().into_owned()).context(DAMAGED)?;
@@ -97,7 +97,7 @@ impl Bundle {
             entry.read_to_end(&mut bytes).context(DAMAGED)?;
             ensure!(files.insert(path.clone(), bytes).is_none(), "{DAMAGED}: it has {path} twice");
         }
-        // The checksum comes after the archive's padding.
+        // The gzip checksum comes after the archive's padding, so read to the end to verify it.
         let padding = std::io::copy(&mut archive.into_inner().take(1 << 20), &mut std::io::sink()).context(DAMAGED)?;
         ensure!(padding < 1 << 20, DAMAGED);
 
@@ -127,7 +127,8 @@ impl Bundle {
         self.files.keys().try_for_each(|path| check_path(path))
     }
 
-    /// It holds no time, owner or order of the machine's, so the same files give the same bytes.
+    /// Packs the bundle. The archive has no timestamps or owners and a fixed order, so the same files give the same
+    /// bytes.
     pub fn write(&self) -> Result<Vec<u8>> {
         self.check()?;
         let files = self.files.iter().map(|(path, bytes)| (path.clone(), sha256(bytes))).collect();

@@ -33,7 +33,7 @@ pub(crate) fn build(folder: &Path, scratch: &Path, reporter: &dyn Reporter) -> R
     inputs.sort();
 
     reporter.note("Building with zig");
-    // PyPI's package calls it so.
+    // PyPI's `ziglang` package installs the compiler as `python-zig`.
     let has_own = Command::new("zig").arg("version").output().is_ok();
     let (mut zig, core) = (Command::new(if has_own { "zig" } else { "python-zig" }), scratch.join("core.wasm"));
     zig.current_dir(folder).args([

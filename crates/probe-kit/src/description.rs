@@ -20,9 +20,9 @@ pub enum Inspected {
 pub struct BundleDescription {
     pub probes: Vec<Description>,
     pub sha256: String,
-    /// The path and the size of each.
+    /// The path and the size of each file in the bundle.
     pub files: Vec<(String, usize)>,
-    /// The path and the text of each.
+    /// The path and the text of each README in the bundle.
     pub readmes: Vec<(String, String)>,
 }
 
@@ -31,7 +31,7 @@ pub struct Description {
     pub name: String,
     pub version: String,
     pub about: String,
-    /// `None` for a built-in probe.
+    /// The file that the probe came from, or `None` for a built-in probe.
     pub file: Option<String>,
     pub sha256: String,
     pub row_local: bool,
@@ -54,7 +54,7 @@ pub struct OptionDescription {
     pub required: bool,
     pub choices: Vec<String>,
     pub per_item: bool,
-    /// By a bundle.
+    /// The value that a bundle presets for the option.
     pub preset: Option<Json>,
 }
 

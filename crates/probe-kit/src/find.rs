@@ -1,4 +1,5 @@
-//! From one request for a probe to the probes that it stands for: a component, Python source, a bundle or a registry's bundle.
+//! Resolves a request to the probes that it stands for. A request names a component, a Python file, a bundle or a
+//! bundle in a registry.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -16,9 +17,9 @@ use kengine_base::sha256;
 /// A value that an option has unless the user sets it.
 pub enum Preset {
     Value(Json),
-    /// Its name and its contents.
+    /// A file's name and contents.
     File(String, Vec<u8>),
-    /// Its name and where it lies.
+    /// A recording's name and path.
     Recording(String, PathBuf),
 }
 
@@ -99,7 +100,7 @@ pub(crate) fn unpack(runtime: &Runtime, bundle: &Bundle, file: &str, alias: Opti
     bundle.probes.iter().map(|entry| unpack(entry).with_context(|| entry.name.clone())).collect()
 }
 
-/// Sets those of the options that the user has not set.
+/// Applies the presets to the options that the user has not set.
 pub fn apply_presets(probe: &mut Probe, presets: Vec<(String, Preset)>, open_recording: OpenRecording) -> Result<()> {
     for (key, preset) in presets {
         if !probe.is_set(&key) {
@@ -117,7 +118,7 @@ fn apply(probe: &mut Probe, key: &str, preset: Preset, open_recording: OpenRecor
             let mut file = tempfile::NamedTempFile::new()?;
             file.write_all(&bytes).context("cannot write a temporary file")?;
             let (path, open) = (file.path().to_owned(), open_recording(file.path())?);
-            // The file lives as long as the opener does.
+            // The closure captures the temporary file, so that the file lives as long as the opener does.
             probe.set_recording(
                 key,
                 name.as_ref(),

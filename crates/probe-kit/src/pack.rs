@@ -24,9 +24,9 @@ const DOCUMENTS: [&str; 4] = ["README", "LICENSE", "LICENCE", "NOTICE"];
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Settings {
-    /// In place of the declared one.
+    /// A name that replaces the one that the probe declares.
     name: Option<String>,
-    /// A built-in probe, in place of the folder's own.
+    /// A built-in probe to pack instead of the folder's own component.
     built_in: Option<String>,
     #[serde(default)]
     options: BTreeMap<String, Json>,
@@ -53,7 +53,7 @@ pub fn pack(
         add(&mut bundle, folder, runtime, &guard, reporter).with_context(|| folder.display().to_string())?;
     }
     let packed = bundle.write()?;
-    // What could not be loaded is not worth sharing.
+    // Load the bundle once before publishing it, so that a broken one is never shared.
     for Found { mut probe, presets } in unpack(runtime, &Bundle::read(&packed)?, "", None)? {
         apply_presets(&mut probe, presets, open_recording)?;
     }
@@ -126,7 +126,7 @@ fn add(bundle: &mut Bundle, folder: &Path, runtime: &Runtime, guard: &Guard, rep
     Ok(())
 }
 
-/// Without the hidden ones, which file managers leave behind.
+/// Lists the names in a folder, without the hidden ones that file managers leave behind.
 fn names_in(folder: &Path) -> Result<Vec<String>> {
     let name = |entry: std::io::Result<fs::DirEntry>| {
         entry?.file_name().into_string().ok().context("a file's name is not UTF-8")

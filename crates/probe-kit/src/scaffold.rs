@@ -67,7 +67,7 @@ pub(crate) fn write_all(folder: &Path, files: &[(&str, &str)], edit: impl Fn(&st
     Ok(())
 }
 
-/// A file's name may have capitals and spaces, which a probe's may not.
+/// Derives a probe's name from a file's name, which may have capitals, spaces and dots that a probe's name may not.
 pub(crate) fn probe_name(stem: &str) -> Result<String> {
     let name = stem.to_lowercase().replace([' ', '.'], "-");
     check_probe_name(&name).map(|()| name)

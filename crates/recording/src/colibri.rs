@@ -27,7 +27,7 @@ fn parse(line: &str) -> Result<Line> {
     Ok(Line { call, row, layer, ids, weights })
 }
 
-/// Whether the line begins as one of a trace does.
+/// Whether `line` looks like a line of a route trace.
 pub(crate) fn is_line(line: &str) -> bool {
     let fields: Vec<&str> = line.split_whitespace().take(4).collect();
     fields.len() >= 3
@@ -40,11 +40,11 @@ struct Reader {
     placer: Option<Placer>,
     mapping: Mapping,
     held: Held,
-    /// The first call of a forward, which waits until its rows have been counted.
+    /// The lines of a forward pass's first call, which are held back until its rows have been counted.
     first_call: Vec<Line>,
-    /// Of the forward under way: where it goes, and its rows.
+    /// The current forward pass's first position (`None` if it is skipped) and its number of rows.
     forward: Option<(Option<At>, u32)>,
-    /// Where the last forward ended.
+    /// The position just after the last forward pass.
     end: Option<At>,
     /// The call, row and layer of the last line.
     last: Option<(u64, u32, u16)>,

@@ -53,7 +53,7 @@ pub(crate) fn read(lines: Lines) -> Result<Run> {
 }
 
 impl Golden {
-    /// `logits` chose the last of `generated`.
+    /// `logits` are those from which the last token of `generated` was chosen.
     pub fn new(text: String, prompt: &[u32], generated: &[u32], logits: &[f32]) -> Self {
         let rounded = |value: f64| format!("{value:.4}").parse().unwrap_or(value);
         let wide = || logits.iter().copied().map(f64::from);
@@ -69,7 +69,7 @@ impl Golden {
     }
 }
 
-/// As Python's `json.dump` with an indent of one writes it.
+/// Serialises goldens exactly as Python's `json.dump` does with an indent of one.
 pub fn spell(model: &str, provenance: &str, prompts: &[Golden]) -> Result<String> {
     let first = prompts.first().context("there are no prompts")?;
     let goldens = json!({

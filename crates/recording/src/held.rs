@@ -12,9 +12,9 @@ use crate::series::{Series, Store};
 use crate::stage_id::{EXPERTS, SCORES, SPAN, StageId, WEIGHTS, in_layer};
 use crate::trace::{Entry, Trace};
 
-/// For one file. Two must fit in the memory that `compare` promises.
+/// The memory limit for one file's rows. Two files must fit in the memory that `compare` promises.
 pub(crate) const MAX_MIB: usize = 160;
-/// What a tensor costs however few rows it has.
+/// The fixed overhead that is counted for each tensor, however few rows it has.
 const TENSOR_BYTES: usize = 512;
 pub(crate) const NO_EXPERT: i16 = -1;
 
@@ -23,7 +23,7 @@ struct Growing {
     positions: Vec<u32>,
     bytes: Vec<u8>,
     row_bytes: usize,
-    /// One value, which fills up a row that is shorter than others.
+    /// The encoded value that pads a row that is shorter than the others.
     padding: Vec<u8>,
 }
 
@@ -38,7 +38,7 @@ impl Growing {
     }
 }
 
-/// Where a row belongs.
+/// The item and the position that a row belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct At {
     pub item: usize,
@@ -49,7 +49,7 @@ pub(crate) struct At {
 pub(crate) struct Held {
     tensors: BTreeMap<(usize, String), Growing>,
     bytes: usize,
-    /// The most slots in any row.
+    /// The largest number of experts in any row.
     top_k: usize,
 }
 
@@ -98,7 +98,7 @@ impl Held {
         Ok(())
     }
 
-    /// Gives `run` the traces, and a walk for each item that lacks one.
+    /// Moves the traces into `run`, and adds an empty walk for each item that lacks one.
     pub fn finish(mut self, run: &mut Run) -> Result<()> {
         let mut traces = BTreeMap::<usize, Trace>::new();
         for ((item, name), mut tensor) in self.tensors {

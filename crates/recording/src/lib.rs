@@ -1,4 +1,4 @@
-//! An earlier run of any engine, in any of the formats that we read, as one kind of value.
+//! Reads an earlier run of any engine, in any supported format, into one type: [`Run`].
 //!
 //! This crate is internal to kengine and its API is not stable.
 
@@ -39,7 +39,7 @@ use kengine_store::Lines;
 use kengine_store::names::RECORD_FILE;
 use kengine_store::{ModelRecord, RunRecord};
 
-/// Enough of a file's beginning to tell its format.
+/// The number of leading bytes that are read to detect a file's format.
 const SNIFFED_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,13 +68,13 @@ impl Source {
 pub struct Walk {
     pub id: Option<Json>,
     pub prompt_length: Option<usize>,
-    /// The prompt and what was walked after it.
+    /// The token ids of the prompt and of the continuation that the run took.
     pub tokens: Option<Vec<u32>>,
-    /// By the free run.
+    /// The token ids that the run itself chose.
     pub generated: Option<Vec<u32>>,
-    /// Whether `tokens` are another run's.
+    /// Whether the continuation in `tokens` was forced to follow another run.
     pub is_followed: bool,
-    /// From goldens: the best ids and logits of the last decode position.
+    /// The top-k token ids and logits at the last decode position. Only goldens have them.
     pub final_logits: Vec<(u32, f64)>,
 }
 
@@ -83,23 +83,23 @@ pub struct Walk {
 pub struct Hints<'a> {
     pub positions: Option<&'a Positions>,
     pub arm: Option<&'a str>,
-    /// Of a log with both arms, the reference is the CPU's.
+    /// Whether this run is the reference. In a log with two arms, the CPU arm is the reference by default.
     pub is_reference: bool,
 }
 
-/// How a run's rows came by their items and positions.
+/// How a run's rows were assigned to items and positions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Basis {
     Itself,
     User,
     /// The file gives positions and tokens, but not the item.
     Tokens,
-    /// By the format's custom, which has to be checked.
+    /// The rows were placed by the format's convention, which has to be checked.
     Custom,
 }
 
 pub struct Run {
-    /// As the user gave it.
+    /// The run's path, as the user gave it.
     pub name: String,
     pub source: Source,
     /// A recording has a `run.json`, and the other formats have none.
@@ -108,18 +108,18 @@ pub struct Run {
     pub model: ModelRecord,
     pub engine: Option<String>,
     pub shape: Shape,
-    /// `None` if it has no activations.
+    /// The precision that the run computed in, or `None` if it has no activations.
     pub rounding: Option<Rounding>,
-    /// By item.
+    /// Each item's tokens, by item index.
     pub walks: BTreeMap<usize, Walk>,
     pub basis: Basis,
-    /// Of a stage log.
+    /// The arm that was read, if the run is a stage log.
     pub arm: Option<String>,
-    /// In words: which part of the file was read, and where its rows were put.
+    /// Sentences for the user that say which part of the file was read, and where its rows were put.
     pub mapping: Vec<String>,
-    /// The layers of an array, which may or may not count the dense ones.
+    /// The number of layers in a `.npy` array, which may or may not count the dense layers.
     stacked_layers: Option<usize>,
-    /// Of a recording. Other runs have all their traces in memory.
+    /// The folder of a recording, from which traces are read on demand. Other runs hold all their traces in memory.
     pub folder: Option<PathBuf>,
     traces: Mutex<BTreeMap<usize, Arc<Trace>>>,
 }
@@ -174,7 +174,7 @@ impl Run {
         self.traces.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// For a log of one item, once its tokens have shown which.
+    /// Gives a one-item log its real item index, once its tokens have shown which item it is.
     pub fn renumber(&mut self, item: usize) {
         self.walks = self.walks.pop_first().map(|(_, walk)| (item, walk)).into_iter().collect();
         *self.held() = self.held().pop_first().map(|(_, trace)| (item, trace)).into_iter().collect();
@@ -182,7 +182,7 @@ impl Run {
     }
 }
 
-/// The format goes by the contents, whatever the name.
+/// Reads a run from a single file. The format is detected from the contents, whatever the file's name.
 fn read_file(path: &Path, hints: Hints) -> Result<Run> {
     let mut file = BufReader::new(File::open(path).context("cannot open it")?);
     let is_gzip = file.fill_buf().context("cannot read it")?.starts_with(&[0x1f, 0x8b]);

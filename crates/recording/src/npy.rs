@@ -12,7 +12,7 @@ use crate::positions::{MAX_POSITION, Mapping, Positions};
 use crate::stage_id::{EXPERTS, in_layer};
 use crate::{Basis, Hints, Run, Source, Trace};
 
-/// numpy's own limit is 10,000.
+/// The same limit on the header's length as numpy has.
 const MAX_HEADER_BYTES: u64 = 10_000;
 
 pub(crate) fn read(reader: impl Read, hints: Hints) -> Result<Run> {
@@ -56,7 +56,8 @@ pub(crate) fn read(reader: impl Read, hints: Hints) -> Result<Run> {
     Ok(run)
 }
 
-/// The library would allocate whatever length the file claims, and multiply whatever sides.
+/// Reads the header after bounding its length and nesting, because the library would allocate whatever length the file
+/// claims.
 fn read_header(reader: &mut impl Read) -> Result<NpyHeader> {
     const DAMAGED: &str = "its .npy header is damaged";
     let mut start = [0; 12];
@@ -94,12 +95,12 @@ fn read_ids(mut reader: impl Read, header: &NpyHeader, count: usize) -> Result<V
 }
 
 impl Run {
-    /// The layers of an array that is not yet numbered.
+    /// The number of layers in a `.npy` array, until [`Run::number_layers`] has numbered them.
     pub fn stacked_layers(&self) -> Option<usize> {
         self.stacked_layers
     }
 
-    /// Numbers an array's layers as those of a model with these layers.
+    /// Maps a `.npy` array's layers to those of a model with `layers` layers, of which `expert_layers` have experts.
     pub fn number_layers(&mut self, layers: usize, expert_layers: &[usize]) -> Result<()> {
         let Some(stacked) = self.stacked_layers.take() else { return Ok(()) };
         let (name, counts_dense) = (self.name.clone(), stacked != expert_layers.len());

@@ -1,4 +1,4 @@
-//! Runs as probes read them.
+//! Lets probes read a recorded run.
 
 use std::ops::Range;
 use std::path::Path;
@@ -9,7 +9,7 @@ use kengine_host::{Recorded, Recording, RecordingOpener};
 
 use crate::{Hints, Run, Shape};
 
-/// The path is read once the model is known.
+/// Returns an opener for the run at `path`. The run is read only once the model is known.
 pub fn opener(path: &Path) -> Result<RecordingOpener> {
     path.metadata().with_context(|| format!("cannot open {}", path.display()))?;
     let path = path.to_owned();

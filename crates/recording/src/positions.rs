@@ -1,4 +1,4 @@
-//! `--positions`: where each forward of a log stands, in the log's order.
+//! Parses `--positions`, which gives the item and position of each forward pass of a log, in the log's order.
 
 use std::str::FromStr;
 
@@ -7,7 +7,7 @@ use kengine_base::setting::POSITIONS;
 
 use crate::held::At;
 
-/// The most stretches that a mapping spells out.
+/// The most stretches of forward passes that a [`Mapping`] lists.
 const SHOWN: usize = 12;
 pub(crate) const MAX_POSITION: u32 = 1 << 24;
 
@@ -16,7 +16,8 @@ enum Part {
     Skip {
         forwards: u32,
     },
-    /// Each forward begins where the one before ended. Without a `last` position, they are all that are left.
+    /// Consecutive forward passes, each beginning where the one before ended. Without a `last` position, the walk takes
+    /// all remaining passes.
     Walk {
         item: usize,
         first: u32,
@@ -67,7 +68,7 @@ impl FromStr for Positions {
 }
 
 impl Positions {
-    /// One item from its start.
+    /// The default positions, which walk item 0 from position 0.
     pub(crate) fn from_zero() -> Self {
         Self(vec![Part::Walk { item: 0, first: 0, last: None }])
     }
@@ -78,12 +79,13 @@ impl Positions {
 }
 
 pub(crate) struct Placer {
-    /// The next is last.
+    /// The parts that remain, in reverse order so that the next one can be popped.
     left: Vec<Part>,
 }
 
 impl Placer {
-    /// The next forward's first row and its number of rows, or `None` if it is skipped. `rows` is what the file shows.
+    /// Returns the next forward pass's first position and its number of rows, or `None` if the pass is skipped. `rows`
+    /// is the number of rows that the file shows, if any.
     pub fn place(&mut self, rows: Option<u32>) -> Result<Option<(At, u32)>> {
         let part = self
             .left
@@ -121,10 +123,11 @@ impl Placer {
     }
 }
 
-/// The first forward, the last, and the rows of them all.
+/// A run of forward passes: the indices of the first and the last, and, unless they were skipped, their first position
+/// and total rows.
 type Stretch = (usize, usize, Option<(At, u32)>);
 
-/// Where the forwards went, for the report.
+/// Records where the forward passes were placed, for the report.
 #[derive(Default)]
 pub(crate) struct Mapping {
     stretches: Vec<Stretch>,

@@ -1,9 +1,9 @@
-//! How finely a recorded run computed.
+//! The floating-point precision that a recorded run computed in.
 
 use anyhow::{Context, Result};
 use kengine_engine::{Operation, Precision, Precisions};
 
-/// The finest comes first.
+/// A floating-point format. The variants are ordered from finest to coarsest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Float {
     F32,
@@ -38,7 +38,7 @@ impl Float {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rounding {
-    /// One that kengine can run in.
+    /// A set of precisions that kengine itself can run in.
     Ours(Precisions),
     F16,
 }

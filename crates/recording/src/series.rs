@@ -12,16 +12,16 @@ use safetensors::Dtype;
 
 #[derive(Clone)]
 pub(crate) enum Store {
-    /// With the byte at which the tensor starts. No other series may share the file's cursor.
+    /// A file, and the byte offset at which the tensor starts. No other series may share the file's cursor.
     File(Arc<File>, u64),
     Memory(Arc<Vec<u8>>),
 }
 
 #[derive(Clone)]
 pub struct Series {
-    /// What errors call it.
+    /// The tensor's name in error messages.
     pub name: String,
-    /// Ascending.
+    /// The position of each row, in ascending order.
     pub positions: Arc<Vec<u32>>,
     pub width: usize,
     pub(crate) dtype: Dtype,
@@ -64,7 +64,7 @@ impl Series {
         decode!(self, bytes as f32)
     }
 
-    /// For values that f32 cannot hold, such as hashes.
+    /// Reads rows as f64, for values that f32 cannot hold exactly, such as hashes.
     pub fn read_wide(&self, rows: Range<usize>) -> Result<Vec<f64>> {
         let bytes = self.bytes(rows)?;
         decode!(self, bytes as f64)

@@ -35,7 +35,7 @@ impl From<&ModelRecord> for Shape {
 }
 
 impl Shape {
-    /// As far as both are known. `names` are what an error calls the two.
+    /// Fails if the shapes differ in any size that both know. `names` are what the error calls the two.
     pub fn check_same(&self, other: &Self, names: [&str; 2]) -> Result<()> {
         let sizes = |shape: &Self| {
             let expert_layers = shape.expert_layers.as_ref().map(Vec::len);

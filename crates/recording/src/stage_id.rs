@@ -5,7 +5,8 @@ use kengine_engine::Stage;
 pub const EXPERTS: &str = "experts";
 pub const WEIGHTS: &str = "weights";
 pub const SCORES: &str = "scores";
-/// After a stage's name and a dot. A row is a forward of a stage log: its rows, bf16 hash, sum, squares and maximum.
+/// The suffix of a stage log's digest tensors. Each row describes one forward pass: its number of rows, bf16 hash, sum,
+/// sum of squares and largest magnitude.
 pub const SPAN: &str = "span";
 
 pub fn in_layer(layer: usize, name: &str) -> String {
@@ -17,7 +18,7 @@ pub(crate) fn split_layer(name: &str) -> Option<(usize, &str)> {
     Some((layer.parse::<u16>().ok().filter(|number| number.to_string() == layer)?.into(), rest))
 }
 
-/// A stage in its layer, or the logits. They order as they are computed.
+/// A stage in its layer, or the logits. Stage ids sort in the order of computation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum StageId {
     Embed,

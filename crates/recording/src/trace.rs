@@ -12,17 +12,17 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use crate::series::{Series, Store};
 use crate::stage_id::{EXPERTS, SCORES, SPAN, StageId, WEIGHTS, split_layer};
 
-/// Those of the probes that write them. Any tensor may lie in either.
+/// The folders of the probes that write a recording's tensors. Any tensor may be in either.
 const FOLDERS: [&str; 2] = ["stage-dump", "route-dump"];
 const POSITIONS: &str = "positions";
 const DIGEST_PARTS: [&str; 3] = [".hash", ".digest", ".span"];
 const MAX_HEADER_BYTES: u64 = 16 << 20;
-/// Of a tensor's rows, and of a row's values.
+/// The limit on both the number of rows and the width of a tensor.
 const MAX_SIDE: usize = 1 << 22;
 
 #[derive(Clone)]
 pub(crate) enum Entry {
-    /// With the byte at which the file's data starts.
+    /// A tensor in a safetensors file, with the byte offset at which the file's data starts.
     Stored(Arc<PathBuf>, u64, TensorInfo),
     Held(Series),
 }
@@ -30,7 +30,7 @@ pub(crate) enum Entry {
 #[derive(Clone, Default)]
 pub struct Trace {
     pub(crate) entries: BTreeMap<String, Entry>,
-    /// The number of tokens, where rows must lie within them.
+    /// The item's number of tokens, which bounds the rows' positions. Only a run folder's traces have it.
     length: Option<usize>,
 }
 
@@ -79,7 +79,7 @@ impl Trace {
         self.entries.is_empty()
     }
 
-    /// Whole, or as digests.
+    /// The stages that the trace holds, whether as whole tensors or as digests.
     pub fn stage_ids(&self) -> BTreeSet<StageId> {
         self.entries.keys().filter_map(|name| StageId::named(without_digest_part(name))).collect()
     }
@@ -99,7 +99,7 @@ impl Trace {
 
     pub fn spans(&self, stage_id: StageId) -> Result<Option<Series>> {
         let name = format!("{}.{SPAN}", stage_id.tensor());
-        // Only a stage log has them, so a file's tensor of that name is something else.
+        // Only a stage log has spans, so a run folder's tensor of that name is something else.
         if self.length.is_some() { Ok(None) } else { self.series(&name) }
     }
 
@@ -120,7 +120,7 @@ impl Trace {
         Ok(Some(series))
     }
 
-    /// With its number of rows.
+    /// Opens a tensor without reading its positions. Also returns its number of rows.
     fn unplaced(&self, name: &str) -> Result<Option<(Series, usize)>> {
         let (path, data, info) = match self.entries.get(name) {
             None => return Ok(None),

@@ -1,4 +1,4 @@
-//! Foreign text on the page.
+//! Escapes untrusted text for the page.
 
 use kengine_base::printable;
 

@@ -18,7 +18,7 @@ use serde_json::json;
 
 use html::escaped;
 
-/// Even a page that something had slipped into could reach nothing.
+/// The Content-Security-Policy. Even if a script were injected into the page, it could load nothing.
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:";
 const STYLE: &str = include_str!("page/style.css");
 const LIBRARY: &str = include_str!("page/vendor/plot.js");
@@ -35,7 +35,7 @@ const SCRIPT: &str = concat!(
     include_str!("page/main.js"),
 );
 
-/// The page of a finished run, with the routes of up to `tokens`.
+/// Renders the page of a finished run, showing the routes of at most `tokens` tokens.
 ///
 /// Nothing on the page says when, where or how fast the job ran, so equal results give equal pages.
 pub fn page(run: &StoredRun, tokens: Option<usize>) -> Result<String> {
@@ -59,7 +59,7 @@ pub fn page(run: &StoredRun, tokens: Option<usize>) -> Result<String> {
         "peaks": peaks,
         "contexts": words.contexts,
     });
-    // In JSON this letter can only be inside a string.
+    // In JSON a `<` can occur only inside a string, where escaping it keeps the data from closing its script tag.
     let data = data.to_string().replace('<', "\\u003c");
     let (lead, made) = (escaped(lead), provenance::html(record)?);
     Ok(format!(

@@ -13,7 +13,7 @@ use kengine_store::{Sequence, StoredRun, StoredTable, Words, plain_file};
 use crate::summaries;
 
 const FOR_A_CELL: usize = 5;
-/// Past this many cells, each has fewer.
+/// In a sweep with more cells than this, each cell gets fewer peaks.
 const MANY_CELLS: usize = 4096;
 const FOR_ONE_OF_MANY: usize = 3;
 
@@ -29,7 +29,7 @@ pub(crate) struct Peak {
     kl: f64,
 }
 
-/// Adds their contexts to `words`.
+/// Collects each cell's tokens with the largest KL, and adds the text around them to `words`.
 pub(crate) fn gather(run: &StoredRun, words: &mut Words) -> Result<Vec<Peak>> {
     let StoredRun { folder, record } = run;
     if !record.sweep.as_ref().is_some_and(|design| design.together.is_none() && !design.proxies_only) {

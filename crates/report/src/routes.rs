@@ -16,10 +16,10 @@ use kengine_store::{Format, StoredRun, StoredTable, label_text};
 
 pub(crate) const PROBE: &str = "route-dump";
 
-/// By default. A slot takes about three bytes of the page.
+/// The number of tokens whose routes are shown by default. A slot takes about three bytes of the page.
 const MAX_TOKENS: usize = 100_000;
 const MAX_SLOTS: usize = 5_000_000;
-/// A browser cannot load much more.
+/// The limit on slots when the user asks for more tokens. A browser cannot load much more.
 const MAX_SLOTS_ASKED_FOR: usize = 100_000_000;
 const NULL: u16 = u16::MAX;
 
@@ -30,10 +30,11 @@ pub(crate) struct Routes {
     pub experts: usize,
     top_k: usize,
     pub tokens: usize,
-    /// By layer and expert.
+    /// How often each expert was chosen, by layer and expert.
     pub load: Vec<Vec<u64>>,
     passes: Vec<ShownPass>,
-    /// Each is gzipped u16 values in base 64, by token, layer, and rank or kind of margin.
+    /// This field and the next two are gzipped u16 values in base 64, indexed by token, layer, and rank or kind of
+    /// margin.
     chosen: String,
     weights: String,
     margins: String,
@@ -46,9 +47,9 @@ struct ShownPass {
     id: Json,
     choice: Json,
     prompt_length: Json,
-    /// Unknown for a token that lost all its experts.
+    /// The token ids. An id is unknown if the token lost all its experts, and so has no route.
     tokens: Vec<Option<u32>>,
-    /// Its first token's place among all that are shown.
+    /// The index of the pass's first token among all the tokens that are shown.
     #[serde(skip)]
     start: usize,
 }
@@ -103,7 +104,7 @@ pub(crate) fn gather(run: &StoredRun, probe: &str, most: Option<usize>) -> Resul
     Ok(Routes { probe: probe.into(), layers, experts, top_k, tokens, load, passes, chosen, weights, margins })
 }
 
-/// Those that hold the first `shown` tokens.
+/// Returns the passes that hold the first `shown` tokens.
 fn first_passes(folder: &Path, format: Format, lengths: &BTreeMap<u32, usize>, shown: usize) -> Result<Vec<ShownPass>> {
     let (mut passes, mut start) = (Vec::new(), 0);
     for (&pass, &length) in lengths {
@@ -134,15 +135,16 @@ fn first_passes(folder: &Path, format: Format, lengths: &BTreeMap<u32, usize>, s
     Ok(passes)
 }
 
-/// A shown token's place, and its id.
+/// Returns a token's index among those shown and the slot for its token id, or `None` if it is not shown.
 fn find(passes: &mut [ShownPass], pass: f64, position: f64) -> Option<(usize, &mut Option<u32>)> {
     let pass = &mut passes[passes.binary_search_by_key(&(pass as u32), |shown| shown.pass).ok()?];
     let (start, token) = (pass.start, pass.tokens.get_mut(position as usize)?);
     Some((start + position as usize, token))
 }
 
-/// A decimal float, so that the digits on the page are those of the value, rounded once. The top bit is the sign, 0 is
-/// zero, and with `c` the rest less one, the value is `(100 + c % 900) * 10^(c / 900 - 26)`.
+/// Encodes a value as a 16-bit decimal float, so that the digits on the page are rounded only once. The top bit is the
+/// sign, and 0 is zero. Otherwise, with `c` the low 15 bits minus one, the value is `(100 + c % 900) * 10^(c / 900 -
+/// 26)`.
 fn three_digits(value: f64) -> u16 {
     static POWERS: std::sync::LazyLock<[f64; 37]> = std::sync::LazyLock::new(|| {
         std::array::from_fn(|decade| format!("1e{}", decade as i32 - 24).parse().unwrap_or(0.0))

@@ -16,12 +16,12 @@ use crate::routes;
 
 const MAX_ROWS: usize = Words::SHOWN_ROWS;
 const MAX_BYTES: usize = 2 << 20;
-/// Charts are drawn from these, so they are cut only far later.
+/// The tables that charts are drawn from, which therefore have a far higher limit on rows.
 const CHARTED: [&str; 5] = [CELLS, CELLS_BY_LABEL, STAGES, LAYERS, OWN_ERRORS];
 const MAX_CHARTED_ROWS: usize = 200_000;
 const MAX_CHARACTERS: usize = 2000;
 const MAX_ELEMENTS: usize = 64;
-/// JavaScript would round a larger one.
+/// JavaScript would round a larger integer, so such a value is sent as a string.
 const MAX_EXACT_INTEGER: u64 = 1 << 53;
 
 #[derive(Serialize)]
@@ -40,7 +40,7 @@ pub(crate) fn gather(run: &StoredRun) -> Result<Vec<Shown>> {
             record.probes.iter().find(|probe| probe.name == *entry && !probe.is_built_in(routes::PROBE))
         {
             let files = files_under(folder, Path::new(&entry))?.into_iter();
-            // What does not read as a table is a stream that only has such a name.
+            // A file that does not parse as a table is a raw stream with a table's extension, and is skipped.
             let tables = files.filter_map(|path| StoredTable::at(folder.join(path), format));
             shown.extend(tables.filter_map(|table| show(&table, Some(&probe.name)).ok()));
         } else if entry != CORPUS_FILE && *entry != format.file_name(CELL_ITEMS) {
@@ -84,7 +84,7 @@ fn show(table: &StoredTable, probe: Option<&str>) -> Result<Shown> {
     Ok(Shown { name, probe: probe.map(str::to_owned), rows: count, columns, values })
 }
 
-/// The first rows by pass and position, since the order in a probe's file depends on the batches.
+/// Returns a table's first rows by pass and position, since the order in a probe's file depends on the batches.
 fn earliest(table: &StoredTable) -> Result<Rows> {
     let first = table.rows()?.next().context("it is empty")??;
     let find = |names: &[&'static str]| names.iter().copied().find(|name| first.get(*name).is_some_and(Json::is_u64));

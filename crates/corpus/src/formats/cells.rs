@@ -1,8 +1,9 @@
-//! Splits delimited text into cells. The `csv` crate takes any stray quote without a word, and so loses text.
+//! Splits delimited text into cells. The `csv` crate is not used, because it silently accepts stray quotes and so loses
+//! text.
 
 use anyhow::{Result, bail};
 
-/// For a file of one column.
+/// The stand-in delimiter for a file that has only one column.
 pub(super) const NO_DELIMITER: char = '\0';
 
 #[derive(Debug, PartialEq)]
@@ -11,16 +12,16 @@ pub(super) struct Cell {
     pub is_quoted: bool,
 }
 
-/// A row, which may take several lines.
+/// Collects the cells of one row, which may span several lines.
 #[derive(Default)]
 pub(super) struct Splitter {
     pub cells: Vec<Cell>,
-    /// A quoted cell that has not ended.
+    /// The text so far of a quoted cell that continues on the next line.
     open: Option<String>,
 }
 
 impl Splitter {
-    /// Says whether the row is complete.
+    /// Adds the cells of one line, and returns whether the row is now complete.
     pub fn add_line(&mut self, mut rest: &str, delimiter: char) -> Result<bool> {
         loop {
             let (start, continued) = (rest, self.open.take());
@@ -36,7 +37,7 @@ impl Splitter {
                     Some(after) if after.is_empty() || after.starts_with(delimiter) => {
                         (cell, rest) = (Some(Cell { text, is_quoted: true }), after);
                     }
-                    // Such files are often written without any quoting.
+                    // TSV and one-column files are often written without quoting, so the quote is plain text.
                     Some(_) if ['\t', NO_DELIMITER].contains(&delimiter) && opened.is_some() => {}
                     Some(_) => bail!("text follows a closing quote: inside a quoted cell, write each quote twice"),
                 }
@@ -52,7 +53,7 @@ impl Splitter {
     }
 }
 
-/// Adds to `text` up to the closing quote, and returns what follows that, if the line has one.
+/// Appends to `text` up to the closing quote. Also returns the rest of the line, if the quote closes on this line.
 fn unquote(mut text: String, mut rest: &str) -> (String, Option<&str>) {
     while let Some((part, after)) = rest.split_once('"') {
         text.push_str(part);

@@ -10,10 +10,10 @@ use kengine_base::setting::TEXT_FIELD;
 use kengine_store::MAX_LINE_MIB;
 
 const DELIMITERS: [char; 5] = ['|', ';', '\t', ',', NO_DELIMITER];
-/// Above the header.
+/// The most title lines that may stand above the header.
 const MAX_TITLE_LINES: usize = 30;
 
-/// The delimiter and the names, if `line` is a header.
+/// Returns the delimiter and the column names, if `line` is a header.
 pub(super) fn header(line: &str, text_field: Option<&str>) -> Option<(char, Vec<String>)> {
     let split = |delimiter: char| {
         let mut row = Splitter::default();
@@ -26,7 +26,7 @@ pub(super) fn header(line: &str, text_field: Option<&str>) -> Option<(char, Vec<
 
 struct Layout<'a> {
     delimiter: char,
-    /// A column without a name has an empty one.
+    /// The column names. A column without a name has an empty string.
     names: Vec<String>,
     /// Whether a space follows each delimiter of the header.
     is_spaced: bool,
@@ -55,7 +55,7 @@ pub(super) fn read(lines: &mut Lines, sink: &mut Sink) -> Result<()> {
     Ok(())
 }
 
-/// Whether `names` can hardly be anything but a header.
+/// Whether `names` includes a well-known column, so that the line is almost certainly a header.
 fn has_known_companion(names: &[String]) -> bool {
     names.iter().any(|name| ["id", "continuation", "choices"].contains(&&plain(name)[..]))
 }
@@ -68,7 +68,7 @@ fn find_header<'a>(lines: &mut Lines, sink: &mut Sink<'a>) -> Result<Option<Layo
             titles.extend(line.contains(char::is_alphanumeric).then(|| (lines.number(), line)));
             continue;
         };
-        // A row of data may hold the word "text" too.
+        // A row of data may hold the word "text" too, so check whether the first line could be the real header.
         let is_name = |cell: &str| !cell.starts_with(' ') && (1..=2).contains(&cell.split_whitespace().count());
         let is_rival = |(_, title): &&(u64, String)| {
             title.split(delimiter).count() == names.len() && title.split(delimiter).all(is_name)
@@ -100,7 +100,7 @@ impl<'a> Layout<'a> {
         Ok(Self { delimiter, names, is_spaced, text_field: sink.reading.text_field.as_deref() })
     }
 
-    /// Whether this was a title that only had the word "text" in it, seeing that `next` follows it.
+    /// Whether the supposed header was only a title with the word "text" in it, and `next` is the real header.
     fn was_title_of(&self, next: &[String]) -> bool {
         let is_heading = |name: &String| !name.starts_with(' ') && name.split_whitespace().count() <= 2;
         let is_lone_word = self.names.iter().filter(|name| !name.is_empty()).count() == 1;
@@ -169,14 +169,15 @@ impl<'a> Layout<'a> {
             "choices" | "messages" => serde_json::from_str(trimmed)
                 .map_err(|error| anyhow!("{name} must be a list in JSON, with double quotes: {error}")),
             _ if is_content(name, self.text_field) => Ok(text.into()),
-            // A probe reads its option as it does that of --set.
+            // A probe option stays text, which the probe parses as it does a value of `--set`.
             _ if name.contains('.') => Ok(trimmed.into()),
             _ => Ok(scalar(trimmed)),
         }
     }
 }
 
-/// A number only if it would be written the same way again, so that 007 and 1e5 stay text.
+/// Parses a cell as a number, a boolean or text. It is a number only if it would be written back the same way, so that
+/// 007 and 1e5 stay text.
 fn scalar(text: &str) -> Json {
     match serde_json::from_str::<serde_json::Number>(text) {
         Ok(number) if number.to_string() == text => number.into(),

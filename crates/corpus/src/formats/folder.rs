@@ -9,7 +9,7 @@ use super::{InputFormat, Record, Sink, format_of_name};
 use kengine_base::setting::{INPUT, INPUT_FORMAT};
 use kengine_store::files_under;
 
-/// File managers leave these, and any name that begins with a dot.
+/// Files that file managers leave behind. They are skipped, as is any name that begins with a dot.
 const LITTER: [&str; 3] = ["Thumbs.db", "desktop.ini", "__MACOSX"];
 
 pub(crate) fn read(root: &Path, sink: &mut Sink) -> Result<()> {

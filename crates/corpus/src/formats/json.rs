@@ -7,7 +7,7 @@ use serde_json::{Deserializer, Map, Value as Json};
 
 use super::{Lines, Sink};
 
-/// Unlike JSON Lines, it is held in memory.
+/// The size limit for a JSON document, which unlike JSON Lines is held in memory whole.
 const MAX_DOCUMENT_MIB: usize = 512;
 
 pub(super) fn read(lines: &mut Lines, sink: &mut Sink) -> Result<()> {

@@ -21,22 +21,22 @@ use kengine_base::setting::{TEXT_FIELD, WINDOW};
 use kengine_store::Lines;
 use kengine_store::plan::{InputFormat, Reading};
 
-/// Enough to tell a format.
+/// The number of leading bytes that are read to detect the format.
 const SNIFFED_BYTES: u64 = 4;
 
 pub(super) struct Record {
-    /// Such as "line 3", for errors.
+    /// Where the record stood, such as "items.csv, line 3", for error messages.
     pub place: String,
     pub fields: Map<String, Json>,
-    /// Whether its `text` is to be cut into windows.
+    /// Whether the record's `text` is a document that is to be cut into windows.
     pub is_document: bool,
 }
 
-/// Takes what a reader finds.
+/// Receives the records and the notes that a format's reader produces.
 pub(super) struct Sink<'a> {
     pub reading: &'a Reading,
     pub notes: &'a mut BTreeSet<String>,
-    /// What errors call the file in hand.
+    /// The name of the current file in error messages.
     pub name: String,
     pub take: &'a mut dyn FnMut(Record) -> Result<()>,
 }
@@ -87,7 +87,7 @@ fn sniffed(mut reader: Box<dyn Read>) -> std::io::Result<(Vec<u8>, Box<dyn Read>
     Ok((start.clone(), Box::new(Cursor::new(start).chain(reader))))
 }
 
-/// The first bytes and all of the contents, out of any gzip.
+/// Decompresses the input if it is gzipped. Returns its first bytes, and a reader of all its contents.
 fn unpacked(reader: Box<dyn Read>) -> Result<(Vec<u8>, Box<dyn Read>)> {
     let (start, reader) = match sniffed(reader)? {
         (start, reader) if start.starts_with(b"\x1f\x8b") => {
@@ -98,7 +98,7 @@ fn unpacked(reader: Box<dyn Read>) -> Result<(Vec<u8>, Box<dyn Read>)> {
     let mark: &[u8] = match start[..] {
         [b'P', b'K', 3, 4] => bail!("it is a zip file or a spreadsheet: unpack it, or save it as CSV"),
         [0x28, 0xb5, 0x2f, 0xfd] | [0xfd, b'7', b'z', b'X'] => bail!("it is compressed, and not by gzip: unpack it"),
-        // UTF-16 without its mark, which begins with two letters of ASCII.
+        // UTF-16 without a byte-order mark is recognised by two leading ASCII characters, and given its mark.
         [1..128, 0, 1..128, 0] => b"\xff\xfe",
         [0, 1..128, 0, 1..128] => b"\xfe\xff",
         _ => b"",
@@ -106,7 +106,7 @@ fn unpacked(reader: Box<dyn Read>) -> Result<(Vec<u8>, Box<dyn Read>)> {
     Ok((start, Box::new(mark.chain(reader))))
 }
 
-/// A file whose name says nothing has the `fallback` format.
+/// Reads the records of one file. `fallback` is the format if neither the user, the contents nor the name gives one.
 pub(super) fn read(reader: Box<dyn Read>, fallback: InputFormat, sink: &mut Sink) -> Result<()> {
     let (start, reader) = unpacked(reader).with_context(|| format!("cannot read {}", sink.name))?;
     let by_contents = (start == b"PAR1").then_some(InputFormat::Parquet);

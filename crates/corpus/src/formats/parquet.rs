@@ -10,7 +10,7 @@ use super::Sink;
 use kengine_store::ParquetRows;
 
 pub(super) fn read(mut reader: Box<dyn Read>, sink: &mut Sink) -> Result<()> {
-    // Its index is at its end, where neither a pipe nor gzip can seek to.
+    // Parquet's index is at the end of the file, and neither a pipe nor gzip can seek, so the input is copied first.
     let mut file = tempfile::tempfile().context("cannot make a temporary file (TMPDIR says where)")?;
     let copied = std::io::copy(&mut reader, &mut file).map_err(anyhow::Error::from);
     let rows =

@@ -18,7 +18,7 @@ pub(super) fn read_lines(lines: &mut Lines, sink: &mut Sink) -> Result<()> {
     Ok(())
 }
 
-/// Without the blank lines around it, and with `\n` for every line ending.
+/// Reads a whole file as one document, without the blank lines around it and with `\n` for every line ending.
 pub(super) fn read_document(lines: &mut Lines, sink: &mut Sink) -> Result<()> {
     let mut text = String::new();
     while let Some(line) = sink.next_line(lines)? {
@@ -43,7 +43,7 @@ pub(super) fn read_document(lines: &mut Lines, sink: &mut Sink) -> Result<()> {
     (sink.take)(Record { place: sink.name.clone(), fields: with_text(text), is_document: true })
 }
 
-/// Spreadsheets save tables as `.txt` too.
+/// Names the format that a supposed text file seems to have instead. Spreadsheets save tables as `.txt` too.
 fn other_format(first_line: &str) -> Option<&'static str> {
     let is_json = serde_json::from_str::<Map<String, Json>>(first_line).is_ok();
     let is_short = |cell: &String| cell.split_whitespace().count() <= 2;

@@ -29,7 +29,7 @@ impl Client {
         let config = if is_loopback(host) { agent_config().proxy(None) } else { agent_config() };
         let agent = config.build().new_agent();
         let secure = format!("https://{}", if host == DOCKER_HUB { "registry-1.docker.io" } else { host });
-        // As in Docker, only this machine may do without TLS.
+        // As in Docker, only a registry on this machine may do without TLS.
         let is_plain = is_loopback(host) && agent.get(format!("{secure}/v2/")).call().is_err();
         let origin = if is_plain { format!("http://{host}") } else { secure };
         let scope = format!("repository:{repository}:{actions}");
@@ -40,7 +40,7 @@ impl Client {
         format!("{}/v2/{}/{path}", self.origin, self.repository)
     }
 
-    /// Where the registry's answer points.
+    /// Returns the upload URL in a response's `Location` header, if it can be trusted.
     pub fn location(&self, response: &Response<Body>) -> Result<String> {
         let location = header(response, "location").context("the registry gave no place to upload to")?;
         if location.starts_with('/') {
@@ -49,7 +49,8 @@ impl Client {
         self.check_trusted(location).map(|()| location.to_owned())
     }
 
-    /// Nothing goes out unencrypted, and a registry elsewhere cannot send us to this machine.
+    /// Checks a URL that the registry points to. A remote URL must use HTTPS, and only a local registry may point to
+    /// this machine.
     fn check_trusted(&self, url: &str) -> Result<()> {
         let uri: Uri = url.parse().with_context(|| format!("the registry points to \"{url}\""))?;
         let is_trusted = if is_loopback(uri.host().unwrap_or_default()) {
@@ -61,7 +62,7 @@ impl Client {
         Ok(())
     }
 
-    /// Fails unless the registry agrees, or answers `tolerated`.
+    /// Sends a request, and authenticates if challenged. Fails unless the status is a success or is `tolerated`.
     pub fn send(
         &mut self,
         method: &str,
@@ -115,7 +116,7 @@ impl Client {
             .or_else(|error| docker_credential::get_podman_credential(server).map_err(|_| error))
         {
             Ok(credential) => Ok(Some(credential)),
-            // A helper also fails when it has nothing for the server.
+            // A credential helper also fails when it merely has nothing for the server.
             Err(
                 Missing::ConfigNotFound
                 | Missing::ConfigReadError
@@ -160,7 +161,7 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-/// For anything but a bundle.
+/// Reads a response body under a small size limit, which suits anything but a bundle.
 pub(super) fn small_body(response: &mut Response<Body>) -> Result<Vec<u8>> {
     response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec().context("cannot read the registry's answer")
 }

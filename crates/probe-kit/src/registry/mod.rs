@@ -31,7 +31,7 @@ const BYTES: &str = "application/octet-stream";
 
 #[derive(Debug, Serialize)]
 pub struct Transfer {
-    /// With the manifest's digest, so that it can never mean another bundle.
+    /// The reference, pinned by the manifest's digest so that it can never mean another bundle.
     pub reference: String,
     pub file: String,
 }
@@ -72,7 +72,7 @@ pub fn push(file: &Path, reference: &str, reporter: &dyn Reporter) -> Result<Tra
     Ok(transfer(reference, manifest.as_bytes(), file))
 }
 
-/// It always asks the registry, so that a tag that has moved is followed.
+/// Downloads a bundle to a file. It always asks the registry, so that a tag that has moved is followed.
 pub fn pull(reference: &str, out: Option<&Path>, reporter: &dyn Reporter) -> Result<Transfer> {
     let reference: Reference = reference.parse()?;
     let name = PathBuf::from(format!("{}.kprobe", reference.repository.rsplit('/').next().unwrap_or_default()));
@@ -90,7 +90,7 @@ pub fn pull(reference: &str, out: Option<&Path>, reporter: &dyn Reporter) -> Res
     Ok(transfer(reference, &manifest, file))
 }
 
-/// The reference with its digest, and the bundle. It asks the registry only if the cache has no sound copy.
+/// Returns the pinned reference and the bundle. The registry is asked only if the cache has no intact copy.
 pub(super) fn cached(reference: &str, reporter: &dyn Reporter) -> Result<(String, Vec<u8>)> {
     let reference: Reference = reference.parse()?;
     let read = || {
@@ -110,7 +110,7 @@ fn manifest_entry(reference: &Reference) -> Option<PathBuf> {
     Some(cache_folder("references")?.join(sha256(reference.to_string().as_bytes())))
 }
 
-/// The digest and the size of the bundle that a manifest names.
+/// Returns the digest and the size of the bundle that a manifest names.
 fn layer(reference: &Reference, manifest: &[u8]) -> Result<(String, u64)> {
     ensure!(
         reference.digest.as_ref().is_none_or(|wanted| *wanted == digest(manifest)),
@@ -124,7 +124,7 @@ fn layer(reference: &Reference, manifest: &[u8]) -> Result<(String, u64)> {
     Ok((hex_of(layer["digest"].as_str().unwrap_or_default())?.into(), size))
 }
 
-/// The manifest and the bundle.
+/// Downloads and caches a bundle. Returns the manifest and the bundle.
 fn download(reference: &Reference, reporter: &dyn Reporter) -> Result<(Vec<u8>, Vec<u8>)> {
     let mut client = Client::new(reference, "pull");
     let url = client.url(&format!("manifests/{}", reference.digest.as_ref().unwrap_or(&reference.tag)));

@@ -1,4 +1,4 @@
-//! The name of a bundle in a registry, as Docker spells that of an image.
+//! A reference to a bundle in a registry, spelt like a Docker image reference.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -10,11 +10,11 @@ use super::SCHEME;
 
 #[derive(Clone, Debug)]
 pub(super) struct Reference {
-    /// With any port.
+    /// The registry's host, with its port if it has one.
     pub host: String,
     pub repository: String,
     pub tag: String,
-    /// Of the manifest. It decides over the tag.
+    /// The manifest's digest, which takes precedence over the tag.
     pub digest: Option<String>,
 }
 

@@ -11,7 +11,7 @@ use crate::positions::MAX_POSITION;
 
 #[derive(Debug)]
 pub(super) enum Content {
-    /// Its hash, sum, sum of squares and largest magnitude.
+    /// A tensor's digest: its hash, sum, sum of squares and largest magnitude.
     Tensor(StageId, [f64; 4]),
     Route {
         layer: usize,
@@ -25,7 +25,7 @@ pub(super) enum Content {
     },
 }
 
-/// Our own line before a forward.
+/// The `[KENGINE]` line that kengine writes before a forward pass.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Header {
     pub at: At,
@@ -33,7 +33,7 @@ pub(super) struct Header {
     pub prompt_length: usize,
 }
 
-/// vllm.cpp's line after the forwards of a step.
+/// The `TFstep` line that vllm.cpp writes after the forward passes of a step.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Marker {
     pub step: i32,
@@ -79,7 +79,7 @@ fn stage_id(layer: i16, tag: &str) -> Option<StageId> {
     Some(StageId::In(layer.try_into().ok()?, stage))
 }
 
-/// With its arm. `None` for all other lines.
+/// Parses a `[STAGE]` line into its arm and its content. Returns `None` for any other line, or an unknown stage.
 pub(super) fn content(line: &str) -> Result<Option<(&str, Content)>> {
     let labels = || {
         let (arm, rest) = after(line, "[STAGE][")?.split_once(']')?;
@@ -115,7 +115,7 @@ pub(super) fn header(line: &str) -> Result<Option<Header>> {
     Ok(Some(Header { at: At { item: item? as usize, position: position? }, rows, prompt_length }))
 }
 
-/// Buffered output can tear such a line, which then counts as absent.
+/// Parses a `TFstep` line. Buffered output can tear such a line, which then counts as absent.
 pub(super) fn marker(line: &str) -> Option<Marker> {
     let rest = after(line, "TFstep ")?;
     let step = rest.split_whitespace().next()?.parse().ok()?;

@@ -1,4 +1,4 @@
-//! vllm.cpp's stage log: digests and routes of each forward, for one arm or two.
+//! vllm.cpp's stage log: the digests and routes of each forward pass, for one arm or two.
 
 mod line;
 
@@ -16,17 +16,17 @@ use line::{Content, Header, Marker};
 
 const MAX_ARMS: usize = 2;
 const CPU_ARM: &str = "CPU";
-/// About what a line takes while its forward is incomplete.
+/// The approximate memory that a line takes while its forward pass is incomplete.
 const LINE_BYTES: usize = 160;
 
 #[derive(Default)]
 struct Forward {
     header: Option<Header>,
     tensors: BTreeMap<StageId, [f64; 4]>,
-    /// By layer and row.
+    /// The chosen expert ids, by layer and row.
     routes: BTreeMap<(usize, u32), Vec<i16>>,
     scores: BTreeMap<(usize, u32), Vec<f32>>,
-    /// The start of the layer that it has reached.
+    /// The start of the layer that the forward pass has reached.
     reached: Option<StageId>,
 }
 
@@ -40,13 +40,14 @@ fn layer_start(content: &Content) -> StageId {
 }
 
 impl Forward {
-    /// A log that was filtered may lack the line that begins a forward.
+    /// Whether `content` must belong to the next forward pass. This is inferred from a repeat or a step back, because a
+    /// filtered log may lack the line that begins a pass.
     fn is_over_before(&self, content: &Content) -> bool {
         self.reached > Some(layer_start(content))
             || match content {
                 Content::Tensor(stage_id, _) => self.tensors.contains_key(stage_id),
                 Content::Route { layer, row, .. } => self.routes.contains_key(&(*layer, *row)),
-                // They are printed twice.
+                // A pass prints its scores twice, so only different scores show a new pass.
                 Content::Scores { layer, row, scores } => self.scores.get(&(*layer, *row)).is_some_and(|first| {
                     !first.iter().map(|score| score.to_bits()).eq(scores.iter().map(|score| score.to_bits()))
                 }),
@@ -67,14 +68,14 @@ impl Forward {
 struct Arm {
     forward: Forward,
     forwards: usize,
-    /// Those that had a header.
+    /// The number of forward passes that had a `[KENGINE]` header.
     headed: usize,
     has_wide_forward: bool,
     placer: Placer,
     mapping: Mapping,
     held: Held,
     walks: BTreeMap<usize, Walk>,
-    /// It matters only if this arm is the one chosen, which is known at the end.
+    /// The arm's first error. It is reported only if this arm is the one chosen, which is known at the end.
     fault: Option<anyhow::Error>,
 }
 
@@ -131,7 +132,8 @@ impl Arm {
         scores.into_iter().try_for_each(|((layer, row), scores)| self.held.push_scores(at(row), layer, &scores))
     }
 
-    /// In the side-by-side walk, forward i is position i, and its marker says i less the prompt's length.
+    /// Recovers the tokens from the `TFstep` lines. In the side-by-side walk, forward pass `i` is at position `i`, and
+    /// its marker's step is `i` minus the prompt's length.
     fn walk_from(&self, markers: &[Marker]) -> Result<Walk> {
         let ask = format!("give {POSITIONS}, such as 0- if its forwards walk one item from the start");
         let Some((first, last)) = markers.first().zip(markers.last()) else {
