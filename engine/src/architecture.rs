@@ -21,7 +21,7 @@ impl From<Weight> for Linear {
     }
 }
 
-/// RMS normalisation of each run of values that is as long as its weight: a row, or a head.
+/// An RMS norm. It normalises each run of values that is as long as its weight, which is a whole row or one head.
 #[derive(Clone, Debug)]
 pub(crate) struct Norm {
     pub weight: Weight,
@@ -45,11 +45,11 @@ pub(crate) struct Heads {
 pub(crate) struct Attention {
     pub projections: Projections,
     pub o_proj: Linear,
-    /// The heads as they are cached, which for latent attention is one wide key.
+    /// The heads as the KV cache holds them. MLA has a single wide key head.
     pub heads: Heads,
-    /// For each head, a score that takes its share of the softmax and has no value.
+    /// The attention sinks: for each head, a score that takes part in the softmax but has no value vector.
     pub sinks: Option<Weight>,
-    /// The positions that a token sees, its own included.
+    /// The size of the sliding window, which includes the token's own position.
     pub window: Option<usize>,
 }
 
@@ -111,20 +111,21 @@ pub(crate) struct QkNorms {
     pub key: Norm,
 }
 
-/// A short vector from which all heads' queries are made.
+/// MLA's low-rank query projection, from whose output all heads' queries are made.
 #[derive(Clone, Debug)]
 pub(crate) struct QueryCompression {
     pub projection: Linear,
     pub norm: Norm,
 }
 
-/// Multi-head latent attention (MLA). All heads' keys and values are made from one short vector, and one rotated part that the keys share.
+/// Multi-head latent attention (MLA). All heads' keys and values are made from one short latent vector, and from one
+/// RoPE part that the keys share.
 #[derive(Clone, Debug)]
 pub(crate) struct Latent {
     pub query_compression: Option<QueryCompression>,
-    /// This projection gives each head's plain part and then its rotated one.
+    /// The query projection, which gives each head's plain (NoPE) part and then its RoPE part.
     pub q_proj: Linear,
-    /// This projection gives the latent vector and then the rotated part.
+    /// The key-value projection, which gives the latent vector and then the RoPE part.
     pub kv_proj: Linear,
     pub kv_norm: Norm,
     /// Each head's projection from its query's plain part into the latent space.
@@ -146,7 +147,8 @@ pub(crate) enum Sparsity {
     Shared,
 }
 
-/// An indexer scores a position as the sum over heads of `weight * relu(query . key)`. A token attends only to the best.
+/// The indexer of sparse attention. It scores a position as the sum over heads of `weight * relu(query . key)`, and a
+/// token attends only to its `top_k` best positions.
 #[derive(Clone, Debug)]
 pub(crate) struct Indexer {
     /// This projection reads the compressed query.
@@ -187,10 +189,11 @@ impl<P> Mlp<P> {
     }
 }
 
-/// One projection of all routed experts of a layer.
+/// One projection (such as gate, up or down) of all the routed experts of a layer.
 #[derive(Clone, Debug)]
 pub(crate) enum Stack {
-    /// The experts share a tensor. Each one's weights begin `stride` rows after the last one's, and its bias one row.
+    /// The experts share one tensor. Each expert's weights begin `stride` rows after the previous expert's, and its
+    /// bias one row after.
     Strided { first: Linear, stride: usize },
     /// The checkpoint has a tensor for each expert.
     Separate(Vec<Linear>),
@@ -293,8 +296,8 @@ impl Block {
     }
 }
 
-/// Stages and caches are known by their layer, so a layer has at most one block that mixes positions, and after it
-/// at most one that does not.
+/// A decoder layer. Stages and KV caches are identified by their layer, so a layer has at most one block that mixes
+/// positions, followed by at most one that does not.
 #[derive(Clone, Debug)]
 pub(crate) struct Layer {
     pub blocks: Vec<Block>,
@@ -315,7 +318,7 @@ impl Layer {
         })
     }
 
-    /// The stage that the residual stream is after the block of this index.
+    /// The stage that names the residual stream after the block with this index.
     pub fn residual_stage(&self, block: usize) -> Stage {
         if block + 1 < self.blocks.len() { Stage::ResidMid } else { Stage::ResidOut }
     }
@@ -358,13 +361,13 @@ pub(crate) struct Architecture {
 }
 
 impl Architecture {
-    /// The heads of every cache that a sequence has.
+    /// The head shapes of every KV cache that a sequence has, including the indexers' caches.
     pub fn cached_heads(&self) -> impl Iterator<Item = Heads> {
         let heads = |attention: &Attention| [Some(attention.heads), attention.indexer().map(|indexer| indexer.heads)];
         self.layers.iter().filter_map(Layer::attention).flat_map(heads).flatten()
     }
 
-    /// The weights that a token is multiplied by, from the start of `first_layer` to its logits.
+    /// The number of weights that a token is multiplied by, from the start of `first_layer` to its logits.
     pub fn weights_per_token(&self, first_layer: usize) -> usize {
         let size = |linear: &Linear| self.tensors.size(&linear.weight);
         let of_mlp = |mlp: &Mlp| mlp.parts().into_iter().map(size).sum::<usize>();
@@ -393,9 +396,9 @@ pub struct ModelInfo {
     /// The number of routed experts in each of those layers. It is 0 in a dense model.
     pub experts: usize,
     pub top_k: usize,
-    /// The equal runs of experts that compete as groups. Most models have one.
+    /// The number of equal groups of experts in group-limited routing. Most models have one.
     pub expert_groups: usize,
-    /// Whether the weights of a token's experts sum to a constant.
+    /// Whether the routing weights of a token's experts are renormalised to a constant sum.
     pub renormalises: bool,
     pub hidden_size: usize,
     pub vocab_size: usize,

@@ -11,21 +11,21 @@ use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
 use crate::{Access, Matrix, Precision};
 
-/// The tensors that have crossed between the host and a device.
+/// The numbers of tensors that have been copied between the host and a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Transfers {
     pub to_device: usize,
     pub to_host: usize,
 }
 
-/// Where one row of a batch attends.
+/// The KV cache that one row of a batch attends to, and the row's position in it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CacheSlot {
     /// An index into the caches that come with the call.
     pub cache: usize,
     /// The row sees this many cached positions, and then itself.
     pub position: usize,
-    /// Whether its key and value are appended to the cache.
+    /// Whether the row's key and value are appended to the cache.
     pub stored: bool,
 }
 
@@ -35,7 +35,7 @@ impl CacheSlot {
     }
 }
 
-/// How a layer's heads attend.
+/// The parameters of one layer's attention.
 #[derive(Clone, Copy)]
 pub(crate) struct AttentionParams<'a> {
     pub heads: Heads,
@@ -44,11 +44,11 @@ pub(crate) struct AttentionParams<'a> {
     pub picks: Option<&'a [Selection]>,
 }
 
-/// One layer of one sequence.
+/// The KV caches of one layer of one sequence.
 #[derive(Clone, Default)]
 pub(crate) struct LayerCaches<Cache> {
     pub attention: Cache,
-    /// Empty unless the layer has an indexer.
+    /// The indexer's keys. This cache stays empty unless the layer has an indexer.
     pub indexer: Cache,
 }
 
@@ -58,14 +58,14 @@ pub(crate) struct LayerCaches<Cache> {
 pub(crate) trait Backend: Send + Sync {
     /// Activations: one row for each row of a batch.
     type Tensor: Send;
-    /// The keys and values of one layer of one sequence. Cloning should be cheap.
+    /// The KV cache of one layer of one sequence. Cloning it should be cheap.
     type Cache: Clone + Default + Send + 'static;
     /// Where the rows of a batch attend, prepared once for all layers.
     type AttentionPlan;
     /// The weighted outputs of a layer's experts.
     type Mixture;
 
-    /// Called on the thread that ran a batch, after it, to wait for work that is still queued.
+    /// Waits for device work that is still queued. It is called after a batch, on the thread that ran the batch.
     fn finish(&self) -> Result<()> {
         Ok(())
     }
@@ -77,10 +77,10 @@ pub(crate) trait Backend: Send + Sync {
     /// The memory that is free for caches now that the weights are loaded, if the system says.
     fn spare_bytes(&self) -> Option<usize>;
 
-    /// The memory that a cache of `positions` takes.
+    /// The memory that one layer's KV cache takes for this many positions.
     fn cache_bytes(&self, heads: Heads, positions: usize) -> usize;
 
-    /// A cache that begins with the first `positions` of `cache`, and then goes its own way.
+    /// Returns an independent KV cache that begins with the first `positions` of `cache`.
     fn fork(&self, cache: &Self::Cache, positions: usize) -> Result<Self::Cache>;
 
     fn upload(&self, matrix: Matrix) -> Result<Self::Tensor>;
@@ -103,14 +103,14 @@ pub(crate) trait Backend: Send + Sync {
 
     fn linear(&self, input: &Self::Tensor, linear: &Linear, precision: Precision) -> Result<Self::Tensor>;
 
-    /// Several projections of one input.
+    /// Applies three projections to one input, which a backend may fuse.
     fn linears(&self, input: &Self::Tensor, linears: [&Linear; 3], precision: Precision) -> Result<[Self::Tensor; 3]> {
         let [first, second, third] = linears.map(|linear| self.linear(input, linear, precision));
         Ok([first?, second?, third?])
     }
 
-    /// Turns pairs at the start of each head, and leaves the rest. A row of `rotations` holds a cosine for each
-    /// pair, and then the sines.
+    /// Applies RoPE to the start of each head, and leaves the rest unchanged. A row of `rotations` holds a cosine for
+    /// each pair, and then the sines.
     fn rotate(
         &self,
         heads: &mut Self::Tensor,
@@ -120,17 +120,17 @@ pub(crate) trait Backend: Send + Sync {
         precision: Precision,
     ) -> Result<()>;
 
-    /// Each equal part of a row goes through its own of `linears`, which have no biases.
+    /// Splits each row into equal heads, and applies one of `linears` to each head. The projections have no biases.
     fn linear_by_head(&self, input: &Self::Tensor, linears: &[Linear], precision: Precision) -> Result<Self::Tensor>;
 
-    /// The same `columns` of each head.
+    /// Takes the same `columns` from each head.
     fn columns(&self, tensor: &Self::Tensor, head_size: usize, columns: Range<usize>) -> Result<Self::Tensor>;
 
-    /// Each head of `first`, followed by that of `second`.
+    /// Concatenates two tensors head by head: each head of `first` is followed by the same head of `second`.
     fn join(&self, first: &Self::Tensor, second: &Self::Tensor, heads: usize) -> Result<Self::Tensor>;
 
-    /// Caches the keys as [`Backend::attend`] does, and gives each row's scores of the positions up to its own.
-    /// They may be left out for a row that has no more positions than the indexer picks.
+    /// Caches the indexer's keys as [`Backend::attend`] does, and returns each row's scores for the positions up to its
+    /// own. The scores may be left out for a row that has no more than the indexer's `top_k` positions.
     fn index(
         &self,
         queries_keys_weights: [&Self::Tensor; 3],
@@ -139,13 +139,13 @@ pub(crate) trait Backend: Send + Sync {
         caches: &mut [&mut Self::Cache],
     ) -> Result<Vec<Option<Vec<f32>>>>;
 
-    /// To within `limit` of 0. A NaN stays.
+    /// Clamps each value to within `limit` of 0. A NaN stays NaN.
     fn clamp(&self, tensor: &mut Self::Tensor, limit: f32, precision: Precision) -> Result<()>;
 
-    /// With a `window`, a row sees only that many positions, its own included.
+    /// Prepares attention for a batch's rows. With a `window`, a row sees only that many positions, its own included.
     fn plan_attention(&self, rows: &[CacheSlot], window: Option<usize>) -> Result<Self::AttentionPlan>;
 
-    /// Causal attention. Stored rows enter their caches before any row reads.
+    /// Computes causal attention. Stored rows enter their KV caches before any row reads from them.
     fn attend(
         &self,
         queries_keys_values: [&Self::Tensor; 3],
@@ -155,7 +155,7 @@ pub(crate) trait Backend: Send + Sync {
         precision: Precision,
     ) -> Result<Self::Tensor>;
 
-    /// One expert on all rows, times the sigmoid of `gate`, which has a value for each.
+    /// Runs one MLP on all rows. With a `gate`, which has one value for each row, the output is scaled by its sigmoid.
     fn mlp(
         &self,
         input: &Self::Tensor,
@@ -164,7 +164,7 @@ pub(crate) trait Backend: Send + Sync {
         precision: Precision,
     ) -> Result<Self::Tensor>;
 
-    /// For each group, its expert's output on its rows, times their weights.
+    /// Runs each group's expert on the group's rows, and scales the outputs by their routing weights.
     fn experts(
         &self,
         input: &Self::Tensor,
@@ -173,7 +173,7 @@ pub(crate) trait Backend: Send + Sync {
         precision: Precision,
     ) -> Result<Self::Mixture>;
 
-    /// The output of one of the groups, to be read or changed.
+    /// Lends one group's weighted output, to be read or changed.
     fn contribution<'m>(&self, mixture: &'m mut Self::Mixture, group: usize) -> Result<&'m mut Self::Tensor>;
 
     /// Sums each row's contributions in the order of `groups`, into a tensor shaped like `input`.
@@ -185,7 +185,7 @@ pub(crate) trait Backend: Send + Sync {
         precision: Precision,
     ) -> Result<Self::Tensor>;
 
-    /// `total += addend * multiplier`, with the product rounded to f32.
+    /// Computes `total += addend * multiplier`, with the product rounded to f32.
     fn add_scaled(
         &self,
         total: &mut Self::Tensor,

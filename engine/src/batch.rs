@@ -10,7 +10,7 @@ use crate::{Matrix, Precisions};
 /// A sink receives logits a few rows at a time, with those rows' indices in the batch.
 pub type LogitsSink<'a> = dyn FnMut(&[usize], &Matrix) -> Result<()> + Send + 'a;
 
-/// One token at one position of one pass. Hooks see these; the maths uses only the last two.
+/// One token at one position of one pass. Hooks see all the fields, but the model uses only `position` and `token`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Row {
     pub pass: u32,
@@ -29,7 +29,7 @@ impl fmt::Display for Row {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CacheId(pub(crate) u64);
 
-/// A key-value cache, which is freed when this value is dropped.
+/// A handle to one sequence's KV cache, which is freed when the handle is dropped.
 pub struct Cache {
     pub(crate) id: CacheId,
     pub(crate) owner: Weak<dyn CacheOwner>,
@@ -53,7 +53,7 @@ impl Drop for Cache {
     }
 }
 
-/// What a row attends to, besides itself: the earlier positions of a cache.
+/// The KV cache whose earlier positions a row attends to, and whether the row is stored in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Context {
     /// The row is the cache's next position, and is stored in it.
@@ -69,7 +69,7 @@ impl Context {
     }
 }
 
-/// A row with what the batch does for it.
+/// A row of a batch, with its KV cache and whether its logits are wanted.
 #[derive(Clone, Copy, Debug)]
 pub struct BatchRow {
     pub row: Row,
@@ -77,7 +77,7 @@ pub struct BatchRow {
     pub wants_logits: bool,
 }
 
-/// The positions that an indexer lets a row attend to. `None` is all.
+/// The positions that an indexer lets a row attend to. `None` allows all positions.
 pub(crate) type Selection = Option<Arc<[u32]>>;
 
 /// All that a forward pass carries from one layer to the next, for some rows.
@@ -93,7 +93,7 @@ impl SavedState {
         self.hidden.row_count()
     }
 
-    /// A state made of single rows of others, which all stand before one layer.
+    /// Builds a state from single rows of other states, which must all be paused before the same layer.
     pub fn gather(rows: &[(&Self, usize)]) -> Result<Self> {
         let (first, _) = rows.first().context("there are no rows to gather")?;
         let (next_layer, width) = (first.next_layer, first.hidden.width());
@@ -114,7 +114,7 @@ pub struct Batch {
     pub resume: Option<SavedState>,
     /// The pass stops before this layer and returns its state instead of computing logits.
     pub pause_before: Option<usize>,
-    /// Caches of this batch that no later one needs. Each layer is freed as soon as it has been read.
+    /// The KV caches that no later batch needs. Each of their layers is freed as soon as this batch has read it.
     pub close: Vec<CacheId>,
 }
 

@@ -25,7 +25,7 @@ impl<'a> Distribution<'a> {
     /// KL(self ‖ other) over the whole vocabulary, in nats. Equal logits give exactly 0.
     pub fn divergence(&self, other: &Self) -> f64 {
         let lead = self.kernel.expected_difference(self.logits, self.log_total, other.logits);
-        // Rounding can leave -1e-16 of a divergence that is all but 0.
+        // Rounding can make a divergence that is almost 0 slightly negative.
         (lead + (other.log_total - self.log_total)).max(0.0)
     }
 }

@@ -69,7 +69,7 @@ pub enum Access {
     Write,
 }
 
-/// A place where a matrix can be lent out.
+/// A place in the forward pass where a hook can borrow a matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Site {
     Stage {
@@ -89,34 +89,36 @@ pub enum Site {
 /// The values are lent by `&mut` even for reading, so that an implementor can move them into a
 /// sandbox and back without a copy. It must put them back in the shape they came in.
 pub trait Hooks: Send {
-    /// Asked before every matrix, because a backend may have to fetch it from a device.
+    /// Says whether the hooks want to read or write at a site. It is asked first, because a backend may have to fetch
+    /// the matrix from a device.
     fn access(&self, _site: Site) -> Option<Access> {
         None
     }
 
-    /// Called where [`Hooks::access`] is not `None`.
+    /// Receives the matrix at each site where [`Hooks::access`] is not `None`.
     fn matrix(&mut self, _site: Site, _rows: &[Row], _values: &mut Matrix) -> Result<()> {
         Ok(())
     }
 
-    /// Called before top-k.
+    /// Receives the router's scores before top-k.
     fn scores(&mut self, _layer: usize, _rows: &[Row], _scores: &mut Scores) -> Result<()> {
         Ok(())
     }
 
-    /// Called after top-k, before the experts run.
+    /// Receives the routing after top-k, before the experts run.
     fn routing(&mut self, _layer: usize, _rows: &[Row], _routing: &mut Routing) -> Result<()> {
         Ok(())
     }
 }
 
-/// The untouched model.
+/// Hooks that do nothing, for running the untouched model.
 pub struct NoHooks;
 
 impl Hooks for NoHooks {}
 
 impl Scores {
-    /// Top-k and weights, between their two hooks. `rows` has an entry for each row of the logits.
+    /// Chooses the top-k experts and their weights, calling the `scores` hook before and the `routing` hook after.
+    /// `rows` has an entry for each row of the logits.
     pub fn route_with(mut self, hooks: &mut dyn Hooks, layer: usize, rows: &[Row]) -> Result<Routing> {
         hooks.scores(layer, rows, &mut self)?;
         let mut routing = self.route();

@@ -6,11 +6,11 @@ use std::ops::Range;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     Common,
-    /// Its first dimension runs over the layer's experts.
+    /// The tensor's first dimension runs over the layer's experts.
     Stacked {
         layer: usize,
     },
-    /// It belongs to one expert, whose id follows `.experts.` in its name.
+    /// The tensor belongs to one expert, whose id follows `.experts.` in its name.
     Single {
         layer: usize,
         expert: usize,
@@ -26,7 +26,7 @@ pub(crate) struct TensorSpec {
     pub role: Role,
 }
 
-/// Some rows of a tensor, whose leading dimensions count as one. They lie within one of its matrices.
+/// A range of a tensor's rows, with all its leading dimensions flattened into one.
 #[derive(Clone, Debug)]
 pub(crate) struct Weight {
     /// An index into [`Inventory::specs`].
@@ -35,7 +35,7 @@ pub(crate) struct Weight {
 }
 
 impl Weight {
-    /// `count` rows from `first`, both relative to this weight.
+    /// Takes `count` rows, starting `first` rows into this weight.
     pub fn slice(&self, first: usize, count: usize) -> Self {
         let start = self.rows.start + first;
         Self { tensor: self.tensor, rows: start..start + count }
@@ -45,7 +45,7 @@ impl Weight {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Inventory {
     pub specs: Vec<TensorSpec>,
-    /// The names of tensors that may be there and are not run begin with one of these.
+    /// The name prefixes of tensors that the checkpoint may hold but that are not run.
     pub skipped: Vec<String>,
 }
 

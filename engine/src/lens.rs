@@ -1,4 +1,4 @@
-//! The final norm and the head by themselves, for use while a forward pass is under way.
+//! The logit lens: the final norm and the head by themselves, for use while a forward pass is under way.
 
 use anyhow::Result;
 
@@ -33,7 +33,7 @@ impl Lens {
         self.kernel
     }
 
-    /// `rows` are as wide as the residual stream.
+    /// Computes logits for `rows`, which must be as wide as the residual stream.
     pub fn logits(&self, rows: &Matrix) -> Result<Matrix> {
         let Self { backend, precisions, .. } = self;
         let mut logits =

@@ -1,7 +1,10 @@
 //! Checkpoints, model families, the forward pass and its backends.
 //!
-//! The engine knows nothing of WASM, jobs, run folders or the hub: whoever wants to look inside the
-//! model implements [`Hooks`]. This crate is internal to kengine and its API is not stable.
+//! The engine does not depend on WASM, jobs, run folders or the hub: whoever wants to look inside the model implements
+//! [`Hooks`]. The only files that it writes are checkpoints ([`Pruned`] and [`write_sample`]). Some of its error
+//! messages suggest a setting to change, or a built-in probe to run.
+//!
+//! This crate is internal to kengine and its API is not stable.
 
 mod architecture;
 mod backend;

@@ -2,12 +2,12 @@
 
 use crate::recycling;
 
-/// Floats in one cache line.
+/// The number of f32 values in one cache line.
 const LINE: usize = 16;
 /// Element-wise work on fewer values than this is not worth handing to another thread.
 pub(crate) const VALUES_PER_TASK: usize = 16 * 1024;
 
-/// Its data starts on a cache line, so that no vector load of a kernel straddles two.
+/// A row-major matrix whose data starts on a cache line, so that aligned rows need no vector load that straddles two.
 #[derive(Debug, Default)]
 pub struct Matrix {
     storage: Vec<f32>,
@@ -26,7 +26,8 @@ impl Matrix {
         Self::within(cleared.unwrap_or_else(|| vec![0.0; count]), rows, width)
     }
 
-    /// For a caller that writes each value before it reads it. The tests start it as NaN, to show one that does not.
+    /// Returns a matrix with arbitrary contents, for a caller that writes each value before reading it. Unit tests fill
+    /// it with NaN, to expose a caller that does not.
     pub(crate) fn unfilled(rows: usize, width: usize) -> Self {
         let count = rows * width + LINE - 1;
         let mut matrix = Self::within(recycling::take(count).unwrap_or_else(|| vec![0.0; count]), rows, width);
@@ -41,7 +42,7 @@ impl Matrix {
         Self { storage, start, rows, width }
     }
 
-    /// Each of `rows` must hold `width` values.
+    /// Copies `rows` into a new matrix. Each row must hold `width` values.
     pub fn from_rows<'a>(width: usize, rows: impl ExactSizeIterator<Item = &'a [f32]>) -> Self {
         let mut matrix = Self::unfilled(rows.len(), width);
         for (to, from) in matrix.rows_mut().zip(rows) {
@@ -95,7 +96,7 @@ impl Matrix {
 }
 
 pub(crate) fn is_finite(values: &[f32]) -> bool {
-    // No early exit, so that the loop vectorises.
+    // There is no early exit, so that the loop vectorises.
     values.iter().fold(true, |finite, value| finite & value.is_finite())
 }
 

@@ -1,4 +1,4 @@
-//! The memory that this process can really get. Only Linux says.
+//! The memory that this process can really get. It is known only on Linux.
 
 use std::fs::read_to_string;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! A checkpoint on a backend, with its caches. Batches are checked here before they run.
+//! A checkpoint on a backend, with its KV caches. Batches are checked here before they run.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -16,30 +16,31 @@ use crate::forward::Step;
 use crate::spin_wait::SpinWait;
 use crate::{Batch, Cache, CacheId, Context, Hooks, LogitsSink, ModelInfo, Row, SavedState, WeightFiles};
 
-/// With more rows than this, the time to wake a thread is nothing beside its work.
+/// Batches of up to this many rows keep the pool's threads spinning. With more rows, the time to wake a thread is
+/// negligible beside its work.
 const FEW_ROWS: usize = 32;
 
 pub trait Model: Send + Sync {
     fn info(&self) -> &ModelInfo;
 
-    /// The memory that one sequence's cache takes at this length.
+    /// The memory that one sequence's KV cache takes at this length.
     fn cache_bytes(&self, positions: usize) -> usize;
 
-    /// The weights that a token is multiplied by, from the start of `first_layer` to its logits.
+    /// The number of weights that a token is multiplied by, from the start of `first_layer` to its logits.
     fn weights_per_token(&self, first_layer: usize) -> usize;
 
-    /// The memory that is free for caches on the model's device, if the system says.
+    /// The memory that is free for KV caches on the model's device, if the system says.
     fn spare_bytes(&self) -> Option<usize>;
 
-    /// The transfers since the model was loaded, those of its weights included.
+    /// The host-device transfers since the model was loaded, including the upload of its weights.
     fn transfers(&self) -> Transfers;
 
-    /// The number of caches that hold memory.
+    /// The number of open KV caches.
     fn cache_count(&self) -> usize;
 
     fn open_cache(&self) -> Cache;
 
-    /// A new cache that shares the first `positions` of `cache`, without copying them.
+    /// Opens a new KV cache that shares the first `positions` of `cache`, without copying them.
     fn fork_cache(&self, cache: CacheId, positions: usize) -> Result<Cache>;
 
     /// Runs a batch, and returns its state if it pauses. After an error in a hook or in `sink`,
@@ -49,7 +50,7 @@ pub trait Model: Send + Sync {
 
 struct Sequence<C> {
     layers: Vec<LayerCaches<C>>,
-    /// The positions stored in each layer. They differ while a pass is paused.
+    /// The number of positions stored in each layer. The numbers differ while a pass is paused.
     lengths: Vec<usize>,
 }
 
@@ -109,7 +110,7 @@ impl<B: Backend> OnBackend<B> {
             ensure!(fits, "the saved state does not have the batch's shape");
         }
 
-        // The shortest and longest layer of each cache, as the batch's rows extend it.
+        // For each cache, the lengths of its shortest and longest layer, as the batch's rows extend it.
         let mut lengths = BTreeMap::<CacheId, (usize, usize)>::new();
         for entry in &batch.rows {
             let (row, position) = (entry.row, entry.row.position as usize);

@@ -20,14 +20,15 @@ pub struct Overview {
     pub top_k: usize,
     pub expert_groups: usize,
     pub renormalises: bool,
-    /// Inner widths.
+    /// The intermediate size of a routed expert.
     pub expert_size: Option<usize>,
+    /// The intermediate size of the shared expert.
     pub shared_expert_size: Option<usize>,
     pub hidden_size: usize,
     pub vocab_size: usize,
     pub context_length: usize,
     pub query_heads: usize,
-    /// As they are cached.
+    /// The number of key-value heads in the KV cache, which is 1 for MLA.
     pub key_value_heads: usize,
     pub head_size: usize,
     pub latent_attention: bool,
@@ -35,18 +36,18 @@ pub struct Overview {
     pub windowed_layers: usize,
     pub stages: Vec<&'static str>,
     pub parameters: usize,
-    /// Those that one token is multiplied by.
+    /// The number of parameters that one token is multiplied by.
     pub active_parameters: usize,
     pub weights_bytes: Option<usize>,
-    /// Of the routed experts, which need not stay in memory.
+    /// The size of the routed experts' weights, which need not stay in memory.
     pub expert_bytes: Option<usize>,
-    /// In f32.
+    /// The size of one token's keys and values in the CPU backend's KV cache, which is f32.
     pub cache_bytes_per_token: usize,
-    /// `None` unless the weights are here, in which case they have been checked against the config.
+    /// The checkpoint's tensors, checked against the config. This is `None` unless the weights are on disk.
     pub tensors: Option<Vec<TensorGroup>>,
 }
 
-/// Tensors that differ only in the numbers in their names, which read `N`.
+/// Tensors whose names differ only in their numbers. `name` shows each number as `N`.
 #[derive(Serialize)]
 pub struct TensorGroup {
     pub name: String,
@@ -61,12 +62,12 @@ impl Overview {
         with_tensors(&Checkpoint::open(path)?)
     }
 
-    /// `folder` need hold only `config.json`.
+    /// Describes a model from its config. `folder` need hold only `config.json`.
     pub fn of_config(folder: &Path, weights_bytes: Option<usize>) -> Result<Self> {
         overview(&checkpoint::describe_folder(folder)?, weights_bytes)
     }
 
-    /// `parts` has the header of each file of a GGUF model, and there is at least one.
+    /// Describes a GGUF model from `parts`, the headers of its files. There must be at least one.
     pub fn of_gguf(parts: Vec<Header>, weights_bytes: usize) -> Result<Self> {
         overview(&checkpoint::describe_gguf(&gguf::join(parts)?)?, Some(weights_bytes))
     }

@@ -20,9 +20,9 @@ const STACK_BYTES: usize = 8 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub enum Device {
-    /// Our own kernels.
+    /// The CPU backend, with kengine's own kernels.
     Cpu,
-    /// The code of the CUDA backend, on the CPU.
+    /// The code of the CUDA backend, run on the CPU.
     CandleCpu,
     Cuda(usize),
 }
@@ -75,7 +75,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// The model's forward pass looks at `cancel` before each layer.
+    /// Loads a checkpoint onto the device. The model's forward pass checks `cancel` before each layer.
     pub fn load(self, checkpoint: &Checkpoint, cancel: &CancelToken) -> Result<Box<dyn Model>> {
         let (architecture, tensors) = (checkpoint.architecture.clone(), &checkpoint.tensors);
         let (files, pool, cancel) = (checkpoint.weight_files().clone(), self.pool()?, cancel.clone());

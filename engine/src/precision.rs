@@ -1,4 +1,4 @@
-//! How finely each kind of operation keeps its results. Weights stay as stored, and sums are always f32.
+//! The precision of each kind of operation's results. Weights stay as stored, and sums are always f32.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
     F32,
-    /// An operation rounds its output to bf16, and a product with weights its input too.
+    /// An operation rounds its output to bf16. A product with weights rounds its input too.
     Bf16,
 }
 
@@ -33,14 +33,15 @@ impl Precision {
     }
 }
 
-/// The nearest bf16 in the upper half, a tie going to the even one. Unlike `half`'s, this vectorises.
+/// Rounds to the nearest bf16, with ties to even, and returns it in the upper 16 bits. Unlike the `half` crate's
+/// conversion, this one vectorises.
 pub(crate) fn bf16_bits(value: f32) -> u32 {
     let bits = value.to_bits();
     let rounded = if value.is_nan() { f32::NAN.to_bits() } else { bits + 0x7fff + ((bits >> 16) & 1) };
     rounded & 0xffff_0000
 }
 
-/// The kinds whose precision can be set apart.
+/// The kinds of operation whose precision can be set separately.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Operation {
@@ -80,12 +81,12 @@ impl FromStr for Operation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Precisions {
-    /// The embedding, and each addition to the residual stream.
+    /// The precision of the embedding, and of each addition to the residual stream.
     pub residual: Precision,
     pub norms: Precision,
-    /// With its projections and rotation. The angles are always f32.
+    /// The precision of attention, including its projections and RoPE. The RoPE angles are always f32.
     pub attention: Precision,
-    /// Its logits. Top-k and the weights are always f32.
+    /// The precision of the router logits. Top-k and the routing weights are never rounded to bf16.
     pub router: Precision,
     pub experts: Precision,
     pub head: Precision,
@@ -130,7 +131,7 @@ impl FromStr for Precisions {
     }
 }
 
-/// One spelling for each setting: the commoner precision comes first.
+/// Each setting has one canonical spelling, in which the more common precision comes first.
 impl fmt::Display for Precisions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kinds = Operation::ALL.map(|kind| (kind.name(), self.of(kind)));

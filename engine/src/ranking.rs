@@ -18,9 +18,9 @@ pub fn top(values: &[f32], count: usize) -> Vec<(f32, u32)> {
     ranked
 }
 
-/// Minus infinity if there are no values.
+/// Returns the largest value, or minus infinity if there are none.
 pub fn largest(values: &[f32]) -> f32 {
-    // In lanes, and with a plain comparison, so that the loop vectorises.
+    // The maximum is taken in lanes and with a plain comparison, so that the loop vectorises.
     let larger = |a: f32, &b: &f32| if b > a { b } else { a };
     let (chunks, tail) = values.as_chunks::<16>();
     let step = |lanes: [f32; 16], chunk: &[f32; 16]| std::array::from_fn(|lane| larger(lanes[lane], &chunk[lane]));

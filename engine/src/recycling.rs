@@ -1,20 +1,20 @@
-//! Large buffers are used again, since a new one costs a page fault for every 4 kB, and clearing on one thread.
+//! A pool of large buffers. A fresh buffer would cost a page fault for every 4 kB, and be cleared on one thread.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// The allocator keeps smaller ones itself.
+/// Smaller buffers are not pooled, because the allocator reuses them itself.
 const MIN_VALUES: usize = 16 * 1024;
-/// Bounds the search, and the memory that lies idle after a large batch.
+/// This limit bounds the search, and the memory that lies idle after a large batch.
 const MAX_BUFFERS: usize = 1024;
 
-/// By ascending length.
+/// The idle buffers, by ascending length.
 static IDLE: Mutex<Vec<Vec<f32>>> = Mutex::new(Vec::new());
 
 fn idle() -> MutexGuard<'static, Vec<Vec<f32>>> {
     IDLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// At least `count` values, which are anything.
+/// Takes an idle buffer of at least `count` values, with arbitrary contents, if one is of a suitable size.
 pub(crate) fn take(count: usize) -> Option<Vec<f32>> {
     if count < MIN_VALUES {
         return None;
@@ -31,7 +31,7 @@ pub(crate) fn take(count: usize) -> Option<Vec<f32>> {
         freed.push(idle.remove(nearest));
         values += freed.last().map_or(0, Vec::len);
     }
-    // Others need not wait while they are unmapped.
+    // Release the lock first, so that other threads need not wait while the freed buffers are unmapped.
     drop(idle);
     None
 }

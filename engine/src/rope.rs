@@ -1,4 +1,4 @@
-//! Rotary position angles, computed once per batch on the host for every backend.
+//! RoPE angles, computed once per batch on the host for every backend.
 
 use std::f64::consts::TAU;
 
@@ -13,7 +13,7 @@ const ROWS_PER_TASK: usize = 32;
 const COMMON_KEYS: [&str; 4] = ["rope_type", "type", "rope_theta", "partial_rotary_factor"];
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
-/// Which two values of a head turn together.
+/// Which two values of a head RoPE rotates together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pairing {
     Halves,
@@ -23,16 +23,17 @@ pub(crate) enum Pairing {
 #[derive(Clone, Debug)]
 pub(crate) struct Rope {
     pub pairing: Pairing,
-    /// Multiplies the scores of latent attention, most of whose values are not rotated.
+    /// YaRN's factor on the attention scores of MLA, in which most of a head's values are not rotated.
     pub latent_gain: f64,
     frequencies: Vec<f32>,
-    /// Multiplies the cosines and sines.
+    /// The factor on the cosines and sines.
     magnitude: f32,
-    /// The positions that YaRN reaches, which `max_position_embeddings` may leave out. Otherwise 0.
+    /// The context length that YaRN reaches, which `max_position_embeddings` may understate. It is 0 without YaRN.
     pub stretched_context: usize,
 }
 
-/// Published checkpoints say `rope_scaling`, which wins; transformers now saves the other.
+/// Returns the config's RoPE section and its key. Published checkpoints use `rope_scaling`, which takes precedence,
+/// while transformers now saves `rope_parameters`.
 fn section(config: &Config) -> Result<(&'static str, Config)> {
     Ok(match config.section("rope_scaling")? {
         Some(section) => ("rope_scaling", section),
@@ -41,7 +42,7 @@ fn section(config: &Config) -> Result<(&'static str, Config)> {
 }
 
 impl Rope {
-    /// For a family that rotates all of a head.
+    /// Reads the RoPE settings of a family that rotates all of each head.
     pub fn whole(config: &Config, head_size: usize, default_theta: f32) -> Result<Self> {
         let (key, section) = section(config)?;
         config.allow_only_number("partial_rotary_factor", 1.0)?;
@@ -67,7 +68,7 @@ impl Rope {
         scaling.rope().context(key)
     }
 
-    /// For each row, the cosines of its angles and then their sines.
+    /// Returns, for each row, the cosines of its angles and then their sines.
     pub fn rotations(&self, rows: &[Row]) -> Matrix {
         let pairs = self.frequencies.len();
         let mut rotations = Matrix::zeros(rows.len(), 2 * pairs);
@@ -88,7 +89,7 @@ struct Scaling<'a> {
     config: &'a Config,
     section: &'a Config,
     theta: f64,
-    /// For each pair, the positions in one radian before any scaling.
+    /// Each pair's inverse frequency before any scaling, in positions per radian.
     periods: Vec<f32>,
 }
 
@@ -128,7 +129,7 @@ impl Scaling<'_> {
         Rope { pairing: Pairing::Halves, latent_gain: 1.0, frequencies, magnitude: 1.0, stretched_context: 0 }
     }
 
-    /// Slow pairs are slowed by the factor, fast ones are kept, and those between are blended.
+    /// Llama 3 scaling divides low frequencies by the factor, keeps high ones, and blends those in between.
     fn llama3(&self) -> Result<Rope> {
         self.allow(&["factor", "low_freq_factor", "high_freq_factor", ORIGINAL_CONTEXT])?;
         let (factor, context) = (self.positive("factor", None)? as f32, self.original_context()? as f32);
@@ -142,7 +143,7 @@ impl Scaling<'_> {
         }))
     }
 
-    /// As `llama3`, but blended by the pair's index, and with larger queries and keys.
+    /// YaRN scaling is like Llama 3's, but blends by the pair's index and also scales up the queries and keys.
     fn yarn(&self) -> Result<Rope> {
         let keys = [
             "factor",

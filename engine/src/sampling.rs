@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::argmax;
 
-/// The filters apply in transformers' order: temperature, top-k, top-p.
+/// The settings for sampling. The filters apply in transformers' order: temperature, top-k, top-p.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sampling {
-    /// 0 is greedy.
+    /// A temperature of 0 means greedy decoding.
     pub temperature: f64,
     pub top_k: Option<usize>,
     pub top_p: Option<f64>,
@@ -36,7 +36,7 @@ impl Sampling {
         Ok(())
     }
 
-    /// Each stream has its own random numbers, so an item's tokens do not depend on the others.
+    /// Makes a sampler. Each `stream` has its own random numbers, so an item's tokens do not depend on other items.
     pub fn sampler(self, stream: u64) -> Sampler {
         let mut random = ChaCha8Rng::seed_from_u64(self.seed);
         random.set_stream(stream);

@@ -9,11 +9,12 @@ use rayon::Yield;
 /// A thread that finds no task for this long goes back to the pool's own sleep.
 const PATIENCE: Duration = Duration::from_micros(300);
 
-/// It lasts until it is dropped.
+/// A guard that keeps the pool's other threads spinning until it is dropped.
 pub(crate) struct SpinWait(Arc<AtomicBool>);
 
 impl SpinWait {
-    /// On a thread of the pool. The others yield their CPU to any other work while they wait.
+    /// Starts the spinning, and must be called on a thread of the pool. The other threads yield their CPU to any other
+    /// work while they wait.
     pub fn begin() -> Self {
         let (is_over, leader) = (Arc::new(AtomicBool::new(false)), rayon::current_thread_index());
         let spin_wait = Self(is_over.clone());

@@ -1,4 +1,4 @@
-//! Causal attention over caches that stay on the device. Scores and their softmax are f32.
+//! Causal attention over KV caches that stay on the device. The scores and their softmax are f32.
 
 use std::ops::Range;
 
@@ -16,8 +16,8 @@ use crate::batch::Selection;
 const TILE_ROWS: usize = 256;
 const TILE_SCORES: usize = 1 << 20;
 
-/// Keys and values, each `[head, position, element]`. They are never written in place, so clones and
-/// forks may share them.
+/// One layer's keys and values, each `[head, position, element]`. They are never written in place, so clones and forks
+/// may share them.
 #[derive(Clone, Default)]
 pub(crate) struct LayerCache(Option<[Tensor; 2]>);
 
@@ -38,16 +38,16 @@ impl LayerCache {
     }
 }
 
-/// Neighbouring rows of a batch that use one cache in one way.
+/// Neighbouring rows of a batch that use the same KV cache, and either all extend it or all branch from it.
 struct Tile {
     cache: usize,
     stored: bool,
     first_row: usize,
-    /// Of each of the rows.
+    /// Each row's position in its sequence.
     positions: Vec<usize>,
-    /// The cached positions that they read. The keys of branches come after these.
+    /// The cached positions that the rows read. The keys of branch rows come after these.
     cached: Range<usize>,
-    /// To be added to the scores, `[row, key]`. A single row sees every key.
+    /// The causal mask `[row, key]`, which is added to the scores. A tile of one row sees every key and needs none.
     mask: Option<Tensor>,
 }
 
@@ -56,7 +56,7 @@ impl Tile {
         self.first_row..self.first_row + self.positions.len()
     }
 
-    /// Where a row of the tile finds the key of a position up to its own.
+    /// The column of the scores in which `row` finds the key of `position`, which is at most the row's own.
     fn column(&self, row: usize, position: usize) -> usize {
         if !self.stored && position == self.positions[row] {
             self.cached.len() + row
@@ -65,7 +65,7 @@ impl Tile {
         }
     }
 
-    /// The products `[query head, row, key]`, and the values that go with the keys.
+    /// Returns the query-key products `[query head, row, key]`, and the values that go with the keys.
     fn products(&self, [queries, keys, values]: [&Tensor; 3], heads: Heads, cache: &LayerCache) -> Result<[Tensor; 2]> {
         let mut seen = cache.part(self.cached.clone())?;
         if !self.stored {
@@ -79,7 +79,7 @@ impl Tile {
         Ok([products.reshape((heads.queries, self.positions.len(), ()))?, values])
     }
 
-    /// `None` if its rows attend to all that they can see.
+    /// Builds the mask for the indexer's picks. Returns `None` if no row of the tile is restricted.
     fn mask_of(&self, picks: &[Selection], keys: usize, link: &Link) -> Result<Option<Tensor>> {
         let picks = &picks[self.rows()];
         if picks.iter().all(Option::is_none) {
@@ -95,7 +95,7 @@ impl Tile {
     }
 }
 
-/// From `[row, head * element]` to `[head, row, element]`.
+/// Rearranges some rows from `[row, head * element]` to `[head, row, element]`.
 fn by_head(tensor: &Tensor, heads: usize, rows: Range<usize>) -> Result<Tensor> {
     Ok(tensor.narrow(0, rows.start, rows.len())?.reshape((rows.len(), heads, ()))?.transpose(0, 1)?.contiguous()?)
 }
@@ -104,7 +104,7 @@ fn own([keys, values]: [&Tensor; 2], heads: Heads, rows: Range<usize>) -> Result
     Ok([by_head(keys, heads.key_values, rows.clone())?, by_head(values, heads.key_values, rows)?])
 }
 
-/// What all layers of a batch share, so that it is uploaded once.
+/// The tiles and masks of a batch. Layers with the same window share a plan, so its masks are uploaded only once.
 pub(crate) struct AttentionPlan(Vec<Tile>);
 
 impl AttentionPlan {

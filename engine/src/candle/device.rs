@@ -13,7 +13,7 @@ mod gpu {
     use candle_core::cuda::cudarc::driver::CudaContext;
     use candle_core::{DType, Device, Tensor};
 
-    /// candle has no bf16 kernels below it.
+    /// The lowest CUDA compute capability for which candle has bf16 kernels.
     const MIN_CAPABILITY: i32 = 8;
 
     pub fn check(ordinal: usize) -> Result<()> {
@@ -22,7 +22,7 @@ mod gpu {
         Ok(())
     }
 
-    /// Also returns its free bytes.
+    /// Opens a GPU, and also returns its free memory in bytes.
     pub fn open(ordinal: usize) -> Result<(Device, usize)> {
         check(ordinal)?;
         let device = Device::new_cuda(ordinal)?;
@@ -57,7 +57,8 @@ mod gpu {
 
 pub(crate) use gpu::check as check_gpu;
 
-/// Fails unless the device has room for `weights_bytes`. Also returns what will then be left for caches.
+/// Opens a device, and fails unless it has room for `weights_bytes`. Also returns the memory that will then be left for
+/// KV caches.
 pub(super) fn open(gpu: Option<usize>, weights_bytes: usize) -> Result<(candle_core::Device, Option<usize>)> {
     let (device, free) = match gpu {
         Some(ordinal) => gpu::open(ordinal).map(|(device, free)| (device, Some(free)))?,

@@ -13,9 +13,9 @@ use crate::architecture::{Experts, Gating, Linear, Mlp};
 use crate::inventory::Weight;
 use crate::routing::ExpertGroup;
 
-/// Indices travel with the weights as f32, which holds them exactly up to here.
+/// Indices are uploaded with the routing weights as f32, which holds integers exactly up to this limit.
 const MAX_TERMS: usize = 1 << 24;
-/// candle's CUDA kernels index in 32 bits.
+/// The limit on a tensor's elements, because candle's CUDA kernels index in 32 bits.
 const MAX_VALUES: usize = 1 << 31;
 
 /// The weighted outputs of all groups, one after another.
@@ -24,13 +24,14 @@ pub(crate) struct Mixture {
     /// Each group's part of `terms`, which a probe may have replaced.
     pub(super) parts: Vec<Tensor>,
     pub(super) is_lent: bool,
-    /// For each row of the batch, as many indices into `terms`, by ascending expert. One past the end is a zero.
+    /// For each row of the batch, the same number of indices into `terms`, by ascending expert. The index one past the
+    /// end is padding, and selects a row of zeros.
     order: Tensor,
     has_gaps: bool,
 }
 
 impl Mixture {
-    /// There is at least one group.
+    /// Runs the experts of `groups`, which must not be empty.
     pub(super) fn new(
         input: &Tensor,
         experts: &Experts,
@@ -83,7 +84,8 @@ impl Mixture {
         })
     }
 
-    /// A gather and a reduction, because candle's `index_add` has one GPU thread walk all rows.
+    /// Sums each row's terms by a gather and a reduction, because candle's `index_add` has one GPU thread walk all
+    /// rows.
     pub(super) fn sum(self, rows: usize, precision: Precision) -> Result<Tensor> {
         let parts = if self.is_lent { self.parts } else { vec![self.terms] };
         let mut parts: Vec<Tensor> = parts.iter().map(wide).collect::<Result<_>>()?;
@@ -104,7 +106,8 @@ fn split(sorted: &Tensor, groups: &[ExpertGroup]) -> Result<Vec<Tensor>> {
     groups.iter().map(part).collect()
 }
 
-/// Side by side, or as the checkpoint alternates them. Where their weights lie together, that is one product.
+/// Returns the gate and up projections side by side, or interleaved if the checkpoint interleaves them. Weights that
+/// are adjacent in one tensor take a single product.
 pub(super) fn gate_and_up(input: &Tensor, expert: &Mlp, precision: Precision, weights: &Weights) -> Result<Tensor> {
     let (gate, up) = match &expert.gating {
         Gating::Silu { gate, up } => (gate, up),

@@ -1,5 +1,5 @@
-//! The one way for kengine's own tensors between the host and the device, so that the tests can count them.
-//! The count leaves out the small uploads that candle makes for the shapes of its operations.
+//! All copies of kengine's own tensors between the host and the device go through [`Link`], so that tests can count
+//! them. The count leaves out the small uploads that candle makes for the shapes of its operations.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -28,7 +28,7 @@ impl Link {
         Transfers { to_device: self.to_device.load(Relaxed), to_host: self.to_host.load(Relaxed) }
     }
 
-    /// In their stored width.
+    /// Uploads float weights in their stored type, without widening them.
     pub fn upload_weights(&self, weights: WeightRows) -> Result<Tensor> {
         self.to_device.fetch_add(1, Relaxed);
         let dtype = match weights.encoding {
@@ -62,12 +62,13 @@ impl Link {
     pub fn download(&self, tensor: &Tensor) -> Result<Matrix> {
         self.to_host.fetch_add(1, Relaxed);
         let (_, width) = tensor.dims2()?;
-        // Of a view, candle would fetch all that lies behind it.
+        // For a view, candle would download the whole underlying storage, so the view is copied first.
         let values = tensor.force_contiguous()?.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
         Ok(Matrix::from_rows(width, values.chunks_exact(width)))
     }
 
-    /// candle queues CUDA work on the calling thread's own stream, and the next call may come on another.
+    /// Waits for the queued work. candle queues CUDA work on the calling thread's own stream, and the next batch may
+    /// run on another thread.
     pub fn wait(&self) -> Result<()> {
         Ok(self.device.synchronize()?)
     }

@@ -35,7 +35,7 @@ pub(crate) struct Candle {
 }
 
 impl Candle {
-    /// Without the ordinal of a `gpu`, the backend runs on the CPU.
+    /// Uploads the weights to the GPU with the ordinal `gpu`. Without one, the backend runs on the CPU.
     pub fn new(tensors: &[MappedTensor], specs: &[TensorSpec], gpu: Option<usize>) -> Result<Self> {
         let (device, spare_bytes) = device::open(gpu, weights::distinct_bytes(tensors))?;
         let link = Link::new(device);
@@ -53,7 +53,7 @@ fn wide(tensor: &Tensor) -> Result<Tensor> {
     Ok(tensor.to_dtype(DType::F32)?)
 }
 
-/// A value that is not finite becomes NaN, which candle's own comparisons could lose.
+/// Clamps a tensor in f32. A value that is not finite becomes NaN, because candle's own comparisons could hide it.
 fn clamped(tensor: &Tensor, [low, high]: [f32; 2]) -> Result<Tensor> {
     let values = wide(tensor)?;
     // Bounds that are computed from these zeros need no upload.
@@ -69,7 +69,7 @@ impl Backend for Candle {
     type Tensor = Tensor;
     type Cache = LayerCache;
     type AttentionPlan = AttentionPlan;
-    /// `None` if no expert runs.
+    /// The mixture is `None` if no expert runs.
     type Mixture = Option<Mixture>;
 
     fn finish(&self) -> Result<()> {
@@ -127,7 +127,7 @@ impl Backend for Candle {
         }
         let squares = input.sqr()?.sum_keepdim(1)?;
         let root = squares.affine(1.0 / input.dim(1)? as f64, norm.epsilon.into())?.sqrt()?;
-        // An overflow would give a row of zeros, which looks like a result. Infinity less itself is NaN.
+        // An overflow would give a row of zeros, which looks like a result. Infinity minus itself makes it NaN instead.
         let root = (root + squares.sub(&squares)?)?;
         let mut output = input.broadcast_div(&root)?.broadcast_mul(&weight)?;
         if let Some(bias) = &norm.bias {
@@ -150,7 +150,7 @@ impl Backend for Candle {
     ) -> Result<()> {
         let (rows, size) = rotations.dims2()?;
         let whole = wide(heads)?.reshape((rows, (), head_size))?;
-        // Neighbours come out as halves, in queries and keys alike, so their products are the same.
+        // Interleaved pairs come out as halves. That happens to queries and keys alike, so their products are the same.
         let halves = match (whole.narrow(2, 0, size)?, pairing) {
             (turning, Pairing::Halves) => turning.reshape((rows, (), 2, size / 2))?,
             (turning, Pairing::Neighbours) => turning.reshape((rows, (), size / 2, 2))?.transpose(2, 3)?,
@@ -181,7 +181,7 @@ impl Backend for Candle {
 
     fn join(&self, first: &Tensor, second: &Tensor, heads: usize) -> Result<Tensor> {
         let rows = first.dim(0)?;
-        // They may differ in precision.
+        // The two tensors may differ in precision, so both are widened.
         let parts = [wide(first)?.reshape((rows, heads, ()))?, wide(second)?.reshape((rows, heads, ()))?];
         Ok(Tensor::cat(&parts, 2)?.reshape((rows, ()))?)
     }

@@ -22,21 +22,22 @@ const PANEL_VALUES: usize = if cfg!(test) { 100 } else { 1 << 24 };
 #[derive(Clone)]
 enum Stored {
     Plain(Tensor),
-    /// The codes are bytes, since only the latest GPUs can convert FP8, and `values` has the value of each.
+    /// FP8 codes, kept as bytes since only the latest GPUs can convert FP8. `values` maps each code to its value.
     Fp8 {
         codes: Tensor,
         values: Tensor,
         scales: Tensor,
         blocks: Blocks,
     },
-    /// `values` has the two values of each byte, and `powers` the value of each scale.
+    /// MXFP4 codes. `values` maps each byte to its two values, and `powers` maps each scale to its power of two.
     Mxfp4 {
         codes: Tensor,
         values: Tensor,
         scales: Tensor,
         powers: Tensor,
     },
-    /// In parts of equal height, but for the last, since candle widens only a whole one.
+    /// GGUF blocks, cut into parts because candle dequantises only a whole `QTensor`. All parts but the last have the
+    /// same number of rows.
     Blocks(Arc<[QTensor]>),
 }
 
@@ -65,7 +66,7 @@ impl Stored {
         })
     }
 
-    /// As floats. They lie within one matrix.
+    /// Returns `rows` as floats, dequantising them if necessary. The rows must lie within one matrix.
     fn rows(&self, rows: Range<usize>) -> Result<Tensor> {
         let narrow = |tensor: &Tensor| tensor.narrow(0, rows.start, rows.len());
         let look_up =
@@ -94,7 +95,7 @@ impl Stored {
         Ok((unscaled * spread)?)
     }
 
-    /// `input * rows^T`. The layouts are those that cuBLAS takes: dense rows, and the transpose of dense rows.
+    /// Computes `input * rows^T`, in the layouts that cuBLAS takes: dense rows, and the transpose of dense rows.
     fn multiply(&self, input: &Tensor, rows: Range<usize>, precision: Precision) -> Result<Tensor> {
         let input = input.contiguous()?;
         if matches!(self, Self::Plain(weights) if is_native(&input, weights)) {
@@ -109,14 +110,14 @@ impl Stored {
     }
 }
 
-/// Whether the device multiplies them in bf16 as they are.
+/// Whether the device can multiply `input` and `weights` in bf16 without converting them.
 fn is_native(input: &Tensor, weights: &Tensor) -> bool {
     input.dtype() == DType::BF16 && weights.dtype() == DType::BF16 && input.device().supports_bf16()
 }
 
 pub(super) struct Weights(Vec<Stored>);
 
-/// A tied head is the embedding's very bytes.
+/// Identifies a tensor by its address, so that a head that is tied to the embedding is uploaded only once.
 fn identity(rows: StoredRows) -> usize {
     rows.bytes().as_ptr().addr()
 }

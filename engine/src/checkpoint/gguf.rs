@@ -1,4 +1,4 @@
-//! From llama.cpp's names to those of transformers, so that a family is described once.
+//! Translates llama.cpp's names to those of transformers, so that each family is described only once.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, json};
@@ -9,7 +9,8 @@ use crate::formats::gguf::Header;
 use crate::formats::{Config, Layout};
 use crate::rope::Pairing;
 
-/// After the architecture's name and a dot.
+/// The metadata keys that a file must have, each with its name in `config.json`. In the file, a key follows the
+/// architecture's name and a dot.
 const REQUIRED: [(&str, &str); 6] = [
     ("block_count", "num_hidden_layers"),
     ("context_length", "max_position_embeddings"),
@@ -42,7 +43,7 @@ const ROPE_SCALING: [(&str, &str); 7] = [
     ("rope.scaling.yarn_beta_slow", "beta_slow"),
     ("rope.scaling.yarn_truncate", "truncate"),
 ];
-/// Each must be the size of a head.
+/// Keys that are accepted only if they equal the head size.
 const HEAD_SIZES: [&str; 2] = ["attention.value_length", "rope.dimension_count"];
 const HARMLESS: &str = "rope.scaling.finetuned";
 /// The settings that only one family reads.
@@ -54,7 +55,7 @@ const OWNERS: [(&str, &str); 5] = [
     ("clip_qkv", "olmoe"),
 ];
 
-/// The `config.json` that the file stands for. What it does not record is what llama.cpp assumes.
+/// Builds the `config.json` that the file stands for. A setting that the file does not record gets llama.cpp's default.
 fn config(metadata: &Config, tensors: &[crate::formats::gguf::Entry]) -> Result<Config> {
     let architecture: String = metadata.required("general.architecture")?;
     let prefix = format!("{architecture}.");
@@ -116,7 +117,7 @@ fn config(metadata: &Config, tensors: &[crate::formats::gguf::Entry]) -> Result<
     Ok(config)
 }
 
-/// With the names that its tensors have in the file.
+/// Describes a GGUF model, with its tensors under the names that they have in the file.
 pub(crate) fn describe(Header { metadata, tensors, .. }: &Header) -> Result<(Config, Architecture)> {
     let config = config(metadata, tensors)?;
     let has = |part: &str| tensors.iter().any(|tensor| tensor.name.contains(part));
@@ -131,7 +132,7 @@ pub(crate) fn describe(Header { metadata, tensors, .. }: &Header) -> Result<(Con
         ensure!(!names.is_empty(), "GGUF has no name for tensor {}", spec.names[0]);
         spec.names = names;
     }
-    // The converter reorders these families' queries and keys.
+    // llama.cpp's converter permutes these families' query and key weights, so that RoPE pairs are neighbours.
     if ["granitemoe", "llama", "mixtral"].contains(&architecture.info.family.as_str()) {
         architecture.rope.pairing = Pairing::Neighbours;
     }

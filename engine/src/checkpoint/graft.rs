@@ -11,7 +11,8 @@ use crate::architecture::{Architecture, Block, Operator};
 use crate::visit::VisitWeights;
 
 impl Checkpoint {
-    /// Takes these kinds of operation from `donor`, with their weights and settings. The identity stays.
+    /// Takes these kinds of operation from `donor`, with their weights and settings. The result keeps this checkpoint's
+    /// [`Identity`](super::Identity).
     pub fn graft(mut self, donor: &Self, kinds: &[Operation]) -> Result<Self> {
         let mut theirs = donor.architecture.clone();
         let ours = &mut self.architecture;
@@ -37,7 +38,8 @@ impl Checkpoint {
         Ok(self)
     }
 
-    /// A device is sent every tensor in the list, so the list must not hold two whole models.
+    /// Removes the tensors that no weight refers to. A device is sent every tensor in the list, so the list must not
+    /// hold two whole models.
     fn drop_unused_tensors(&mut self) {
         let (mut used, mut new_indices) = (Vec::new(), BTreeMap::new());
         self.architecture.visit_weights(&mut |weight| {
@@ -60,7 +62,7 @@ fn exchange_outside_layers(ours: &mut Architecture, theirs: &mut Architecture, k
     match kind {
         Operation::Residual => swap_fields!(ours, theirs: embedding, embedding_multiplier, residual_multiplier),
         Operation::Norms => swap_fields!(ours, theirs: final_norm),
-        // How a head's values pair up depends on the order of the weights' rows.
+        // RoPE's pairing depends on the order of the query and key weights' rows, so it goes with the attention.
         Operation::Attention => swap_fields!(ours, theirs: rope),
         Operation::Head => swap_fields!(ours, theirs: head, logits_divisor),
         Operation::Router | Operation::Experts => {}

@@ -24,11 +24,12 @@ use crate::formats::{
 use crate::text::TEXT_FILES;
 use crate::{ModelInfo, TextSource, families};
 
-/// Other programs read these files of a folder, and a licence must travel with the weights.
+/// Files that kengine does not read but that belong to a checkpoint: other programs read them, and a licence must
+/// travel with the weights.
 const FURTHER_FILES: [&str; 7] =
     ["vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model", "LICENSE", "LICENSE.txt", "NOTICE"];
 
-/// Tells one checkpoint from another.
+/// The digests and the size that tell one checkpoint from another.
 #[derive(Clone, Debug)]
 pub struct Identity {
     /// The digest of `config.json`, or for GGUF of the config that its metadata stands for.
@@ -51,7 +52,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// `path` is a folder or a GGUF file.
+    /// Opens the checkpoint at `path`, which is a folder or a GGUF file.
     pub fn open(path: &Path) -> Result<Self> {
         if path.is_dir() { Self::open_folder(path) } else { Self::open_gguf(path) }
     }
@@ -180,7 +181,8 @@ fn describe(folder: &Path, layout: Layout) -> Result<(Config, Architecture)> {
     Ok((config, architecture))
 }
 
-/// As in transformers, the generation config replaces the model's where there is one.
+/// Reads the end-of-sequence token ids. As in transformers, the generation config replaces the model's config where
+/// there is one.
 fn end_tokens(folder: &Path, config: &Config) -> Result<Vec<u32>> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "expected a token id or a list of them")]

@@ -116,7 +116,7 @@ impl<'a> Pruned<'a> {
         let mut by_file = BTreeMap::<&str, Vec<_>>::new();
         for (name, stored) in &self.source.shards.tensors {
             let (mut new_name, mut cut) = (name.clone(), Cut { stored, shape: stored.shape.clone(), kept: None });
-            // Scales go the way of their weights.
+            // A tensor of quantisation scales is pruned in the same way as its weights.
             let owner =
                 name.strip_suffix(SCALES_SUFFIX).unwrap_or(name).replace(mxfp4::SCALES_SUFFIX, mxfp4::CODES_SUFFIX);
             match roles.get(owner.as_str()) {
@@ -153,7 +153,8 @@ impl<'a> Pruned<'a> {
         names
     }
 
-    /// Returns the bytes of weights. The config comes last, so that no part can be loaded as a model.
+    /// Writes the checkpoint, and returns the size of its weights in bytes. The config is written last, so that a
+    /// partial folder cannot be loaded as a model.
     pub fn write(&self, folder: &Path, cancel: &CancelToken) -> Result<usize> {
         let failed = |name: &str| format!("cannot write {}", folder.join(name).display());
         let write = |name: &str, contents: &[u8]| fs::write(folder.join(name), contents).with_context(|| failed(name));

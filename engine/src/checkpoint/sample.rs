@@ -14,7 +14,8 @@ use crate::formats::{CONFIG_FILE, SINGLE_FILE};
 
 const VOCABULARY: usize = 256;
 
-/// It has the default model's layers and experts, so that a probe's options fit, and a family with the most stages.
+/// Writes the sample model. It has as many layers and experts as the default model, so that a probe's options fit, and
+/// is of the family with the most stages.
 pub fn write_sample(folder: &Path) -> Result<()> {
     let config = json!({
         "model_type": "kolibri1",

@@ -1,8 +1,8 @@
-//! Causal attention over block caches.
+//! Causal attention over KV caches that are stored in blocks.
 //!
-//! A score is summed element by element and an output position by position, so neither depends on
-//! which rows share a tile. Every row takes its own key and value from the batch, not from the
-//! cache: a branch therefore gets the bits that a stored row would.
+//! A score is summed element by element and an output position by position, so neither depends on which rows share a
+//! tile. Every row takes its own key and value from the batch, not from the cache: a branch therefore gets the bits
+//! that a stored row would.
 
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ pub(super) struct Attention<'a> {
     pub heads: Heads,
     pub rows: &'a [CacheSlot],
     pub window: Option<usize>,
-    /// For each query head, or empty.
+    /// The attention sink of each query head, or an empty slice if the layer has none.
     pub sinks: &'a [f32],
     pub picks: Option<&'a [Selection]>,
     pub caches: &'a [&'a mut LayerCache],
@@ -40,7 +40,8 @@ struct Tile<'a> {
     outputs: Vec<&'a mut [f32]>,
 }
 
-/// A row for each query of a tile. Positions count from `origin`, the first block that any of them can see.
+/// The attention scores of a tile, with a row for each query. Positions count from `origin`, the start of the first
+/// block that any of the queries can see.
 struct Scored<'a> {
     origin: usize,
     positions: Vec<usize>,
@@ -49,7 +50,7 @@ struct Scored<'a> {
 }
 
 impl Attention<'_> {
-    /// Query heads for each key-value head.
+    /// The number of query heads for each key-value head.
     fn group(&self) -> usize {
         self.heads.queries / self.heads.key_values
     }
@@ -74,11 +75,11 @@ impl Attention<'_> {
         output
     }
 
-    /// For one row and a single key-value head: the sum over query heads of `weight * relu(query . key)`.
+    /// Returns one row's indexer score for each position: the sum over query heads of `weight * relu(query . key)`.
     pub fn index(&self, row: usize, weights: &[f32]) -> Vec<f32> {
         let mut totals = vec![0.0; self.rows[row].position + 1];
         for (scores, weight) in self.scores(0, &[row]).scores.rows().zip(weights) {
-            // Unlike `max`, this keeps a NaN.
+            // Unlike `max`, the comparison below keeps a NaN.
             totals
                 .iter_mut()
                 .zip(scores)
@@ -98,7 +99,7 @@ impl Attention<'_> {
         let queries = Strided { values: queries.values(), stride: size };
         let count = rows.len() * group;
 
-        // The padding keeps rows from sharing sets of the cache.
+        // The padding keeps rows from mapping to the same sets of the CPU cache.
         let stride = (last + 1).next_multiple_of(BLOCK) + SUMS;
         let mut scores = Matrix::zeros(count, stride);
         for (index, block) in blocks.iter().enumerate() {
@@ -125,7 +126,7 @@ impl Attention<'_> {
                 scores.fill(f32::NEG_INFINITY);
                 picks.iter().zip(picked).for_each(|(&at, score)| scores[at as usize] = score);
             }
-            // A share of 0 adds nothing, so it does not matter how many of them a tile has.
+            // Positions outside the window get probability 0 and add nothing, so the tile's extent does not matter.
             let (unseen, seen) = scores[..=position].split_at_mut(self.rows[row].first_seen(self.window) - origin);
             unseen.fill(0.0);
             let sink = self.sinks.get(head * group + query % group).copied().unwrap_or(f32::NEG_INFINITY);
@@ -134,7 +135,7 @@ impl Attention<'_> {
 
         let shares = Strided { values: scores.values(), stride };
         let mut mixed = Matrix::zeros(count, width);
-        // Adds values, which begin at `start`, to the queries of some of the tile's rows.
+        // Adds the weighted `values`, which begin at position `start`, to the outputs of some of the tile's rows.
         let mut mix = |rows: std::ops::Range<usize>, start: usize, values: &[f32]| {
             let out = &mut mixed.values_mut()[rows.start * group * width..];
             self.kernel.add_products(

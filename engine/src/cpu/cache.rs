@@ -1,4 +1,4 @@
-//! The key-value cache of one layer, in blocks aligned to absolute positions.
+//! The KV cache of one layer, in blocks that are aligned to absolute positions.
 
 use std::sync::Arc;
 
@@ -8,19 +8,19 @@ use super::kernels::SUMS;
 use crate::Matrix;
 use crate::architecture::Heads;
 
-/// Positions in a block.
+/// The number of positions in a block.
 pub(super) const BLOCK: usize = 64;
 
-/// A row for each head.
+/// The keys and values of [`BLOCK`] positions. Each matrix has a row for each head.
 #[derive(Clone)]
 pub(super) struct Block {
-    /// `[element][position]`, so that a vector holds one element of neighbouring keys.
+    /// A head's keys are `[element][position]`, so that a SIMD vector holds one element of neighbouring keys.
     pub keys: Matrix,
-    /// `[position][element]`, padded with zeros to [`value_width`].
+    /// A head's values are `[position][element]`, padded with zeros to [`value_width`].
     pub values: Matrix,
 }
 
-/// Clones share blocks until one of them writes.
+/// One layer's KV cache. Its blocks are copy-on-write, so clones share them until one of the clones writes.
 #[derive(Clone, Default)]
 pub(crate) struct LayerCache {
     pub(super) blocks: Vec<Arc<Block>>,
@@ -35,12 +35,14 @@ pub(crate) fn bytes_per_token(heads: Heads) -> usize {
 }
 
 impl LayerCache {
-    /// What the last block holds past `positions` is overwritten before any row can use it.
+    /// Shares the blocks that cover the first `positions`. Whatever the last block holds past them is overwritten
+    /// before any row can use it.
     pub(super) fn fork(&self, positions: usize) -> Self {
         Self { blocks: self.blocks.iter().take(positions.div_ceil(BLOCK)).cloned().collect() }
     }
 
-    /// Each entry is a position, with its keys and values. They follow one another, and all that are stored already.
+    /// Appends entries, each a position with its keys and values. The positions must be consecutive, and follow those
+    /// that are already stored.
     pub(super) fn store(&mut self, heads: Heads, entries: &[Entry]) {
         let Some((&(first, _), &(last, _))) = entries.first().zip(entries.last()) else { return };
         let runs: Vec<&[Entry]> = entries.chunk_by(|a, b| a.0 / BLOCK == b.0 / BLOCK).collect();
@@ -60,7 +62,7 @@ impl LayerCache {
 type Entry<'a> = (usize, [&'a [f32]; 2]);
 
 impl Block {
-    /// Head by head, so that the keys that are being transposed stay in the L1 cache.
+    /// Stores the entries head by head, so that the keys that are being transposed stay in the L1 cache.
     fn store(&mut self, heads: Heads, entries: &[Entry]) {
         let (size, value_size, width) = (heads.size, heads.value_size, value_width(heads));
         for (head, (own_keys, own_values)) in self.keys.rows_mut().zip(self.values.rows_mut()).enumerate() {

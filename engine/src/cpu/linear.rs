@@ -8,19 +8,20 @@ use crate::formats::StoredRows;
 use crate::precision::bf16_bits;
 use crate::{Matrix, Precision};
 
-/// A task's weights: enough to be worth a task, and few enough to stay in the L2 cache.
+/// The size of a panel, which is the weights of one task: enough to be worth a task, and small enough to stay in the L2
+/// cache.
 const PANEL_BYTES: usize = 128 * 1024;
 /// Panels hold whole kernel tiles and fill whole cache lines of the output.
 const PANEL_MULTIPLE: usize = 16;
 /// The most inputs in a task.
 pub(super) const BLOCK_ROWS: usize = 192;
 
-/// With more inputs it pays to widen quantised weights once for all.
+/// The most inputs that are multiplied by quantised weights directly. With more, it pays to dequantise a panel once.
 const QUANTISED_INPUTS: usize = 2;
 
 /// A block of inputs, in the form that its kernel takes.
 enum Prepared {
-    /// As they are, or rounded to bf16.
+    /// Inputs in their usual layout: a copy that is rounded to bf16, or `None` if the originals serve.
     Plain(Option<Matrix>),
     Paired(PairKernel, Matrix),
     #[cfg(target_arch = "x86_64")]
@@ -48,7 +49,7 @@ impl Prepared {
         Self::Plain(is_rounded.then(|| copies(inputs, width, precision, |input, copy| copy.copy_from_slice(input))))
     }
 
-    /// `None` if the inputs serve as they are.
+    /// The prepared rows, or `None` if the original inputs serve as they are.
     fn rows(&self) -> Option<Vec<&[f32]>> {
         match self {
             Self::Plain(rounded) => rounded.as_ref().map(rows),
@@ -71,20 +72,20 @@ impl Prepared {
     }
 }
 
-/// `inputs * weights^T`.
+/// Computes `inputs * weights^T`.
 pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, precision: Precision) -> Matrix {
     let [product] = multiply_each(kernel, inputs, [weights], precision);
     product
 }
 
-/// The same for several weights, which share the preparation of the inputs and one round of tasks.
+/// Computes `inputs * weights^T` for several weights, which share the preparation of the inputs and one round of tasks.
 pub(super) fn multiply_each<const N: usize>(
     kernel: Kernel,
     inputs: &[&[f32]],
     weights: [StoredRows; N],
     precision: Precision,
 ) -> [Matrix; N] {
-    // Blocks of even size, since a last one of a few rows would read all weights for little.
+    // The blocks are of nearly equal size, since a last block of a few rows would read all the weights for little work.
     let block_rows = inputs.len().div_ceil(inputs.len().div_ceil(BLOCK_ROWS).max(1)).max(1);
     let mut products = weights.map(|weights| Matrix::unfilled(inputs.len(), weights.count()));
     let mut parts = products.each_mut().map(|product| {
@@ -107,7 +108,7 @@ fn multiply_block<const N: usize>(
     outputs: [&mut [f32]; N],
     precision: Precision,
 ) {
-    // Panel after panel, each input's part of the output.
+    // `parts` holds, for each panel in turn, every input's slice of the output.
     let (mut panels, mut parts) = (Vec::new(), Vec::new());
     for (weights, block) in weights.into_iter().zip(outputs) {
         let (count, size) = (weights.count(), panel_rows(weights, inputs.len()));
@@ -135,7 +136,7 @@ fn panel_rows(weights: StoredRows, inputs: usize) -> usize {
     (PANEL_BYTES / (value_bytes * weights.width())).max(1).next_multiple_of(PANEL_MULTIPLE)
 }
 
-/// `inputs * weights`, summed term by term, on the calling thread.
+/// Computes `inputs * weights`, summed term by term, for weights that have a row for each input value.
 pub(super) fn multiply_transposed(
     kernel: Kernel,
     inputs: &[&[f32]],

@@ -28,7 +28,7 @@ use crate::{Access, Matrix, Precision};
 pub(crate) struct Cpu {
     tensors: Vec<MappedTensor>,
     kernel: Kernel,
-    /// Whether the weights may not all stay in memory.
+    /// Whether the weights may not all stay in memory, in which case the chosen experts are prefetched from the disk.
     is_large: bool,
     weights_bytes: usize,
 }
@@ -77,7 +77,7 @@ impl Cpu {
         outputs
     }
 
-    /// Each row of the output is multiplied by its `weight`.
+    /// Runs an MLP on `inputs`, and multiplies row `i` of the output by `weight(i)`.
     fn expert(
         &self,
         inputs: &[&[f32]],
@@ -106,7 +106,7 @@ impl Cpu {
     }
 }
 
-/// Each row is rounded after `work`.
+/// Calls `work` on each row in parallel, and then rounds the row to `precision`.
 fn each_row(matrix: &mut Matrix, precision: Precision, work: impl Fn(usize, &mut [f32]) + Sync) {
     let width = matrix.width().max(1);
     (matrix.values_mut().par_chunks_exact_mut(width).enumerate())
@@ -139,8 +139,8 @@ impl Backend for Cpu {
     type AttentionPlan = (Vec<CacheSlot>, Option<usize>);
     type Mixture = Vec<Matrix>;
 
-    /// The system counts mapped weights as available. They should stay in memory if they can, and if they cannot, the
-    /// caches still get a share, since large batches then save the most reading.
+    /// The system counts mapped weights as available memory, so they are subtracted. If the weights do not fit anyway,
+    /// the KV caches still get a share, since large batches then save the most reading.
     fn spare_bytes(&self) -> Option<usize> {
         let available = crate::memory::available_bytes()?;
         Some(available.saturating_sub(self.weights_bytes).max((self.weights_bytes / 5).min(available / 2)))

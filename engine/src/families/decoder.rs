@@ -15,7 +15,7 @@ use crate::routing::RoutingRule;
 /// How a family names its experts.
 #[derive(Clone, Copy)]
 pub(super) struct ExpertNames {
-    /// The module that holds them, in each spelling.
+    /// The names that the module of the experts may have.
     pub blocks: &'static [&'static str],
     /// The names of the gate, up and down projections, where each expert has its own tensors.
     pub parts: [&'static str; 3],
@@ -24,10 +24,10 @@ pub(super) struct ExpertNames {
 pub(super) const USUAL_NAMES: ExpertNames =
     ExpertNames { blocks: &["mlp"], parts: ["gate_proj", "up_proj", "down_proj"] };
 
-/// The kinds of `layer_types`.
+/// The two values that `layer_types` may hold.
 pub(super) const WINDOWS: [&str; 2] = ["full_attention", "sliding_attention"];
 
-/// How a layer's grouped attention departs from Llama's.
+/// How a layer's grouped-query attention departs from Llama's.
 #[derive(Clone, Copy)]
 pub(super) struct Extras {
     /// Whether the query, key and value projections have biases.
@@ -56,7 +56,8 @@ impl Config {
         self.heads_or(None)
     }
 
-    /// Without `head_dim` or a default for it, the query heads share out the hidden size.
+    /// Reads the heads' shape. Without `head_dim` or a default for it, a head's size is the hidden size divided by the
+    /// number of query heads.
     pub fn heads_or(&self, default_size: Option<usize>) -> Result<Heads> {
         let queries = self.size("num_attention_heads")?;
         let key_values = self.optional_size("num_key_value_heads")?.unwrap_or(queries);
@@ -163,12 +164,13 @@ impl<'a> Decoder<'a> {
         )
     }
 
-    /// A tensor whose first dimension runs over the layer's experts.
+    /// Declares a tensor whose first dimension runs over the layer's experts.
     pub fn stacked(&mut self, layer: usize, names: &[impl AsRef<str>], shape: &[usize]) -> Weight {
         self.tensors.add(in_layer(layer, names), shape, Role::Stacked { layer })
     }
 
-    /// Each expert's gate lies above its up projection. No shape could tell that, nor which way a square lies.
+    /// Declares experts that share tensors. In a fused tensor each expert's gate rows come before its up rows. The
+    /// shapes could not reveal that order, nor whether a square matrix is transposed.
     pub fn fused_experts<N: AsRef<str>>(
         &mut self,
         layer: usize,
@@ -191,7 +193,7 @@ impl<'a> Decoder<'a> {
         Experts { stacks: Mlp::new(stack(gate, inner, stride), stack(up, inner, stride), stack(down, hidden, hidden)) }
     }
 
-    /// A router without a bias, and its experts in the checkpoint's layout.
+    /// Declares a router without a bias, and its experts in the checkpoint's layout.
     pub fn moe(&mut self, layer: usize, names: ExpertNames, rule: &RoutingRule, inner: usize) -> Moe {
         let (count, hidden) = (rule.experts, self.hidden);
         let spelt = |name: &str| names.blocks.iter().map(|block| format!("{block}.{name}")).collect::<Vec<_>>();
@@ -218,7 +220,7 @@ impl<'a> Decoder<'a> {
 
     /// The usual layer: an attention block and a feed-forward block, each with a norm before it.
     pub fn layer(&mut self, index: usize, attention: Attention, feed_forward: impl Into<Operator>) -> Layer {
-        // Old checkpoints hold what the config already says.
+        // Old checkpoints store the RoPE frequencies, which the config already determines.
         self.tensors.skipped.push(format!("model.layers.{index}.self_attn.rotary_emb.inv_freq"));
         let mut block =
             |norm: &str, operator| Block { norm: self.norm(index, &[norm], self.hidden), operator, post_norm: None };
@@ -229,7 +231,7 @@ impl<'a> Decoder<'a> {
         Layer { blocks }
     }
 
-    /// Skips the layers after the last, which draft further tokens for speculative decoding.
+    /// Skips the multi-token prediction layers after the last layer, which draft tokens for speculative decoding.
     pub fn skip_prediction_layers(&mut self) -> Result<()> {
         let stated =
             self.config.optional::<u8>("num_nextn_predict_layers")?.or(self.config.optional("num_mtp_layers")?);

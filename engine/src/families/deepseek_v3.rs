@@ -1,4 +1,4 @@
-//! DeepSeek-V3 and R1: latent attention, dense first layers, biased sigmoids in competing groups, and shared experts.
+//! DeepSeek-V3 and R1: MLA, dense first layers, group-limited routing on biased sigmoids, and shared experts.
 
 use anyhow::{Result, ensure};
 
@@ -86,7 +86,7 @@ pub(super) fn latent_attention(
         norm: tensors.norm([name("q_a_layernorm")], rank, LATENT_EPSILON),
     });
     let q_shape = [heads * (plain_size + rotated_size), query_rank.unwrap_or(hidden)];
-    // For each head, the rows that make its key and then those that make its value.
+    // `kv_b_proj` holds, for each head, the rows that make its key and then the rows that make its value.
     let expansion = tensors.linear(&name("kv_b_proj"), [heads * (plain_size + value_size), rank], false).weight;
     let of_head =
         |head: usize, first, count| Linear::from(expansion.slice(head * (plain_size + value_size) + first, count));

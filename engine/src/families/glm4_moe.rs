@@ -1,4 +1,4 @@
-//! GLM-4.5 and 4.6: the experts of DeepSeek-V3, with grouped attention that rotates part of each head.
+//! GLM-4.5 and 4.6: the experts of DeepSeek-V3, with grouped-query attention and RoPE on only part of each head.
 
 use anyhow::Result;
 

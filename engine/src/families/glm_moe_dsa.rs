@@ -32,7 +32,8 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     decoder.finish(layers, rope, 202_752)
 }
 
-/// A config may say so in any of three ways, of which the first that it has counts.
+/// Whether each layer has its own indexer. A config may say so in `indexer_types`, `index_topk_pattern` or
+/// `index_topk_freq`, and the first of these that it has counts.
 fn indexed_layers(decoder: &Decoder, config: &Config) -> Result<Vec<bool>> {
     const KINDS: [&str; 2] = ["shared", "full"];
     match config.value("index_topk_pattern").filter(|_| config.value("indexer_types").is_none()) {
@@ -65,7 +66,7 @@ fn indexer(decoder: &mut Decoder, config: &Config, layer: usize) -> Result<Index
             ..tensors.norm([name("k_norm")], size, 1e-6)
         },
         head_weights: tensors.linear(&name("weights_proj"), [queries, hidden], false),
-        // The model's positive scales cannot change the order of positions.
+        // The model's own scale factors are positive and cannot change the ranking of positions, so they are left out.
         heads: Heads { queries, key_values: 1, size, value_size: size, scale: 1.0 },
         top_k: config.optional_size("index_topk")?.unwrap_or(2048),
     })

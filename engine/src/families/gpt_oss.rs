@@ -35,7 +35,7 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
             Extras { qkv_bias: bias, output_bias: bias, window: window.filter(|_| slides[index]), ..Extras::NONE };
         let attention = Attention { sinks, ..decoder.attention(index, heads, extras) };
 
-        // As floats a matrix has a row for each input, and in MXFP4 one for each output.
+        // An expert's matrix has a row for each input when stored as floats, but a row for each output in MXFP4.
         let transposed = !matches!(layout, Layout::Mxfp4);
         let [both, down] =
             [("gate_up_proj", 2 * inner, hidden), ("down_proj", hidden, inner)].map(|(name, outputs, inputs)| {

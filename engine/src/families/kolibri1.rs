@@ -1,4 +1,5 @@
-//! Kolibri-1: norms after each half too, a bias on the raw logits, and rotation only in its sliding layers.
+//! Kolibri-1: a norm after each block as well as before it, a bias on the raw router logits, and RoPE only in the
+//! sliding-window layers.
 
 use anyhow::{Context, Result};
 

@@ -1,4 +1,4 @@
-//! Mixtral: weights that are always renormalised, though no key says so, and perhaps a sliding window.
+//! Mixtral: routing weights that are always renormalised, though no key says so, and an optional sliding window.
 
 use anyhow::Result;
 

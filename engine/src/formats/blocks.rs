@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use crate::formats::unpacked::{Codes, Unpacked};
 
-/// Files of the K formats hold Q5_0, Q5_1 and Q8_0 too, in rows that are no multiple of 256.
+/// The GGUF block formats that kengine reads. K-quant files hold Q5_0, Q5_1 and Q8_0 too, for tensors whose rows are
+/// not a multiple of 256 wide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(non_camel_case_types, reason = "users know them by these names")]
 pub(crate) enum Quantisation {
@@ -20,7 +21,7 @@ pub(crate) enum Quantisation {
 }
 
 impl Quantisation {
-    /// The weights and the bytes in a block.
+    /// The number of weights in a block, and the block's size in bytes.
     pub fn block(self) -> (usize, usize) {
         match self {
             Self::Q4_0 => (32, 18),
@@ -75,7 +76,7 @@ impl BlockRows<'_> {
         Self { bytes: &self.bytes[rows.start * self.row_bytes()..rows.end * self.row_bytes()], ..*self }
     }
 
-    /// `half` widens an f16.
+    /// Unpacks one row into codes, scales and offsets. `half` converts an f16 to f32.
     #[inline(always)]
     pub fn unpack(&self, row: usize, half: impl Fn([u8; 2]) -> f32, out: &mut Unpacked) {
         let row = self.slice(row..row + 1).bytes;
@@ -121,7 +122,8 @@ fn part<const N: usize>(block: &[u8], start: usize) -> [u8; N] {
     part
 }
 
-/// The bytes' low halves come before their high ones. Each code has a fifth bit in `fifth`.
+/// Unpacks the 32 codes of a Q4 or Q5 block, and subtracts `zero` from each. All low nibbles come before the high
+/// nibbles, and `fifth` holds each code's fifth bit.
 #[inline(always)]
 fn small_codes(nibbles: [u8; 16], fifth: [u8; 4], zero: u8) -> [u8; 32] {
     let mut codes = [0; 32];
@@ -134,7 +136,8 @@ fn small_codes(nibbles: [u8; 16], fifth: [u8; 4], zero: u8) -> [u8; 32] {
     codes
 }
 
-/// Each 32 bytes of `nibbles` hold two runs of 32 codes. Bit `run` of `fifth` has their fifth bits.
+/// Unpacks the codes of a Q4_K or Q5_K block. Each 32 bytes of `nibbles` hold two runs of 32 codes, and bit `run` of
+/// each byte of `fifth` is a code's fifth bit.
 #[inline(always)]
 fn k_codes(nibbles: &[u8], fifth: [u8; 32], codes: &mut [u8; 256]) {
     for (run, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
@@ -145,8 +148,9 @@ fn k_codes(nibbles: &[u8], fifth: [u8; 32], codes: &mut [u8; 256]) {
     }
 }
 
-/// A six-bit scale and offset for each of eight runs, in their own `units`. The first four of each have a byte,
-/// whose top bits go to the other four, and those share the last four bytes.
+/// Unpacks the six-bit scale and offset of each of eight runs, and multiplies them by their `units`. The first four
+/// scales and offsets have a byte each. The other four take their top two bits from those bytes, and their low four
+/// bits from the last four bytes.
 #[inline(always)]
 fn k_scales(units: [f32; 2], packed: [u8; 12], outputs: [&mut [f32; 16]; 2]) {
     let words = packed.as_chunks().0;
@@ -158,7 +162,8 @@ fn k_scales(units: [f32; 2], packed: [u8; 12], outputs: [&mut [f32; 16]; 2]) {
     }
 }
 
-/// Each half of a block has 64 bytes of low bits and 32 of high ones, for four runs of 32 codes.
+/// Unpacks the codes of a Q6_K block. Each half of the block has 64 bytes of low bits and 32 bytes of high bits, for
+/// four runs of 32 codes.
 #[inline(always)]
 fn six_bit_codes(block: &[u8; 210], codes: &mut [u8; 256]) {
     for (index, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 /// The largest size that a config may state. It keeps products of sizes from overflowing.
 const MAX_SIZE: usize = 1 << 24;
 const MAX_LAYERS: usize = 4096;
-/// Layers times experts.
+/// The limit on the number of layers times the number of experts in a layer.
 const MAX_CELLS: usize = 1 << 20;
 /// Published checkpoints and transformers spell the number of experts differently.
 const EXPERT_COUNT_KEYS: [&str; 3] = ["num_local_experts", "num_experts", "n_routed_experts"];
@@ -50,7 +50,7 @@ impl Config {
         Ok(Some(Self(fields)))
     }
 
-    /// A null counts as absent.
+    /// Returns the value under `key`. A null counts as absent.
     pub fn value(&self, key: &str) -> Option<&Value> {
         self.0.get(key).filter(|value| !value.is_null())
     }
@@ -86,12 +86,12 @@ impl Config {
         Ok(number)
     }
 
-    /// As in Python, a null is false.
+    /// Reads a boolean, or `default` if the key is absent. As in Python, a null is false.
     pub fn flag_or(&self, key: &str, default: bool) -> Result<bool> {
         Ok(self.optional(key)?.unwrap_or(default && !self.0.contains_key(key)))
     }
 
-    /// `sliding_window`, which a null turns off.
+    /// Reads `sliding_window`, or `default` if the key is absent. A null turns the window off.
     pub fn window(&self, default: Option<usize>) -> Result<Option<usize>> {
         if self.0.contains_key("sliding_window") { self.optional_size("sliding_window") } else { Ok(default) }
     }
@@ -121,7 +121,7 @@ impl Config {
         self.keys().filter(|key| !allowed.contains(&key.as_str())).try_for_each(|key| self.refuse(key))
     }
 
-    /// The same config with another number of experts in a layer, and without layers for drafting tokens.
+    /// Returns the same config with another number of experts in a layer, and without multi-token prediction layers.
     pub fn with_experts(mut self, experts: usize) -> Self {
         let drafting = [("num_nextn_predict_layers", 0), ("num_mtp_layers", 0)];
         for (key, count) in EXPERT_COUNT_KEYS.map(|key| (key, experts)).into_iter().chain(drafting) {
@@ -141,7 +141,8 @@ impl Config {
         Ok(layers)
     }
 
-    /// `published_key` is the one of [`EXPERT_COUNT_KEYS`] that the family's checkpoints use.
+    /// Reads the number of routed experts in a layer. `published_key` is the one of [`EXPERT_COUNT_KEYS`] that the
+    /// family's checkpoints use, and is tried first.
     pub fn experts(&self, published_key: &str) -> Result<usize> {
         let key = [published_key].into_iter().chain(EXPERT_COUNT_KEYS).find(|key| self.value(key).is_some());
         let (experts, layers) = (self.size(key.unwrap_or(published_key))?, self.layers()?);

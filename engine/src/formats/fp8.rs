@@ -7,13 +7,14 @@ use anyhow::{Context, Result, ensure};
 use super::unpacked::{GROUP, Unpacked};
 use super::{Config, WeightRows};
 
-/// Ends the name of a tensor's scales. For all that, they multiply.
+/// The suffix of the name of a tensor's scales. Despite the name, the codes are multiplied by the scales.
 pub(crate) const SCALES_SUFFIX: &str = "_scale_inv";
 
-/// Rows and columns in a block, if `config` describes an FP8 checkpoint. One scale for a whole matrix is an endless block.
+/// Returns the rows and columns in a block, if `config` describes an FP8 checkpoint. One scale for a whole matrix is
+/// treated as a block of unlimited size.
 pub(crate) fn block_size(config: &Config) -> Result<Option<[usize; 2]>> {
     let read = |section: Config| {
-        // The tensors of that format say all there is to say.
+        // MXFP4 needs no settings, since its tensors describe themselves.
         if section.required::<String>("quant_method")? == "mxfp4" {
             return Ok(None);
         }
@@ -27,7 +28,7 @@ pub(crate) fn block_size(config: &Config) -> Result<Option<[usize; 2]>> {
     config.section("quantization_config")?.map_or(Ok(None), read).context("quantization_config")
 }
 
-/// Exact. It has no branch, so that a loop over it vectorises.
+/// Converts an E4M3 code to f32 exactly. It has no branch, so that a loop over it vectorises.
 #[inline(always)]
 pub(crate) fn widen(code: u8) -> f32 {
     let (sign, magnitude) = (u32::from(code >> 7) << 31, u32::from(code & 0x7f));
@@ -40,7 +41,7 @@ pub(crate) fn widen(code: u8) -> f32 {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Blocks {
     pub matrix_rows: usize,
-    /// Rows and columns, neither above the matrix's own.
+    /// The rows and columns in a block, neither of which exceeds the matrix's own.
     pub size: [usize; 2],
 }
 
@@ -55,10 +56,10 @@ impl Blocks {
 pub(crate) struct Fp8Rows<'a> {
     pub codes: &'a [u8],
     pub width: usize,
-    /// The place of the first in its tensor.
+    /// The index of the first of these rows in their tensor.
     pub first_row: usize,
     pub blocks: Blocks,
-    /// Those of the whole tensor.
+    /// The scales of the whole tensor, not only of these rows.
     pub scales: WeightRows<'a>,
 }
 
@@ -72,7 +73,8 @@ impl Fp8Rows<'_> {
         self.width.is_multiple_of(GROUP) && self.blocks.size[1].is_multiple_of(GROUP)
     }
 
-    /// Moved up by seven bits, a code is the f16 of a 256th of its value. It needs whole groups.
+    /// Unpacks one row into f16 codes and their scales, which requires [`Self::has_whole_groups`]. Shifted left by
+    /// seven bits, a code is the f16 for a 256th of its value, so the scales are multiplied by 256.
     #[inline(always)]
     pub fn unpack(&self, row: usize, out: &mut Unpacked) {
         for (&code, out) in self.slice(row..row + 1).codes.iter().zip(out.codes.as_chunks_mut().0) {
@@ -80,7 +82,7 @@ impl Fp8Rows<'_> {
             let not_a_number = (magnitude + 1) & 0x80;
             *out = (sign << 8 | (magnitude | not_a_number) << 7).to_le_bytes();
         }
-        // This format has no offsets, so their room is free.
+        // FP8 has no offsets, so their buffer serves as scratch space.
         let (scale_row, scales) = (self.blocks.scale_row(self.first_row + row), &mut out.offsets[..self.scales.width]);
         self.scales.encoding.widen(self.scales.slice(scale_row..scale_row + 1).bytes, scales);
         for (out, scale) in out.scales.chunks_mut(self.blocks.size[1] / GROUP).zip(scales) {
@@ -88,7 +90,7 @@ impl Fp8Rows<'_> {
         }
     }
 
-    /// Each weight is its code times its scale, rounded once to a little-endian f32.
+    /// Dequantises the rows. Each weight is its code times its scale, rounded once to a little-endian f32.
     #[inline(always)]
     pub fn widen(&self, out: &mut [[u8; 4]]) {
         let (mut scales, mut loaded, columns) = (vec![0.0; self.scales.width], None, self.blocks.size[1]);

@@ -174,7 +174,7 @@ mod bus_errors {
     }
 }
 
-/// Windows refuses to truncate a file that is mapped.
+/// A stub for Miri and for Windows, which refuses to truncate a file that is mapped.
 #[cfg(not(all(unix, not(miri))))]
 mod bus_errors {
     #[derive(Debug)]

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use super::unpacked::{GROUP, Unpacked};
 
-/// End the names of the two tensors that make one.
+/// The suffixes of the two tensors, codes and scales, that make up one MXFP4 weight.
 pub(crate) const CODES_SUFFIX: &str = "_blocks";
 pub(crate) const SCALES_SUFFIX: &str = "_scales";
 pub(crate) const RUN: usize = 32;
 
-/// Twice a code's value, as an i8.
+/// Returns twice a code's value, as the bits of an i8.
 #[inline(always)]
 fn doubled(code: u8) -> u8 {
     let step = code & 7;
@@ -17,12 +17,12 @@ fn doubled(code: u8) -> u8 {
     if code < 8 { magnitude } else { magnitude.wrapping_neg() }
 }
 
-/// The values of a byte's low half and then its high one.
+/// The values of a byte's low nibble and then of its high nibble.
 pub(crate) fn widen(byte: u8) -> [f32; 2] {
     [byte & 15, byte >> 4].map(|code| f32::from(doubled(code).cast_signed()) / 2.0)
 }
 
-/// `2^(exponent - 127)`, except that 255 is NaN.
+/// Decodes an E8M0 scale, which is `2^(exponent - 127)`, except that 255 is NaN.
 #[inline(always)]
 pub(crate) fn scale(exponent: u8) -> f32 {
     match exponent {
@@ -47,7 +47,7 @@ impl Mxfp4Rows<'_> {
         Self { codes: &self.codes[part(2)], scales: &self.scales[part(RUN)], ..*self }
     }
 
-    /// Twice a value is a whole number, so the codes are doubled and the scales halved.
+    /// Unpacks one row. Twice a code's value is a whole number, so the codes are doubled and the scales halved.
     #[inline(always)]
     pub fn unpack(&self, row: usize, out: &mut Unpacked) {
         let Self { codes, scales, .. } = self.slice(row..row + 1);

@@ -20,7 +20,7 @@ pub(crate) enum StoredRows<'a> {
 }
 
 impl<'a> StoredRows<'a> {
-    /// Without scales that lie elsewhere.
+    /// The rows' stored bytes, without the scales that FP8 and MXFP4 keep in another tensor.
     pub fn bytes(&self) -> &'a [u8] {
         let (Self::Plain(WeightRows { bytes, .. })
         | Self::Blocks(BlockRows { bytes, .. })
@@ -55,7 +55,7 @@ impl<'a> StoredRows<'a> {
         }
     }
 
-    /// What its rows unpack to, if they can be unpacked.
+    /// The kind of codes that the rows unpack to, or `None` if they cannot be unpacked.
     pub fn codes(&self) -> Option<Codes> {
         match self {
             Self::Plain(_) => None,
@@ -65,7 +65,8 @@ impl<'a> StoredRows<'a> {
         }
     }
 
-    /// Only for rows that have [`Self::codes`]. `half` widens an f16, and `out` has their width.
+    /// Unpacks one row, which requires that [`Self::codes`] is not `None`. `half` converts an f16 to f32, and `out`
+    /// must already be sized for the rows' width.
     #[inline(always)]
     pub fn unpack(&self, row: usize, half: impl Fn([u8; 2]) -> f32, out: &mut Unpacked) {
         match self {
@@ -76,7 +77,7 @@ impl<'a> StoredRows<'a> {
         }
     }
 
-    /// Quantised rows are widened into `room`.
+    /// Returns the rows as floats. Quantised rows are dequantised into `room`.
     #[inline(always)]
     pub fn floats<'b>(self, room: &'b mut Vec<[u8; 4]>) -> WeightRows<'b>
     where

@@ -19,22 +19,23 @@ use crate::inventory::Inventory;
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
-/// The format's own limit.
+/// The safetensors format's own limit on a header's size.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-/// The fingerprint reads pieces of this size: the first of some tensors, and others spread evenly over all.
+/// The fingerprint reads samples of this size: one from the start of some tensors, and others spread evenly over all
+/// the weights.
 const SAMPLE_BYTES: usize = 1024;
 const SAMPLED_TENSORS: usize = 512;
 const SPREAD_SAMPLES: usize = 2048;
 
-/// How a checkpoint stores its experts. No config says.
+/// How a checkpoint stores its experts. No config says so, and it is inferred from the tensors' names.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Layout {
     PerExpert,
-    /// All of a layer in one tensor for gate and up, and one for down.
+    /// A layer's experts share one tensor for gate and up, and one for down.
     Fused,
-    /// Fused, and in four bits.
+    /// The experts are fused, and quantised to MXFP4.
     Mxfp4,
-    /// All of a layer in one tensor for each of the three.
+    /// A layer's experts share three tensors: one each for gate, up and down.
     Stacked,
 }
 
@@ -42,7 +43,7 @@ pub(crate) struct Stored {
     pub file: String,
     pub(super) span: Span,
     pub dtype: Dtype,
-    /// Of a GGUF tensor in blocks, whose `dtype` is U8.
+    /// The block format of a quantised GGUF tensor, whose `dtype` is then U8.
     pub quantisation: Option<Quantisation>,
     pub shape: Vec<usize>,
 }
@@ -89,7 +90,7 @@ pub fn indexed_bytes(index: &Path) -> Option<usize> {
 }
 
 impl Shards {
-    /// Reads the headers only.
+    /// Maps a folder's safetensors files, and reads only their headers.
     pub fn open(folder: &Path) -> Result<Self> {
         let files = if folder.join(SINGLE_FILE).exists() {
             BTreeSet::from([SINGLE_FILE.to_owned()])
@@ -134,7 +135,7 @@ impl Shards {
         }
     }
 
-    /// Returns the name of the scales, and the scales.
+    /// Checks the shapes of an MXFP4 weight, and returns the name and the bytes of its scales.
     fn bind_mxfp4(&self, name: &str, codes: &Stored, shape: &[usize]) -> Result<(&String, Span)> {
         let (scales_name, scales) = self.find(&[name.replace(mxfp4::CODES_SUFFIX, mxfp4::SCALES_SUFFIX)])?;
         let (&width, rows) = shape.split_last().context("a weight has no shape")?;
@@ -152,8 +153,8 @@ impl Shards {
         Ok((scales_name, scales.span.clone()))
     }
 
-    /// One tensor for each spec. A tensor that no spec asks for is an error too, since it means
-    /// that the checkpoint computes something that we would leave out.
+    /// Finds the tensor for each spec. A tensor that no spec asks for is an error too, since it means that the
+    /// checkpoint computes something that we would leave out.
     pub fn bind(&self, inventory: &Inventory, fp8_block: Option<[usize; 2]>) -> Result<Vec<MappedTensor>> {
         let (mut used, mut bound) = (BTreeSet::new(), Vec::new());
         for spec in &inventory.specs {
@@ -218,7 +219,7 @@ impl Shards {
         Ok(bound)
     }
 
-    /// By the first of its `names` that is there.
+    /// Finds a tensor by the first of its `names` that the checkpoint has.
     pub fn find(&self, names: &[String]) -> Result<(&String, &Stored)> {
         names
             .iter()
@@ -230,8 +231,8 @@ impl Shards {
         self.tensors.values().map(|stored| stored.values().len()).sum()
     }
 
-    /// Covers every tensor's name, type and shape and a sample of the values, however they are
-    /// sharded. Hashing all values would mean reading a model that may be larger than memory.
+    /// Hashes every tensor's name, type and shape and a sample of the values, however they are sharded. Hashing all
+    /// values would mean reading a model that may be larger than memory.
     pub fn fingerprint(&self) -> Sha256 {
         let mut hash = Sha256::new();
         let files: BTreeMap<&str, &Span> = self.tensors.values().map(|stored| (&*stored.file, &stored.span)).collect();
@@ -252,7 +253,7 @@ impl Shards {
     }
 }
 
-/// Where the data starts, and the header.
+/// Returns the offset at which a safetensors file's data starts, and its header.
 fn read_header(file: &[u8]) -> Result<(usize, Metadata)> {
     let size = file.len();
     refuse_lfs_pointer(file)?;

@@ -23,7 +23,7 @@ impl Span {
     /// While `scattered` is set, touching a page of the file reads no others ahead.
     #[cfg_attr(not(unix), expect(unused_variables))]
     pub fn expect_scattered_reads(&self, scattered: bool) {
-        // Only a hint, so a refusal costs nothing but time.
+        // The advice is only a hint, so a refusal costs nothing but time.
         #[cfg(unix)]
         let _ = self.mapping.advise(if scattered { memmap2::Advice::Random } else { memmap2::Advice::Normal });
     }
@@ -75,11 +75,11 @@ impl MappedTensor {
         }
     }
 
-    /// Has the system begin to read these rows from the disk.
+    /// Asks the system to start reading these rows from the disk.
     #[cfg_attr(not(unix), expect(unused_variables))]
     pub fn prefetch(&self, rows: Range<usize>) {
         let bytes = self.all().slice(rows).bytes();
-        // Only a hint, so a refusal costs nothing but time.
+        // The advice is only a hint, so a refusal costs nothing but time.
         #[cfg(unix)]
         let _ = self.span.mapping.advise_range(
             memmap2::Advice::WillNeed,

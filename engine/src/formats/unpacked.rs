@@ -2,23 +2,23 @@
 
 use half::f16;
 
-/// Neighbouring weights that share a scale.
+/// The number of neighbouring weights that share a scale.
 pub(crate) const GROUP: usize = 16;
 
-/// What a format's codes are. A weight is `code * scale + offset`, rounded once.
+/// The type of a format's unpacked codes. A weight is `code * scale + offset`, rounded once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Codes {
-    /// i8, with no offsets.
+    /// The codes are i8, and there are no offsets.
     Bytes,
     BytesWithOffsets,
-    /// f16, with no offsets.
+    /// The codes are f16, and there are no offsets.
     Halves,
 }
 
 #[derive(Default)]
 pub(crate) struct Unpacked {
     pub codes: Vec<u8>,
-    /// For each group.
+    /// One scale for each group of weights.
     pub scales: Vec<f32>,
     pub offsets: Vec<f32>,
 }
@@ -31,7 +31,7 @@ impl Unpacked {
         self.offsets.resize(width / GROUP, 0.0);
     }
 
-    /// To little-endian f32, without a kernel's help.
+    /// Dequantises the row to little-endian f32 in scalar code.
     pub fn widen(&self, codes: Codes, out: &mut [[u8; 4]]) {
         for (at, out) in out.iter_mut().enumerate() {
             let code = match codes {

@@ -1,4 +1,4 @@
-//! A layer's attention, in each of its kinds.
+//! A layer's attention: grouped-query attention, or MLA with an optional sparse indexer.
 
 use anyhow::Result;
 use rayon::prelude::*;
@@ -71,7 +71,8 @@ impl<B: Backend> Step<'_, B> {
         Ok(projected)
     }
 
-    /// The queries are moved into the latent space, so that all heads share one small cached key, in prefill too.
+    /// Returns MLA's queries, keys and values. The queries are projected into the latent space, so that all heads share
+    /// one small cached key, in prefill too.
     fn latent(
         &mut self,
         layer: usize,
@@ -108,7 +109,8 @@ impl<B: Backend> Step<'_, B> {
         Ok([queries, backend.join(&values, &rotated, 1)?, values])
     }
 
-    /// Like routing, the choice is made on the host, so that ties fall the same way on every backend.
+    /// Runs the indexer, and picks each row's top-k positions. Like routing, the choice is made on the host, so that
+    /// ties fall the same way on every backend.
     fn pick(
         &mut self,
         layer: usize,

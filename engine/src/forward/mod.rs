@@ -29,9 +29,9 @@ pub(crate) struct Step<'a, B: Backend> {
     pub hooks: &'a mut dyn Hooks,
     pub rows: &'a [Row],
     pub slots: &'a [CacheSlot],
-    /// For each cache that the batch uses, its layers.
+    /// The layers of each KV cache that the batch uses.
     pub caches: Vec<&'a mut [LayerCaches<B::Cache>]>,
-    /// The indices in `caches` of those that end with this batch.
+    /// The indices in `caches` of the caches that this batch closes.
     pub closing: &'a [usize],
 }
 
@@ -119,7 +119,7 @@ impl<B: Backend> Step<'_, B> {
 
     fn moe(&mut self, layer: usize, moe: &Moe, input: &B::Tensor) -> Result<B::Tensor> {
         let Self { backend, precisions, .. } = *self;
-        // The logits go to the host anyway, so a subscriber costs no further transfer.
+        // The router logits go to the host anyway, so a hook on them costs no further transfer.
         let mut logits = backend.download(backend.linear(input, &moe.router, precisions.router)?)?;
         let site = Site::Stage { stage: Stage::Router, layer: Some(layer) };
         if self.hooks.access(site).is_some() {

@@ -1,4 +1,4 @@
-//! An indexer's picks as a stage, so that probes can record and replay them.
+//! Exposes an indexer's picked positions as a stage, so that probes can record and replay them.
 
 use anyhow::{Context, Result, ensure};
 

@@ -26,7 +26,7 @@ enum Standing {
 #[derive(Clone, Debug, Default)]
 pub struct Scores {
     rule: RoutingRule,
-    /// Raw, before any bias. Whoever rewrites them must keep them finite.
+    /// The raw router logits, before any bias. Whoever rewrites them must keep them finite.
     pub logits: Matrix,
     standings: Vec<Standing>,
 }
@@ -72,7 +72,7 @@ impl Scores {
         Ok(&mut self.standings[row * experts..][..experts])
     }
 
-    /// What top-k compares, with minus infinity for an expert that is excluded or in a rejected group.
+    /// The scores that top-k compares, with minus infinity for an expert that is excluded or in a rejected group.
     pub fn selection_scores(&self, row: usize) -> Vec<f32> {
         self.rule.selection_scores(self.logits.row(row), self.standings(row))
     }
@@ -148,12 +148,12 @@ impl Routing {
         &self.scores
     }
 
-    /// All rows' slots, row after row.
+    /// The slots of all rows, in row-major order.
     pub fn slots(&self) -> &[Option<Slot>] {
         &self.slots
     }
 
-    /// Replaces the slots of `row` as they are given.
+    /// Replaces the experts and the weights of `row` with `slots`, without renormalising them.
     pub fn write(&mut self, row: usize, slots: &[Option<Slot>]) -> Result<()> {
         let (top_k, rows) = (self.top_k(), self.scores.logits.row_count());
         ensure!(row < rows, "row {row} does not exist: there are {rows}");
@@ -177,7 +177,8 @@ impl Routing {
         Ok(())
     }
 
-    /// The experts that run, ascending. An expert in two slots of a row runs once, with both weights.
+    /// Groups the rows by expert, in ascending order of expert id. An expert in two slots of a row runs once, with the
+    /// sum of both weights.
     pub(crate) fn groups(&self) -> Vec<ExpertGroup> {
         let empty = |expert| ExpertGroup { expert, rows: Vec::new(), weights: Vec::new() };
         let mut groups: Vec<_> = (0..self.scores.rule.experts).map(empty).collect();

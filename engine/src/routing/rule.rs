@@ -8,7 +8,7 @@ use super::{Slot, Standing};
 use crate::formats::Config;
 use crate::ranking::{largest, top};
 
-/// From a logit to a score for top-k, and to a weight. A bias never reaches a weight.
+/// How a router logit becomes a score for top-k, and a routing weight. A bias affects only the choice, never a weight.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Gate {
     /// Top-k on the logits, and then a softmax.
@@ -22,7 +22,7 @@ pub(crate) enum Gate {
     BiasAfterSigmoid,
 }
 
-/// Equal runs of experts, of which only the best few may be chosen from.
+/// Group-limited routing: the experts form `count` equal groups, and top-k chooses only from the best `kept` groups.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Groups {
     pub count: usize,
@@ -35,10 +35,10 @@ pub(crate) struct RoutingRule {
     pub top_k: usize,
     pub gate: Gate,
     pub renormalises: bool,
-    /// Multiplies the final weights.
+    /// The factor on the final routing weights.
     pub scale: f32,
     pub groups: Option<Groups>,
-    /// One for each expert, or none. It is f32 in every precision.
+    /// The selection bias of each expert, or an empty list. It is f32 in every precision.
     pub bias: Arc<[f32]>,
 }
 
@@ -52,7 +52,7 @@ impl RoutingRule {
         Ok(Self { experts, top_k, gate, renormalises, scale: 1.0, ..Self::default() })
     }
 
-    /// `count_key` is what the family's published checkpoints call the number of experts.
+    /// Reads the rule from a config. `count_key` is what the family's published checkpoints call the number of experts.
     pub fn from_config(config: &Config, count_key: &str, gate: Gate, renormalises: bool) -> Result<Self> {
         Self::new(config.experts(count_key)?, config.size("num_experts_per_tok")?, gate, renormalises)
     }
@@ -82,8 +82,8 @@ impl RoutingRule {
         Ok(expert as usize)
     }
 
-    /// What ranks a row's experts, with minus infinity for one that is excluded or in a rejected group.
-    /// A softmax keeps the order, and could round two logits into a tie, so it is left out.
+    /// Returns the values that rank a row's experts, with minus infinity for one that is excluded or in a rejected
+    /// group. The softmax is left out, because it keeps the order and could round two logits into a tie.
     pub(super) fn ranking(&self, logits: &[f32], standings: &[Standing]) -> Vec<f32> {
         let score = |(expert, (&logit, &standing)): (usize, (&f32, &Standing))| match self.gate {
             _ if standing == Standing::Excluded => f32::NEG_INFINITY,
@@ -133,7 +133,7 @@ impl RoutingRule {
     }
 }
 
-/// Gives a logit's share among `logits`.
+/// Returns a function that maps a logit to its softmax probability among `logits`.
 fn softmax(logits: &[f32]) -> impl Fn(f32) -> f64 + use<> {
     let largest = f64::from(largest(logits));
     let mass = move |logit: f32| libm::exp(f64::from(logit) - largest);

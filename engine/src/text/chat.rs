@@ -12,13 +12,13 @@ use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 use serde_json::{Value as Json, json};
 
 const NAME: &str = "chat template";
-/// Instructions for one conversation. It ends a template that would loop for ever.
+/// The most template instructions that one conversation may run. The limit stops a template that would loop for ever.
 const FUEL: u64 = 200_000_000;
 
 pub struct ChatTemplate(Environment<'static>);
 
 impl ChatTemplate {
-    /// `tokens` are the names and texts of the special ones.
+    /// Compiles a template. `tokens` has the variable name and the text of each special token.
     pub(super) fn parse<'a>(
         source: &str,
         tokens: impl Iterator<Item = (&'static str, &'a str)>,
@@ -30,7 +30,7 @@ impl ChatTemplate {
         Ok(Self(environment))
     }
 
-    /// With `open_answer`, the text ends where the assistant's next message begins.
+    /// Renders a conversation. With `open_answer`, the text ends where the assistant's next message begins.
     pub fn render(&self, messages: &[Json], open_answer: bool) -> Result<String> {
         let context =
             json!({"messages": messages, "add_generation_prompt": open_answer, "tools": null, "documents": null});
@@ -57,7 +57,7 @@ fn invalid(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
-/// `{% generation %}` is transformers' own tag. It marks text and does not change it.
+/// Neutralises `{% generation %}`, transformers' own tag, which marks text without changing it.
 fn without_generation_tags(source: &str) -> String {
     let rewrite = |piece: &str| {
         let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' ']));
@@ -70,7 +70,7 @@ fn without_generation_tags(source: &str) -> String {
     source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
 }
 
-/// Python's `json.dumps`, which unlike Jinja's filter leaves `<` and `'` alone.
+/// The `tojson` filter. It follows Python's `json.dumps`, which unlike Jinja's filter leaves `<` and `'` alone.
 fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent: Option<u8> = options.get("indent")?;
     if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
@@ -87,7 +87,7 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     String::from_utf8(text).map_err(invalid)
 }
 
-/// One line, with a space after each comma and colon.
+/// A JSON formatter that writes one line, with a space after each comma and colon.
 struct Spaced;
 
 impl Formatter for Spaced {

@@ -11,10 +11,10 @@ const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
-/// SentencePiece's letter for a space.
+/// The character that SentencePiece uses for a space.
 const SPACE: &str = "\u{2581}";
 
-/// How a byte-level tokenizer cuts text into words. A file gives only the rule's name.
+/// The pre-tokenizer that cuts text into words for a byte-level BPE. A GGUF file gives only its name.
 #[derive(Clone, Copy)]
 enum Words {
     Gpt2 { composes: bool },
@@ -27,12 +27,13 @@ enum Words {
 pub(super) struct Recipe(Option<Words>);
 
 impl Recipe {
-    /// Or why the file has no tokenizer that we can rebuild.
+    /// Chooses how to rebuild the file's tokenizer. The error says what the file has instead of one that we can
+    /// rebuild.
     pub fn of(metadata: &Config) -> Result<Self, String> {
         let text = |key: &str| metadata.value(key).and_then(Json::as_str).unwrap_or("none");
         Ok(Self(Some(match (text("tokenizer.ggml.model"), text("tokenizer.ggml.pre")) {
             ("llama", _) => return Ok(Self(None)),
-            // llama.cpp takes Granite's for Refact's and splits off digits, which Granite's own does not.
+            // llama.cpp labels Granite's pre-tokenizer as Refact's and splits off digits, which Granite's own does not.
             ("gpt2", "gpt-2" | "refact") => Words::Gpt2 { composes: false },
             ("gpt2", "olmo") => Words::Gpt2 { composes: true },
             ("gpt2", "smollm" | "starcoder") => Words::SingleDigits,
@@ -64,7 +65,7 @@ impl Recipe {
         Ok(tokenizer)
     }
 
-    /// The tokens that go before and after a text.
+    /// Builds the post-processor, which adds the BOS and EOS tokens around a text.
     fn frame(self, metadata: &Config, tokens: &[String]) -> Result<Json> {
         let (mut single, mut special) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], json!({}));
         for (kind, default) in [("bos", matches!(self.0, None | Some(Words::Llama3))), ("eos", false)] {
@@ -105,11 +106,12 @@ fn byte_level(words: Words, metadata: &Config) -> Result<Json> {
     }))
 }
 
-/// Any two pieces that spell a third merge into it, the best-scoring first.
+/// Expresses a SentencePiece vocabulary as BPE. Any two pieces that spell a third merge into it, the best-scoring
+/// first.
 fn sentence_piece(metadata: &Config, tokens: &[String], kinds: &[i32], ids: &HashMap<&str, usize>) -> Result<Json> {
     let mut scores: Vec<f32> = metadata.required("tokenizer.ggml.scores")?;
     ensure!(scores.len() == tokens.len(), "tokenizer.ggml.scores does not have an entry for each token");
-    // A vocabulary from a tokenizer.json has no scores, but is in their order.
+    // A vocabulary that was converted from a tokenizer.json has no scores, but its ids are in order of score.
     if scores.iter().all(|&score| score == scores[0]) {
         scores = (0..tokens.len()).map(|id| -(id as f32)).collect();
     }
@@ -120,7 +122,7 @@ fn sentence_piece(metadata: &Config, tokens: &[String], kinds: &[i32], ids: &Has
         })
         .filter(|(_, left, right)| ids.contains_key(left) && ids.contains_key(right))
         .collect();
-    // Among equals SentencePiece merges the leftmost, so a run of spaces grows from its start.
+    // Among equal scores SentencePiece merges the leftmost pair, so a run of spaces grows from its start.
     merges.sort_by(|a, b| b.0.total_cmp(&a.0).then((b.1.len(), b.2.len()).cmp(&(a.1.len(), a.2.len()))));
     let merges: Vec<[&str; 2]> = merges.into_iter().map(|(_, left, right)| [left, right]).collect();
     let prefix = metadata.flag_or("tokenizer.ggml.add_space_prefix", true)?;

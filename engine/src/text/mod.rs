@@ -1,4 +1,4 @@
-//! Between text and tokens.
+//! Conversion between text and token ids: tokenizers and chat templates.
 
 mod chat;
 mod gguf;

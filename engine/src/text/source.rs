@@ -11,7 +11,7 @@ use super::gguf::Recipe;
 use super::{ChatTemplate, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, Tokenizer};
 use crate::formats::{Config, read_text};
 
-/// Their names in a template, and in GGUF.
+/// Each special token's name in a chat template, and its name in GGUF metadata.
 const SPECIAL_TOKENS: [(&str, &str); 7] = [
     ("bos_token", "bos"),
     ("eos_token", "eos"),
@@ -24,13 +24,14 @@ const SPECIAL_TOKENS: [(&str, &str); 7] = [
 
 #[derive(Clone)]
 pub struct TextSource {
-    /// A folder, or the file that `gguf` is the metadata of.
+    /// The checkpoint's folder, or the GGUF file whose metadata is in `gguf`.
     pub(crate) path: PathBuf,
     pub(crate) gguf: Option<Arc<Config>>,
 }
 
 impl TextSource {
-    /// `None` if the checkpoint has none. [`Self::instead_of_tokenizer`] then says what it has.
+    /// Loads the tokenizer. Returns `None` if the checkpoint has none that we can use, and
+    /// [`Self::instead_of_tokenizer`] then says what it has.
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
         let Some(metadata) = &self.gguf else {
             let path = self.path.join(TOKENIZER_FILE);
@@ -47,7 +48,8 @@ impl TextSource {
         self.gguf.as_ref().and_then(|metadata| Recipe::of(metadata).err()).unwrap_or(format!("no {TOKENIZER_FILE}"))
     }
 
-    /// `None` if the checkpoint has none. `today` is the date that the template sees.
+    /// Loads the chat template, or returns `None` if the checkpoint has none. `today` is the date that the template
+    /// sees.
     pub fn template(&self, today: Date) -> Result<Option<ChatTemplate>> {
         let Some(metadata) = &self.gguf else { return template_in(&self.path, today) };
         let token = |&(name, kind): &(&'static str, &str)| {

@@ -7,17 +7,17 @@ pub struct Tokenizer(tokenizers::Tokenizer);
 impl Tokenizer {
     pub(super) fn parse(json: &str) -> Result<Self> {
         let mut tokenizer: tokenizers::Tokenizer = json.parse().map_err(|error| anyhow!("{error}"))?;
-        // Training leaves these in some files, and they would alter a prompt without a word.
+        // Training leaves padding and truncation set in some files, and they would silently alter a prompt.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
         Ok(Self(tokenizer))
     }
 
-    /// With whatever special tokens the tokenizer adds by default.
+    /// Encodes text to token ids, with whatever special tokens the tokenizer adds by default.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.ids(text, true)
     }
 
-    /// For the output of a chat template, which writes its own special tokens.
+    /// Encodes the output of a chat template. No special tokens are added, since the template writes its own.
     pub fn encode_templated(&self, text: &str) -> Result<Vec<u32>> {
         self.ids(text, false)
     }
@@ -30,14 +30,16 @@ impl Tokenizer {
         Ok(encoding.get_ids().to_vec())
     }
 
-    /// Also counts the tokens that end at or before the byte `join`. `templated` as above.
+    /// Encodes text, and also counts the tokens that end at or before the byte offset `join`. With `templated`, no
+    /// special tokens are added.
     pub fn encode_split(&self, text: &str, join: usize, templated: bool) -> Result<(Vec<u32>, usize)> {
         let encoding = self.0.encode(text, !templated).map_err(|error| anyhow!("cannot tokenise the text: {error}"))?;
         let before = encoding.get_offsets().iter().take_while(|&&(_, end)| end <= join).count();
         Ok((encoding.get_ids().to_vec(), before))
     }
 
-    /// The tokens of `text` alone, and those that the tokenizer puts before and after them by default.
+    /// Returns the token ids of `text` alone, and the special tokens that the tokenizer puts before and after them by
+    /// default.
     pub fn encode_bare(&self, text: &str) -> Result<(Vec<u32>, [Vec<u32>; 2])> {
         let encoding = self.0.encode_fast(text, true).map_err(|error| anyhow!("cannot tokenise the text: {error}"))?;
         let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
@@ -46,7 +48,7 @@ impl Tokenizer {
         Ok((ids[start..end].to_vec(), [ids[..start].to_vec(), ids[end..].to_vec()]))
     }
 
-    /// What a token adds in the middle of a text, which may be part of a character.
+    /// The bytes that a token adds in the middle of a text, which may be only part of a character.
     pub fn token_bytes(&self, token: u32) -> Option<Vec<u8>> {
         let (spelling, alone) = (self.0.id_to_token(token)?, self.token_text(token)?);
         if alone.contains(char::REPLACEMENT_CHARACTER) {
@@ -55,12 +57,12 @@ impl Tokenizer {
             let bytes = fallback.map(|byte| vec![byte]).or_else(|| spelling.chars().map(byte_of).collect());
             return bytes.or(Some(alone.into()));
         }
-        // Some decoders drop the space that a text begins with.
+        // Some decoders drop a text's leading space, so decode the token twice and take the second copy.
         let twice = self.0.decode(&[token, token], false).ok()?;
         Some(twice.strip_prefix(&alone).unwrap_or(&alone).into())
     }
 
-    /// Leaves special tokens out.
+    /// Decodes token ids to text, leaving out special tokens.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.0.decode(tokens, true).map_err(|error| anyhow!("cannot decode tokens: {error}"))
     }
@@ -80,13 +82,14 @@ fn byte_of(letter: char) -> Option<u8> {
 /// Turns a growing list of tokens into pieces of text, never cutting a character.
 #[derive(Default)]
 pub struct TextStream {
-    /// Tokens from here on are decoded, since a token's text can depend on the one before it.
+    /// Decoding starts at this token, since a token's text can depend on the token before it.
     context_start: usize,
     shown_tokens: usize,
 }
 
 impl TextStream {
-    /// The text that `tokens` adds to that of the last call. With `last`, nothing is held back.
+    /// Returns the text that `tokens` adds since the previous call. An incomplete character is held back unless `last`
+    /// is set.
     pub fn advance(&mut self, tokenizer: &Tokenizer, tokens: &[u32], last: bool) -> Result<String> {
         let shown = tokenizer.decode(&tokens[self.context_start..self.shown_tokens])?;
         let text = tokenizer.decode(&tokens[self.context_start..])?;

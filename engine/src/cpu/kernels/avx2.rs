@@ -42,13 +42,13 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn splat(self, value: f32) -> __m256 {
-        // SAFETY: `self` proves the instruction.
+        // SAFETY: `self` proves that the CPU has the instruction.
         unsafe { _mm256_set1_ps(value) }
     }
 
     #[inline(always)]
     fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 {
-        // SAFETY: `self` proves the instruction.
+        // SAFETY: `self` proves that the CPU has the instruction.
         unsafe { _mm256_fmadd_ps(a, b, c) }
     }
 
@@ -56,7 +56,7 @@ impl Simd for Avx2 {
     fn totals(self, sums: [Self::Sums; 4]) -> [f32; 4] {
         let mut totals = [0.0; 4];
         for (total, [low, high]) in totals.iter_mut().zip(sums) {
-            // SAFETY: `self` proves the instructions.
+            // SAFETY: `self` proves that the CPU has the instructions.
             *total = unsafe {
                 let eight = _mm256_add_ps(low, high);
                 let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
@@ -69,7 +69,8 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     unsafe fn widen(self, encoding: Encoding, from: *const u8) -> __m256 {
-        // SAFETY: `self` proves the instructions, and the caller promises the bytes that each arm reads.
+        // SAFETY: `self` proves that the CPU has the instructions, and the caller promises the bytes that each arm
+        // reads.
         unsafe {
             match encoding {
                 Encoding::Bf16 => {
@@ -84,25 +85,25 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     unsafe fn widen_bytes(self, from: *const i8) -> __m256 {
-        // SAFETY: `self` proves the instructions, and the caller promises the bytes.
+        // SAFETY: `self` proves that the CPU has the instructions, and the caller promises the bytes.
         unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))) }
     }
 
     #[inline(always)]
     fn half(self, bits: u16) -> f32 {
-        // SAFETY: `self` proves the instructions.
+        // SAFETY: `self` proves that the CPU has the instructions.
         unsafe { _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(bits.into()))) }
     }
 
     #[inline(always)]
     fn splat_half(self, bits: u16) -> __m256 {
-        // SAFETY: `self` proves the instructions.
+        // SAFETY: `self` proves that the CPU has the instructions.
         unsafe { _mm256_cvtph_ps(_mm_set1_epi16(bits.cast_signed())) }
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32, vector: __m256) {
-        // SAFETY: `self` proves the instruction, and the caller promises the room.
+        // SAFETY: `self` proves that the CPU has the instruction, and the caller promises the room.
         unsafe { _mm256_storeu_ps(to, vector) }
     }
 

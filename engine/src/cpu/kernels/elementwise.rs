@@ -3,8 +3,8 @@
 use super::simd::Simd;
 use super::{SUMS, total};
 
-/// `e^x` to about one unit in the last place. Results below `e^-87` are 0, so that no subnormal
-/// slows a kernel down, and those above `e^88` are infinite.
+/// Computes `e^x` to about one unit in the last place. Results below `e^-87` are 0, so that no subnormal slows a kernel
+/// down, and results above `e^88` are infinite.
 #[inline(always)]
 fn exp(x: f32) -> f32 {
     /// Adding this leaves the nearest integer in the low bits of the sum.
@@ -55,8 +55,8 @@ pub(super) fn ordered_dot(_: impl Simd, left: &[f32], right: &[f32]) -> f32 {
     sum
 }
 
-/// Turns `scores * scale` into the numerators of their softmax, and returns the denominator, which also has
-/// the share of `sink`.
+/// Turns `scores * scale` into the numerators of their softmax. Returns the denominator, which includes the term of the
+/// attention sink.
 #[inline(always)]
 pub(super) fn exponentiate(_: impl Simd, scores: &mut [f32], scale: f32, sink: f32) -> f32 {
     let larger = |a: f32, b: f32| if b > a { b } else { a };
@@ -68,7 +68,7 @@ pub(super) fn exponentiate(_: impl Simd, scores: &mut [f32], scale: f32, sink: f
     total(interleaved(scores, 0.0, |sum, share| sum + share)) + exp(sink - largest)
 }
 
-/// `gate = silu(gate) * up`.
+/// Computes `gate = silu(gate) * up`.
 #[inline(always)]
 pub(super) fn silu_times(_: impl Simd, gate: &mut [f32], up: &[f32]) {
     for (gate, up) in gate.iter_mut().zip(up) {
@@ -91,7 +91,8 @@ pub(super) fn rms_norm(_: impl Simd, input: &[f32], weight: &[f32], epsilon: f32
     }
 }
 
-/// `rotation` holds the cosines and then the sines, for as much of a head as it is long.
+/// Applies RoPE to the first `rotation.len()` values of each head, pairing the two halves of those values. `rotation`
+/// holds the cosines and then the sines.
 #[inline(always)]
 pub(super) fn rotate(_: impl Simd, heads: &mut [f32], head_size: usize, rotation: &[f32]) {
     let (cosines, sines) = rotation.split_at(rotation.len() / 2);
@@ -103,7 +104,7 @@ pub(super) fn rotate(_: impl Simd, heads: &mut [f32], head_size: usize, rotation
     }
 }
 
-/// As [`rotate`], for pairs of neighbours.
+/// Applies RoPE as [`rotate`] does, but pairs neighbouring values.
 #[inline(always)]
 pub(super) fn rotate_neighbours(_: impl Simd, heads: &mut [f32], head_size: usize, rotation: &[f32]) {
     let (cosines, sines) = rotation.split_at(rotation.len() / 2);

@@ -6,7 +6,7 @@ use crate::formats::{Encoding, WeightRows};
 
 const CACHE_LINE: usize = 64;
 
-/// `outputs[i][j] = inputs[i] . weights[j]`.
+/// Computes `outputs[i][j] = inputs[i] . weights[j]`.
 #[inline(always)]
 pub(super) fn matmul<S: Simd>(simd: S, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
     assert!(inputs.len() == outputs.len() && inputs.iter().all(|input| input.len() == weights.width));
@@ -19,10 +19,11 @@ pub(super) fn matmul<S: Simd>(simd: S, weights: WeightRows, inputs: &[&[f32]], o
     }
 }
 
-/// A few inputs stay in the L1 cache while all the weights stream past them.
+/// Takes the inputs a few at a time, so that they stay in the L1 cache while all the weights stream past them.
 #[inline(always)]
 fn by_inputs<S: Simd>(simd: S, weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
-    // One pass lets the arithmetic hide behind the reading of the weights. Rows in f32 are mostly in the cache already.
+    // Up to six inputs take a single pass, so that the arithmetic hides behind the reading of the weights. That does
+    // not help f32 rows, which are mostly in the CPU cache already.
     match (S::MATMUL_TILE.0, inputs.len()) {
         _ if weights.encoding == Encoding::F32 => {}
         (2, 4) => return by_weights::<S, 1, 4>(simd, weights, inputs, outputs),
@@ -31,7 +32,7 @@ fn by_inputs<S: Simd>(simd: S, weights: WeightRows, inputs: &[&[f32]], outputs: 
         _ => {}
     }
     let mut first = 0;
-    // Tiles of even size, since a last tile of one input would keep the FMA units waiting.
+    // The tiles are of nearly equal size, since a last tile of one input would keep the FMA units waiting.
     for tiles_left in (1..=inputs.len().div_ceil(S::MATMUL_TILE.1)).rev() {
         let count = (inputs.len() - first).div_ceil(tiles_left);
         let (inputs, outputs) = (&inputs[first..], &mut outputs[first..]);
@@ -49,7 +50,7 @@ fn by_inputs<S: Simd>(simd: S, weights: WeightRows, inputs: &[&[f32]], outputs: 
     }
 }
 
-/// The first `INPUTS` inputs against all weights, `ROWS` at a time.
+/// Multiplies the first `INPUTS` inputs by all weight rows, `ROWS` rows at a time.
 #[inline(always)]
 fn by_weights<S: Simd, const ROWS: usize, const INPUTS: usize>(
     simd: S,
@@ -100,7 +101,8 @@ fn by_weights<S: Simd, const ROWS: usize, const INPUTS: usize>(
     }
 }
 
-/// Where `ROWS` rows of `count` begin, from `first` on. Past the last row a tile repeats it, and drops those results.
+/// Returns the addresses of `ROWS` rows, from row `first` of `count`. A tile that runs past the end repeats the last
+/// row, and the caller drops those results.
 #[inline(always)]
 pub(super) fn tile_rows<const ROWS: usize>(
     bytes: &[u8],
@@ -109,7 +111,7 @@ pub(super) fn tile_rows<const ROWS: usize>(
     count: usize,
 ) -> [*const u8; ROWS] {
     assert!(first < count && count * row_bytes <= bytes.len());
-    // `array::from_fn` would stay a call, in every tile.
+    // This is a loop because `array::from_fn` would not be inlined, and would cost a call in every tile.
     let mut starts = [bytes.as_ptr(); ROWS];
     for (row, start) in (first..).zip(&mut starts) {
         *start = start.wrapping_add(row.min(count - 1) * row_bytes);

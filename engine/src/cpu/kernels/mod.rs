@@ -33,7 +33,7 @@ pub(super) use products::Strided;
 use crate::formats::unpacked::Codes;
 use crate::formats::{Encoding, StoredRows, WeightRows};
 
-/// Term `i` of a long sum goes to partial sum `i % SUMS`.
+/// The number of partial sums in a dot product. Term `i` goes to partial sum `i % SUMS`.
 pub(super) const SUMS: usize = 16;
 
 /// Folds the partial sums in halves: `i` with `i + 8`, then `i + 4`, `i + 2` and `i + 1`.
@@ -64,7 +64,7 @@ enum PairInstruction {
     Emulated,
 }
 
-/// Multiplies inputs that hold two bf16 values in each lane.
+/// A kernel that multiplies inputs that hold two bf16 values in each lane.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PairKernel(PairInstruction);
 
@@ -93,7 +93,7 @@ impl PairKernel {
 pub struct Kernel(InstructionSet, Option<PairKernel>);
 
 impl Kernel {
-    /// Those that this CPU can run, fastest first.
+    /// The kernels that this CPU can run, fastest first.
     pub fn available() -> Vec<Self> {
         let detected = [
             #[cfg(target_arch = "x86_64")]
@@ -115,7 +115,7 @@ impl Kernel {
         Self(InstructionSet::Portable(portable::Portable), Some(PairKernel(PairInstruction::Emulated)))
     }
 
-    /// The faster way to multiply this many inputs, if there is one.
+    /// Returns the packed kernel, if this CPU uses it and there are enough inputs for it to be faster.
     #[cfg(target_arch = "x86_64")]
     pub(super) fn packed_for(self, inputs: usize, weights: StoredRows) -> Option<Packed> {
         let InstructionSet::Avx2(simd) = self.0 else { return None };
@@ -123,7 +123,7 @@ impl Kernel {
         (inputs >= if is_bf16 { Packed::MIN_INPUTS_FOR_BF16 } else { Packed::MIN_INPUTS }).then_some(Packed(simd))
     }
 
-    /// The faster way to multiply bf16 inputs by these weights, if there is one.
+    /// Returns the kernel for bf16 pairs, if this CPU has one and it can multiply by these weights.
     pub(super) fn pairs_for(self, weights: StoredRows) -> Option<PairKernel> {
         let StoredRows::Plain(weights) = weights else { return None };
         self.1.filter(|_| weights.encoding == Encoding::Bf16 && weights.width.is_multiple_of(2))

@@ -10,7 +10,7 @@ use crate::formats::Encoding;
 pub(super) struct Neon;
 
 impl Neon {
-    /// Rust has no stable intrinsic for it.
+    /// Converts four f16 values to f32. It uses assembly because Rust has no stable intrinsic for that.
     #[inline(always)]
     fn widen_halves(self, halves: uint16x4_t) -> float32x4_t {
         let floats;

@@ -15,11 +15,12 @@ use crate::Matrix;
 use crate::formats::{Encoding, WeightRows};
 
 const LANES: usize = Avx2::LANES;
-/// Outputs and inputs in a tile. One with fewer inputs than the least repeats its last.
+/// A tile has `STRIP` outputs and up to `TILE_INPUTS` inputs. A tile with fewer than `LEAST_INPUTS` repeats its last
+/// input.
 const STRIP: usize = 2 * LANES;
 const TILE_INPUTS: usize = 6;
 const LEAST_INPUTS: usize = 4;
-/// Keeps rows whose length is a power of two from sharing sets of the cache.
+/// This padding keeps rows whose length is a power of two from mapping to the same sets of the CPU cache.
 const PADDING: usize = 16;
 const CACHE_LINE: usize = 64;
 const UNROLLED: usize = 4;
@@ -29,8 +30,8 @@ thread_local! {
     static WIDENED: Cell<Matrix> = Cell::default();
 }
 
-/// Taken in this order, each partial sum can be folded as soon as it is known, as [`super::total`] folds them.
-/// The order is its own inverse.
+/// The turn in which a partial sum is computed. In this bit-reversed order, each partial sum can be folded as soon as
+/// it is known, just as [`super::total`] folds them. The order is its own inverse.
 const fn turn_of(sum: usize) -> usize {
     sum.reverse_bits() >> (usize::BITS as usize - LEVELS)
 }
@@ -39,12 +40,13 @@ const fn turn_of(sum: usize) -> usize {
 pub(in crate::cpu) struct Packed(pub(super) Avx2);
 
 impl Packed {
-    /// With fewer, the transposition costs more than it saves.
+    /// With fewer inputs than this, transposing the weights costs more than it saves.
     pub const MIN_INPUTS: usize = if cfg!(miri) { 7 } else { 24 };
-    /// Those are transposed in pairs.
+    /// The threshold is lower for bf16 weights, which are transposed two at a time and so cost half the shuffles.
     pub const MIN_INPUTS_FOR_BF16: usize = 7;
 
-    /// Of even size, since a last one of one input would keep the FMA units waiting.
+    /// Splits the inputs into tiles of nearly equal size, since a last tile of one input would keep the FMA units
+    /// waiting.
     pub fn tiles(self, inputs: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
         let count = inputs.div_ceil(TILE_INPUTS);
         (0..count).map(move |tile| tile * inputs / count..(tile + 1) * inputs / count)
@@ -56,18 +58,18 @@ impl Packed {
 
     /// Lays a tile's inputs out as `[turn][step][input]`, in a row of [`Self::tile_width`].
     pub fn interleave(self, inputs: &[&[f32]], output: &mut [f32]) {
-        // SAFETY: `self` proves the instructions.
+        // SAFETY: `self` proves that the CPU has the instructions.
         unsafe { interleave(self.0, inputs, output) }
     }
 
-    /// `outputs[i][j] = inputs[i] . weights[j]`, for the inputs that `tiles` hold interleaved.
+    /// Computes `outputs[i][j] = inputs[i] . weights[j]`, for the inputs that `tiles` hold interleaved.
     pub fn matmul(self, weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]) {
-        // SAFETY: `self` proves the instructions.
+        // SAFETY: `self` proves that the CPU has the instructions.
         unsafe { matmul(self, weights, tiles, outputs) }
     }
 }
 
-/// With room for the rest of the vector that holds the last step.
+/// The number of interleaved values in one turn, with room for a whole vector to be stored at the last step.
 fn turn_length(width: usize, inputs: usize) -> usize {
     (width.div_ceil(SUMS) - 1) * inputs.max(LEAST_INPUTS) + LANES
 }
@@ -111,10 +113,10 @@ fn interleave(simd: Avx2, inputs: &[&[f32]], output: &mut [f32]) {
             for input in 0..TILE_INPUTS {
                 let terms =
                     if step < whole { rows[input].as_ptr().wrapping_add(step * SUMS) } else { tails[input].as_ptr() };
-                // SAFETY: either has `SUMS` values.
+                // SAFETY: both a whole step of a row and a padded tail have `SUMS` values.
                 block[input] = unsafe { simd.load(terms.add(first_sum)) };
             }
-            // What a vector holds past the inputs, the next step overwrites.
+            // The lanes past the last input are overwritten by the next step.
             for (sum, terms) in (first_sum..).zip(transpose(block)) {
                 // SAFETY: a turn has room for a vector at its last step, and the assertion covers all turns.
                 unsafe { simd.store(output.as_mut_ptr().add(turn_of(sum) * length + step * size), terms) };
@@ -162,7 +164,8 @@ fn matmul(packed @ Packed(simd): Packed, weights: WeightRows, tiles: &[&[f32]], 
     WIDENED.set(strip);
 }
 
-/// `strip` becomes `[turn][step][output]`. Past the last weight row, that row is repeated.
+/// Widens and transposes weight rows into `strip` as `[turn][step][output]`. The last row is repeated to fill the
+/// strip.
 #[inline(always)]
 fn pack(simd: Avx2, weights: WeightRows, strip: &mut [f32], stride: usize) {
     let (encoding, step_bytes) = (weights.encoding, SUMS * weights.encoding.bytes());
@@ -191,10 +194,10 @@ fn pack(simd: Avx2, weights: WeightRows, strip: &mut [f32], stride: usize) {
 #[inline(always)]
 unsafe fn pack_step(simd: Avx2, encoding: Encoding, rows: [*const u8; STRIP], to: *mut f32, stride: usize) {
     if encoding == Encoding::Bf16 {
-        // Two neighbours move as one value, which halves the shuffles.
+        // Two neighbouring bf16 values move as one 32-bit lane, which halves the shuffles.
         for first_output in [0, LANES] {
             let mut block = [simd.splat(0.0); LANES];
-            // SAFETY: `simd` proves the instructions, and the caller promises the memory.
+            // SAFETY: `simd` proves that the CPU has the instructions, and the caller promises the memory.
             unsafe {
                 for (vector, row) in block.iter_mut().zip(&rows[first_output..]) {
                     *vector = simd.load(row.cast());
@@ -212,7 +215,7 @@ unsafe fn pack_step(simd: Avx2, encoding: Encoding, rows: [*const u8; STRIP], to
     }
     for (first_output, first_sum) in [(0, 0), (LANES, 0), (0, LANES), (LANES, LANES)] {
         let mut block = [simd.splat(0.0); LANES];
-        // SAFETY: `simd` proves the instructions, and the caller promises the memory.
+        // SAFETY: `simd` proves that the CPU has the instructions, and the caller promises the memory.
         unsafe {
             for (vector, row) in block.iter_mut().zip(&rows[first_output..]) {
                 *vector = simd.widen(encoding, row.add(first_sum * encoding.bytes()));
@@ -229,14 +232,15 @@ struct Strip<'a> {
     stride: usize,
     width: usize,
     columns: Range<usize>,
-    /// What to prefetch next, and how much in each turn.
+    /// The next address to prefetch. `lines` cache lines are prefetched in each turn.
     ahead: *const u8,
     lines: usize,
-    /// A tile's folded sums that wait for as many more, and last its totals. All tiles share them, to spare clearing.
+    /// At each level, a tile's folded sums that wait to be folded with as many more. The last level ends up with the
+    /// totals. All tiles share this buffer, so that it need not be cleared for each.
     waiting: &'a mut [[[__m256; 2]; TILE_INPUTS]; LEVELS + 1],
 }
 
-/// `outputs` may be fewer than `INPUTS`.
+/// Multiplies one tile of inputs by a strip of weights. There may be fewer `outputs` than `INPUTS`.
 #[target_feature(enable = "avx2,fma,f16c")]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 fn tile<const INPUTS: usize>(simd: Avx2, strip: &mut Strip, interleaved: &[f32], outputs: &mut [&mut [f32]]) {
@@ -286,7 +290,7 @@ fn tile<const INPUTS: usize>(simd: Avx2, strip: &mut Strip, interleaved: &[f32],
     for (output, &[low, high]) in outputs.iter_mut().zip(&waiting[LEVELS]) {
         let (output, mut last) = (&mut output[strip.columns.clone()], [0.0; STRIP]);
         let to = if output.len() == STRIP { output.as_mut_ptr() } else { last.as_mut_ptr() };
-        // SAFETY: either has room for two vectors.
+        // SAFETY: both a whole strip of `output` and `last` have room for two vectors.
         unsafe { (simd.store(to, low), simd.store(to.add(LANES), high)) };
         if output.len() < STRIP {
             output.copy_from_slice(&last[..output.len()]);

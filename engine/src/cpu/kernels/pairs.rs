@@ -7,13 +7,13 @@ use super::matmul::matmul;
 use super::simd::Simd;
 use crate::formats::{Encoding, WeightRows};
 
-/// Proves that the CPU has the instruction.
+/// A bf16 dot-product instruction. Holding a value of such a type proves that the CPU has the instruction.
 pub(super) trait DotPairs<S: Simd>: Copy {
     /// Adds to each lane of `sums` the two products of that lane's bf16 values.
     fn dot_pairs(self, a: S::Vector, b: S::Vector, sums: S::Vector) -> S::Vector;
 }
 
-/// `inputs` hold pairs, and `weights` are bf16 of an even width.
+/// Runs [`matmul`] on `inputs` that hold a pair of bf16 values in each f32. `weights` must be bf16 and of even width.
 #[inline(always)]
 pub(super) fn matmul_pairs<S: Simd>(
     simd: S,
@@ -91,7 +91,7 @@ impl<S: Simd, D: DotPairs<S>> Simd for Paired<S, D> {
     }
 }
 
-/// The instruction as its manual defines it, so that all around it is tested on any CPU.
+/// Emulates the instruction as its manual defines it, so that the code around it is tested on any CPU.
 #[cfg(test)]
 #[derive(Clone, Copy)]
 pub(super) struct Emulated;

@@ -16,8 +16,8 @@ impl Strided<'_> {
     }
 }
 
-/// `out[i][c] += left[i][j] * right[j][c]` for each row `j` of `right` in turn, and `count` rows `i`.
-/// `width`, that of `right` and `out`, is a multiple of [`SUMS`].
+/// Computes `out[i][c] += left[i][j] * right[j][c]` for `count` rows `i`, taking each row `j` of `right` in turn.
+/// `width` is the width of `right` and of `out`, and must be a multiple of [`SUMS`].
 #[inline(always)]
 pub(super) fn add_products<S: Simd>(
     simd: S,
@@ -41,7 +41,7 @@ pub(super) fn add_products<S: Simd>(
     }
 }
 
-/// Does the first `ROWS` rows, and returns their number.
+/// Computes the first `ROWS` rows of the output, and returns `ROWS`.
 #[inline(always)]
 fn by_columns<S: Simd, const ROWS: usize>(
     simd: S,
@@ -74,7 +74,7 @@ struct Tile<'a> {
 }
 
 impl Tile<'_> {
-    /// Returns the number of columns done.
+    /// Adds the products of one tile to `out`, and returns the number of columns that it covered.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
     fn add<S: Simd, const ROWS: usize, const VECTORS: usize>(self, simd: S, out: &mut [f32]) -> usize {

@@ -1,4 +1,4 @@
-//! Q8_0, whose codes are bytes already, and so are widened straight from the file.
+//! The kernel for Q8_0 weights, whose codes are already bytes and so are widened straight from the file.
 
 use super::SUMS;
 use super::matmul::tile_rows;
@@ -11,7 +11,7 @@ const CODES: usize = 32;
 const BLOCK_BYTES: usize = 2 + CODES;
 const CACHE_LINE: usize = 64;
 
-/// The bits of [`matmul`](super::matmul) on the widened weights. It suits few inputs.
+/// Gives the same bits as [`matmul`](super::matmul) on the dequantised weights. It suits few inputs.
 #[inline(always)]
 pub(super) fn matmul<S: Simd>(simd: S, weights: BlockRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
     let (blocks, row_bytes) = (weights.width / CODES, weights.width / CODES * BLOCK_BYTES);

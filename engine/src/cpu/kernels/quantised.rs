@@ -27,10 +27,10 @@ fn unpack(simd: impl Simd, rows: StoredRows, row: usize, out: &mut Unpacked) {
     );
 }
 
-/// One vector of a group.
+/// Dequantises one SIMD vector of a group.
 ///
 /// # Safety
-/// The row must have that group, and `part` be below `GROUP / LANES`.
+/// The row must have that group, and `part` must be below `GROUP / LANES`.
 #[inline(always)]
 unsafe fn widen<S: Simd>(simd: S, codes: Codes, row: &Unpacked, group: usize, part: usize) -> S::Vector {
     let at = group * GROUP + part * S::LANES;
@@ -45,7 +45,8 @@ unsafe fn widen<S: Simd>(simd: S, codes: Codes, row: &Unpacked, group: usize, pa
     }
 }
 
-/// The bits of [`matmul`](super::matmul) on the widened weights, without storing them. It suits few inputs.
+/// Gives the same bits as [`matmul`](super::matmul) on the dequantised weights, without storing them. It suits few
+/// inputs.
 #[inline(always)]
 pub(super) fn matmul_quantised(
     simd: impl Simd,

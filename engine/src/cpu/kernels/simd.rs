@@ -6,11 +6,11 @@ use crate::formats::Encoding;
 
 /// A value of such a type proves that the CPU has the instructions.
 pub(super) trait Simd: Copy {
-    /// f32 values in a register.
+    /// The number of f32 values in a register.
     const LANES: usize;
-    /// Weight rows and inputs in a tile of `matmul`, chosen to fill the registers.
+    /// The numbers of weight rows and of inputs in a tile of `matmul`, chosen to fill the registers.
     const MATMUL_TILE: (usize, usize);
-    /// The same for `add_products`: rows, and vectors in each.
+    /// The numbers of rows, and of vectors in each row, in a tile of `add_products`.
     const PRODUCTS_TILE: (usize, usize);
 
     type Vector: Copy;
@@ -21,10 +21,10 @@ pub(super) trait Simd: Copy {
 
     fn splat(self, value: f32) -> Self::Vector;
 
-    /// `a * b + c`, rounded once.
+    /// Computes `a * b + c`, rounded once.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
-    /// Four dot products, each reduced in the order of [`super::total`].
+    /// Reduces the partial sums of four dot products, each in the order of [`super::total`].
     fn totals(self, sums: [Self::Sums; 4]) -> [f32; 4];
 
     /// # Safety
@@ -35,7 +35,7 @@ pub(super) trait Simd: Copy {
     /// `LANES` values must be readable at `from`.
     unsafe fn widen_bytes(self, from: *const i8) -> Self::Vector;
 
-    /// The value of an f16.
+    /// Converts the bits of an f16 to f32.
     fn half(self, bits: u16) -> f32;
 
     #[inline(always)]
@@ -47,7 +47,7 @@ pub(super) trait Simd: Copy {
     /// `LANES` values must be writable at `to`, which need not be aligned.
     unsafe fn store(self, to: *mut f32, vector: Self::Vector);
 
-    /// A hint: `address` may be anything.
+    /// Asks the CPU to fetch a cache line. This is only a hint, so the address need not be valid.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 

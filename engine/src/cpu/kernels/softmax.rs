@@ -1,16 +1,16 @@
-//! Sums over a whole vocabulary, in f64: a KL of 1e-7 is a difference between two sums near 10.
+//! Sums over a whole vocabulary. They are in f64, because a KL of 1e-7 is a difference between two sums near 10.
 
 use super::SUMS;
 use super::simd::Simd;
 
-/// `e^x` for `x <= 0`, to about one unit in the last place. Results below `e^-700` are 0.
+/// Computes `e^x` for `x <= 0`, to about one unit in the last place. Results below `e^-700` are 0.
 #[inline(always)]
 fn exp(x: f64) -> f64 {
     /// Adding this leaves the nearest integer in the low bits of the sum.
     const ROUNDER: f64 = (3u64 << 51) as f64;
-    /// What `LN_2` lacks of the true value.
+    /// The rounding error of `LN_2`: the true value minus the f64.
     const LN_2_LOW: f64 = 2.319_046_813_846_299_6e-17;
-    /// `1 / n!`
+    /// The Taylor coefficients `1 / n!`.
     const TAYLOR: [f64; 14] = {
         let (mut terms, mut n) = ([1.0; 14], 2);
         while n < terms.len() {
@@ -31,7 +31,7 @@ fn exp(x: f64) -> f64 {
     if x < -700.0 { 0.0 } else { series * scale }
 }
 
-/// Adds `term(left[i], right[i])` to partial sum `i % SUMS`, and then those in order.
+/// Adds `term(left[i], right[i])` to partial sum `i % SUMS`, and then adds up the partial sums in order.
 #[inline(always)]
 fn sum(left: &[f32], right: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
     let mut sums = [0.0; SUMS];

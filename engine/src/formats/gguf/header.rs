@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::formats::{Config, DOWNLOAD_AGAIN, refuse_lfs_pointer};
 
-/// The largest vocabularies take about a twentieth of these.
+/// Limits on a header's size. The largest vocabularies take about a twentieth of them.
 const MAX_BYTES: u64 = 256 << 20;
 const MAX_VALUES: u64 = 1 << 24;
 const MAX_TENSORS: u64 = 1 << 20;
@@ -15,10 +15,10 @@ const ARRAY: u32 = 9;
 
 pub(crate) struct Entry {
     pub name: String,
-    /// The slowest dimension first, as in safetensors.
+    /// The tensor's shape, outermost dimension first as in safetensors.
     pub shape: Vec<usize>,
     pub type_id: u32,
-    /// From the start of the data.
+    /// The tensor's byte offset from the start of the data section.
     pub offset: u64,
 }
 
@@ -30,7 +30,7 @@ pub struct Header {
 }
 
 impl Header {
-    /// Reads no further than the header's end.
+    /// Parses a header, and reads no further than its end.
     pub fn read(source: impl Read) -> Result<Self> {
         let mut reader = Reader { source: source.take(MAX_BYTES), values_left: MAX_VALUES };
         let start: [u8; 8] = reader.bytes()?;
@@ -104,7 +104,7 @@ impl<R: Read> Reader<R> {
     }
 
     fn value(&mut self, kind: u32) -> Result<Value> {
-        // JSON would make a null of these, which counts as absent.
+        // JSON would turn NaN and infinity into null, which counts as absent, so they become strings.
         let float = |number: f64| if number.is_finite() { number.into() } else { number.to_string().into() };
         Ok(match kind {
             0 => u8::from_le_bytes(self.bytes()?).into(),

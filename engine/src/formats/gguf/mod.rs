@@ -33,7 +33,7 @@ pub fn part_names(name: &str) -> Vec<String> {
     series().unwrap_or_else(|| vec![name.to_owned()])
 }
 
-/// One header for a whole series: the first part's metadata, and the tensors of all.
+/// Joins the headers of a series into one, with the first part's metadata and the tensors of all parts.
 pub(crate) fn join(mut headers: Vec<Header>) -> Result<Header> {
     let (found, mut first) = (headers.len(), headers.remove(0));
     let stated = first.metadata.optional::<usize>("split.count")?.unwrap_or(1).max(1);
@@ -42,7 +42,7 @@ pub(crate) fn join(mut headers: Vec<Header>) -> Result<Header> {
     Ok(first)
 }
 
-/// Reads the headers only.
+/// Maps a GGUF file or series, and reads only the headers.
 pub(crate) fn open(path: &Path) -> Result<(Header, Shards)> {
     let (mut headers, mut tensors, mut files) = (Vec::new(), BTreeMap::<String, Stored>::new(), WeightFiles::default());
     let parts = match path.file_name().and_then(|name| name.to_str()) {
@@ -68,7 +68,7 @@ pub(crate) fn open(path: &Path) -> Result<(Header, Shards)> {
     Ok((header, Shards { tensors, files, described_by: DESCRIBED_BY }))
 }
 
-/// A tensor must begin at `offset`, where the one before it ends.
+/// Finds a tensor in the mapped file. It must begin at `offset`, where the tensor before it ends.
 fn locate(entry: &Entry, file: &str, mapping: &Arc<Mapping>, data_start: usize, offset: usize) -> Result<Stored> {
     let Entry { name, shape, .. } = entry;
     let (dtype, quantisation) = entry.storage()?;
@@ -85,7 +85,7 @@ fn locate(entry: &Entry, file: &str, mapping: &Arc<Mapping>, data_start: usize, 
 }
 
 impl Entry {
-    /// Blocks count as bytes.
+    /// Returns the tensor's element type and block format. A quantised tensor has the type U8.
     pub fn storage(&self) -> Result<(Dtype, Option<Quantisation>)> {
         use Quantisation::*;
         let blocks = |quantisation| Ok((Dtype::U8, Some(quantisation)));
