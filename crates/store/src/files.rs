@@ -1,4 +1,4 @@
-//! Files and folders that may be a stranger's.
+//! Helpers for files and folders that may come from someone else, and so cannot be trusted.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use atomic_write_file::AtomicWriteFile;
 
-/// Readers see the old contents or the new, never a part. A path that the user chose goes through
-/// [`OutputFile`](crate::OutputFile) instead, so that the guard sees it.
+/// Replaces a file so that readers see the old contents or the new, never a part. A path that the user chose goes
+/// through [`OutputFile`](crate::OutputFile) instead, so that the guard sees it.
 pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
     let written =
         AtomicWriteFile::open(path).and_then(|mut file| file.write_all(contents).and_then(|()| file.commit()));
     written.with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// The files at or under `start`, in order. All paths are relative to `root`, and links count as files.
+/// Lists the files at or under `start`, sorted. All paths are relative to `root`, and links count as files.
 pub fn files_under(root: &Path, start: &Path) -> Result<Vec<PathBuf>> {
     let (mut files, mut waiting) = (Vec::new(), vec![start.to_owned()]);
     while let Some(path) = waiting.pop() {
@@ -34,7 +34,8 @@ pub fn files_under(root: &Path, start: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// Opens a file in a folder that may be a stranger's. A link must not bring in one of our files, nor a pipe make us wait.
+/// Opens a regular file in an untrusted folder. Anything else is refused, since a link could bring in one of the user's
+/// own files, and a pipe could block for ever.
 pub fn plain_file(path: &Path) -> Result<File> {
     ensure!(path.symlink_metadata()?.is_file(), "it is no plain file");
     Ok(File::open(path)?)

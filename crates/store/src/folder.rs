@@ -20,7 +20,7 @@ const DEFAULT_PARENT: &str = "kengine-runs";
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Destination {
-    /// `None` asks for a new folder.
+    /// The run folder. `None` asks for a new one under `kengine-runs`.
     pub out: Option<PathBuf>,
     /// Whether earlier results in the folder may be replaced.
     pub force: bool,
@@ -28,7 +28,7 @@ pub struct Destination {
     pub restart: bool,
     /// The command as it was typed. It is only shown, and never parsed.
     pub command: Vec<String>,
-    /// The command without what only says where and how fast the job runs.
+    /// The command without the arguments that only say where and how fast the job runs.
     pub recipe: Vec<String>,
 }
 
@@ -38,12 +38,13 @@ impl Destination {
         self.check_taking_over(guard, entries, false)
     }
 
-    /// The same check for a job that can resume, before it knows whether an unfinished run is its own.
+    /// Makes the same check for a job that can resume, before it knows whether an unfinished run is its own.
     pub fn check_resumable(&self, guard: &Guard, entries: &[String]) -> Result<()> {
         self.check_taking_over(guard, entries, self.out.as_deref().is_some_and(|out| Remains::of(out).can_resume()))
     }
 
-    /// A job that takes over the earlier run may replace that run's files, but other files no more than any job may.
+    /// With `takes_over`, the job may replace the earlier run's files without `force`. Any other file that is in the
+    /// way is treated as it is for every job.
     fn check_taking_over(&self, guard: &Guard, entries: &[String], takes_over: bool) -> Result<()> {
         let Some(out) = &self.out else { return Ok(()) };
         let check = || {
@@ -73,7 +74,8 @@ impl Destination {
         check().classify(ErrorKind::Output)
     }
 
-    /// The folder of an unfinished run with this fingerprint: the chosen one, or else the latest of the default ones.
+    /// Finds the folder of an unfinished run with this fingerprint: the folder that the user chose or, if there is no
+    /// choice, the latest of the default folders.
     fn unfinished(&self, fingerprint: &str) -> Option<PathBuf> {
         let defaults = || fs::read_dir(DEFAULT_PARENT).into_iter().flatten().flatten().map(|entry| entry.path());
         let folders: Vec<PathBuf> = self.out.clone().map_or_else(|| defaults().collect(), |out| vec![out]);
@@ -84,7 +86,7 @@ impl Destination {
 /// What becomes of the run that a folder already holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Earlier {
-    /// It is replaced if the destination allows that.
+    /// The earlier run is replaced if the destination allows that.
     Replaced,
     Restarted,
     Resumed,
@@ -94,7 +96,7 @@ pub struct RunFolder {
     run: StoredRun,
     format: Format,
     is_resumed: bool,
-    /// The lock keeps a second run out. It is `None` where the file system cannot lock.
+    /// The lock keeps a second run out of the folder. It is `None` where the file system cannot lock.
     _lock: Option<File>,
 }
 
@@ -142,7 +144,7 @@ impl RunFolder {
             None => new_folder(&record.job.to_string())
                 .with_context(|| format!("cannot create a folder under {DEFAULT_PARENT}"))?,
         };
-        // Another run may have written there before this one had the lock.
+        // The check is repeated, since another run may have written to the folder before this one had the lock.
         let lock = lock(&path)?;
         destination.check_taking_over(guard, entries, earlier != Earlier::Replaced)?;
 
@@ -180,7 +182,7 @@ impl RunFolder {
             .classify(ErrorKind::Output)
     }
 
-    /// Creates a file, which may lie in a folder that does not exist yet.
+    /// Creates a new file in the run folder, and any subfolders that `name` needs.
     pub fn file(&self, name: &str) -> Result<File> {
         let path = self.path().join(name);
         let made =

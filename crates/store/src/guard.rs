@@ -13,7 +13,7 @@ use kengine_base::setting::OUT;
 use crate::names::{RECORD_FILE, RECORDING_ENTRIES};
 use crate::stored_run::Remains;
 
-/// Linux follows no longer a chain of links.
+/// The longest chain of symbolic links that is followed, which is also Linux's limit.
 const MAX_LINKS: usize = 40;
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ struct Claim {
     path: PathBuf,
     /// The run folder of which the path is an entry, if it is one.
     folder: Option<PathBuf>,
-    /// Where the name itself lies. It differs from `target` if the name is a link.
+    /// Where the directory entry itself lies. This differs from `target` if the entry is a link.
     place: PathBuf,
     target: PathBuf,
     /// The device and inode, if the file exists and the system has them.
@@ -50,8 +50,8 @@ impl Guard {
         self.reads(role, Path::new("/dev/stdin"))
     }
 
-    /// Protects the files of an earlier run, but not the user's others beside them. `path` is its folder or its
-    /// record, or the one file of another engine's run.
+    /// Protects the files of an earlier run, but not the user's other files beside them. `path` is the run's folder or
+    /// its record, or the one file of another engine's run.
     pub fn reads_run(&self, role: &'static str, path: &Path) -> Result<()> {
         let folder = if path.ends_with(RECORD_FILE) { &path.with_file_name(".") } else { path };
         if !folder.is_dir() {
@@ -90,7 +90,7 @@ impl Guard {
 }
 
 impl Claim {
-    /// A pipe or a device has no contents to lose, so it needs no claim.
+    /// Returns `None` for a pipe or a device, which has no contents to lose and so needs no claim.
     fn new(role: &'static str, path: &Path, folder: Option<&Path>) -> Option<Self> {
         let target = resolve(path);
         let found = path.metadata().or_else(|_| target.metadata()).ok();
@@ -111,7 +111,8 @@ impl Claim {
         self.is_same(other) || other.target.starts_with(&self.target) || other.place.starts_with(&self.place)
     }
 
-    /// Fails if writing this path would destroy what `read` protects. A new file in a folder that is read does not.
+    /// Fails if writing this path would destroy what `read` protects. Adding a new file to a folder that the job reads
+    /// is allowed.
     fn spares(&self, read: &Self) -> Result<()> {
         let destroys = self.holds(read) || (read.holds(self) && self.target.exists());
         if !destroys {
@@ -149,7 +150,7 @@ pub(crate) fn identity(_: &std::fs::Metadata) -> Option<(u64, u64)> {
     None
 }
 
-/// The path without links or dots that `path` leads to, or would lead to once its missing parts were created.
+/// Returns the path without links or dots that `path` leads to, or would lead to once its missing parts were created.
 pub(crate) fn resolve(path: &Path) -> PathBuf {
     fn follow(path: &Path, links_left: &mut usize) -> PathBuf {
         let mut resolved = PathBuf::new();

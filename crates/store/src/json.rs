@@ -19,8 +19,8 @@ pub(crate) fn number_json(value: f64) -> Json {
     }
 }
 
-/// All results become JSON through this function. serde_json by itself would turn NaN and infinity into null, so
-/// they pass through CBOR's values, which keep them.
+/// Converts a result to JSON; all results go through this function. serde_json by itself would turn NaN and infinity
+/// into null, so the value passes through CBOR's value type, which keeps them.
 pub fn to_json(value: &impl Serialize) -> Result<Json> {
     fn convert(value: Value) -> Result<Json> {
         Ok(match value {
@@ -54,12 +54,12 @@ impl TryFrom<Json> for Figure {
     }
 }
 
-/// A string as it is, and any other value as JSON text.
+/// Returns a string as it is, and any other value as JSON text.
 pub fn label_text(value: &Json) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-/// Reads a file of a run folder, to which an editor may have added a byte-order mark.
+/// Reads a JSON file of a run folder, skipping the byte-order mark that an editor may have added.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let read = || {
         let text = std::io::read_to_string(plain_file(path)?)?;

@@ -1,4 +1,5 @@
-//! The lines of a text file as people save it: UTF-8, marked UTF-16 or Windows-1252, with any line ending.
+//! Reads the lines of a text file as people save it: in UTF-8, UTF-16 with a byte-order mark, or Windows-1252, and with
+//! any line ending.
 
 use std::io::{BufRead, BufReader, Read};
 
@@ -7,26 +8,26 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 pub const MAX_LINE_MIB: usize = 64;
 const NOT_TEXT: &str = "this is not UTF-8 text: save the file as UTF-8";
-/// A byte-order mark, which joined files have at the start of any line, and DOS's end of file.
+/// The characters that are trimmed from both ends of a line: the byte-order mark, which concatenated files can have at
+/// the start of any line, and DOS's end-of-file mark.
 const MARKS: [char; 2] = ['\u{feff}', '\u{1a}'];
 
 pub struct Lines {
     reader: Box<dyn BufRead>,
     number: u64,
     after_carriage_return: bool,
-    /// The first line that is UTF-8 beyond ASCII, and the first that is Windows-1252.
     first_of_encoding: [Option<u64>; 2],
 }
 
 impl Lines {
     pub fn new(reader: impl Read + 'static) -> Self {
-        // Passed through, bad UTF-8 is dealt with below instead of becoming a replacement character.
+        // UTF-8 is passed through, so that `next_line` sees invalid bytes and not replacement characters.
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader);
         let reader = Box::new(BufReader::new(decoded));
         Self { reader, number: 0, after_carriage_return: false, first_of_encoding: [None; 2] }
     }
 
-    /// Of the line last read, from 1.
+    /// Returns the number of the line last read, counting from 1.
     pub fn number(&self) -> u64 {
         self.number
     }
@@ -35,7 +36,7 @@ impl Lines {
         self.first_of_encoding[1].is_some()
     }
 
-    /// The next line as it stands.
+    /// Returns the next line, with its white space but without its line ending.
     pub fn next_line(&mut self) -> Result<Option<String>> {
         let Some(bytes) = self.next_bytes()? else { return Ok(None) };
         ensure!(!bytes.contains(&0), NOT_TEXT);
@@ -56,12 +57,13 @@ impl Lines {
         }))
     }
 
-    /// The next line that is not blank, without the space around it.
+    /// Returns the next line that is not blank, without the white space around it.
     pub fn next_filled(&mut self) -> Result<Option<String>> {
         self.next_trimmed(Self::next_line)
     }
 
-    /// With each line at its own number, so that a parser's errors point to it.
+    /// Returns the remaining lines, trimmed, as one text. Each keeps its line number, so that a parser's errors point
+    /// to the right line of the file.
     pub fn whole_text(mut self, max_mib: usize) -> Result<String> {
         let (mut text, mut number) = (String::new(), 1);
         while let Some(line) = self.next_filled()? {
@@ -72,7 +74,8 @@ impl Lines {
         Ok(text)
     }
 
-    /// For a log, in which other output may be any bytes.
+    /// Returns the next line that is not blank, with invalid UTF-8 replaced. This suits a log, in which other programs'
+    /// output may be any bytes.
     pub fn next_lossy(&mut self) -> Result<Option<String>> {
         self.next_trimmed(|lines| Ok(lines.next_bytes()?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned())))
     }
@@ -112,7 +115,8 @@ impl Lines {
     }
 }
 
-/// Any bytes decode, so this refuses those that look like damaged UTF-8 or like another script's encoding.
+/// Decodes Windows-1252. Any bytes would decode, so this returns `None` for those that look like damaged UTF-8 or like
+/// another script's encoding.
 fn windows_1252(bytes: &[u8]) -> Option<String> {
     let text = encoding_rs::WINDOWS_1252.decode_without_bom_handling(bytes).0;
     let has_utf8 = bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());

@@ -13,9 +13,9 @@ pub const PRUNING_FILE: &str = "pruning.json";
 pub const INPUTS_FOLDER: &str = "_inputs";
 /// This folder keeps what a merge needs of a shard.
 pub const SHARD_FOLDER: &str = "_shard";
-/// This folder keeps what a job needs to resume. It goes when the job has finished.
+/// This folder keeps what a job needs to resume. It is removed when the job has finished.
 pub const PROGRESS_FOLDER: &str = "progress";
-/// Both [`INPUTS_FOLDER`] and [`SHARD_FOLDER`] have a file of items: as they were read, and tokenised.
+/// This file holds the items: as they were read in [`INPUTS_FOLDER`], and tokenised in [`SHARD_FOLDER`].
 pub const ITEMS_FILE: &str = "items.jsonl";
 /// A score's shard keeps the sums of its items in this file.
 pub const TALLIES_FILE: &str = "tallies.jsonl";

@@ -18,7 +18,7 @@ pub struct OutputFile {
     path: PathBuf,
     /// The file that will be replaced. It is `None` for a pipe or a device, which is written to instead.
     target: Option<PathBuf>,
-    /// What lay at the target when it was claimed.
+    /// The state of the target file when it was claimed, by which `publish` detects another writer.
     found: Option<Version>,
     draft: Option<Draft>,
     _lock: Option<Lock>,
@@ -38,7 +38,8 @@ impl Version {
     }
 }
 
-/// Neither kind of draft has a name on Linux, so a kill leaves nothing behind.
+/// The contents that are not published yet. Neither kind of draft has a file name on Linux, so a killed process leaves
+/// nothing behind.
 enum Draft {
     Replacement(BufWriter<AtomicWriteFile>),
     Spooled(BufWriter<File>),
@@ -100,7 +101,7 @@ impl OutputFile {
     }
 
     pub fn publish(mut self) -> Result<()> {
-        // The lock does not reach other users or machines.
+        // The target is checked again, since the lock does not keep out other users or machines.
         if self.target.as_deref().is_some_and(|target| Version::at(target) != self.found) {
             let path = self.path.display();
             return Err(ErrorKind::Output
@@ -137,14 +138,16 @@ impl OutputFile {
     }
 }
 
-/// A lock on a file that does not exist yet. It lies in kengine's cache, so that a kill leaves none among the user's files.
+/// A lock on a file that may not exist yet. The lock file lies in kengine's cache, so that a killed process leaves none
+/// among the user's files.
 struct Lock {
     path: PathBuf,
     _file: File,
 }
 
 impl Lock {
-    /// Returns `None` where no lock can be made. [`OutputFile::publish`] then still finds a second writer, though late.
+    /// Takes the lock, or returns `None` where no lock can be made. [`OutputFile::publish`] then still detects a second
+    /// writer, though only at the end of the job.
     fn take(target: &Path, shown: &Path) -> Result<Option<Self>> {
         let Some(folder) = cache_folder("locks") else { return Ok(None) };
         let path = folder.join(sha256(target.as_os_str().as_encoded_bytes()));
@@ -159,7 +162,7 @@ impl Lock {
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        // A lock file that stays is empty, and stops nobody.
+        // A failure is ignored, since a leftover lock file is empty and blocks nobody.
         let _ = fs::remove_file(&self.path);
     }
 }

@@ -1,4 +1,4 @@
-//! The probes' part of a run folder: a folder for each, and one log.
+//! The probes' part of a run folder: a folder for each probe, and one log that they share.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -14,7 +14,7 @@ use crate::names::LOG_FILE;
 use crate::tensors::TensorFile;
 use crate::{Format, RunFolder};
 
-/// Of each probe's log, the terminal shows this much. The file has all of it.
+/// The terminal shows this many lines of each probe's log. The log file has all of them.
 const SHOWN_LINES: usize = 40;
 const SHOWN_CHARACTERS: usize = 2000;
 
@@ -41,13 +41,13 @@ struct ProbeFolder {
     root: PathBuf,
     format: Format,
     reporter: Arc<dyn Reporter>,
-    /// Opened for the first line.
+    /// The log file, which is opened when the probe logs its first line.
     log: Option<File>,
     lines: usize,
 }
 
 impl ProbeFolder {
-    /// The host has checked that `name` is plain.
+    /// Creates an output file in the probe's folder. The host has checked that `name` is a plain file name.
     fn create(&self, name: &str) -> Result<(File, PathBuf)> {
         let folder = self.root.join(&self.name);
         std::fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
@@ -79,7 +79,7 @@ impl Outputs for ProbeFolder {
             Some(log) => log,
             empty => empty.insert(File::options().create(true).append(true).open(&path).with_context(failed)?),
         };
-        // People read a log with `cat`.
+        // Control characters are made printable, since people read a log with `cat`.
         let line = format!("[{}] {}", self.name, printable(line));
         log.write_all(format!("{line}\n").as_bytes()).with_context(failed)?;
         self.lines += 1;

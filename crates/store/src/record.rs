@@ -25,11 +25,12 @@ const CIRCUMSTANTIAL: [&str; 7] = [
     "probe_seconds",
 ];
 
-/// Most fields are optional, because each job has only some and another engine's recording has few.
+/// The contents of `run.json`. Most fields are optional, because each job has only some of them and another engine's
+/// recording has few.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunRecord {
     pub format_version: Option<u32>,
-    /// This is `None` if another engine wrote the record.
+    /// The version of kengine that wrote the record, or `None` if another engine wrote it.
     pub kengine_version: Option<String>,
     pub job: Job,
     #[serde(default)]
@@ -80,7 +81,7 @@ pub struct RunRecord {
     pub shard: Option<ShardRecord>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub merged: Option<Merged>,
-    /// A job that can resume has a digest of all that its saved progress depends on.
+    /// A digest of all that the saved progress depends on. Only a job that can resume has one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fingerprint: Option<String>,
     /// The files and folders that the job writes at the top level.
@@ -92,7 +93,7 @@ pub struct RunRecord {
 }
 
 impl RunRecord {
-    /// The record of a job that begins now.
+    /// Returns the record of a job that begins now.
     pub fn new(plan: Plan) -> Self {
         let (mut generation, mut scoring, mut sweep, mut rule) = (None, None, None, None);
         match &plan {
@@ -149,7 +150,7 @@ impl RunRecord {
             .context("the record's summary is damaged")
     }
 
-    /// The summary without what only says where and how fast the job ran.
+    /// Returns the summary without the fields that only say where and how fast the job ran.
     pub fn findings(&self) -> Json {
         fn of(summary: &Json) -> Json {
             let fields =
@@ -167,7 +168,7 @@ impl RunRecord {
     }
 }
 
-/// Another engine's recording may leave out any field.
+/// The model that a run used. Another engine's recording may leave out any field.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ModelRecord {
     pub name: Option<String>,
@@ -202,7 +203,7 @@ impl ModelRecord {
         }
     }
 
-    /// A model's name that leads to the same revision.
+    /// Returns a name for the model that leads to the same revision when it is loaded again.
     pub fn locator(&self) -> Option<String> {
         let name = self.name.as_deref()?;
         Some(match &self.revision {
@@ -249,7 +250,7 @@ impl ProbeRecord {
         })
     }
 
-    /// Whether this is kengine's own probe of that name. The name is then safe as a part of a path.
+    /// Whether this is kengine's built-in probe `declared_name`. If so, `self.name` is safe as a part of a path.
     pub fn is_built_in(&self, declared_name: &str) -> bool {
         self.declared_name == declared_name && self.file.is_none() && kengine_host::check_probe_name(&self.name).is_ok()
     }
@@ -267,7 +268,7 @@ pub struct Generation {
 #[serde(untagged)]
 pub enum Decoding {
     Sampled(Sampling),
-    /// A recording is greedy, and may follow another's tokens.
+    /// A recording decodes greedily, and may follow another run's tokens.
     Greedy {
         follow: Option<String>,
     },
@@ -287,7 +288,8 @@ pub struct ShardRecord {
     /// The labels that figures are wanted for.
     pub by: Vec<String>,
     pub items_sha256: String,
-    /// Each file's size, because shards travel, and a table in text that was cut short would still read.
+    /// Each file's size in bytes. Shards are copied between machines, and a truncated CSV or JSON Lines table would
+    /// still parse.
     #[serde(default)]
     pub files: BTreeMap<String, u64>,
 }

@@ -1,4 +1,4 @@
-//! The tokens of one pass, as a line of `corpus.jsonl` holds them.
+//! The token ids of one pass, as a line of `corpus.jsonl` holds them.
 
 use kengine_host::{Pass, PassKind, PassOption};
 use serde::{Deserialize, Serialize};
@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 pub struct Sequence {
     #[serde(rename = "input_ids")]
     pub tokens: Vec<u32>,
-    /// The tokens from here on are scored or generated.
+    /// The number of prompt tokens. The tokens from this index on are scored or generated.
     #[serde(rename = "kengine.prompt_length")]
     pub prompt_length: usize,
 }
 
 impl Sequence {
-    /// A teacher-forced pass for a job's own probes, which need no id or labels.
+    /// Makes a teacher-forced pass for a job's own probes, which need no item id or labels.
     pub fn into_pass(self, index: u32, options: Vec<PassOption>) -> Pass {
         let Self { tokens, prompt_length } = self;
         let (item_id, kind) = (index.to_string(), PassKind::Forced);

@@ -17,12 +17,12 @@ impl<T: Serialize + DeserializeOwned> Spool<T> {
         Ok(Self(tempfile::tempfile().context(FAILED)?, PhantomData))
     }
 
-    /// Only before the first read.
+    /// Appends a value. All values must be pushed before the first `read`, which moves the file's position.
     pub fn push(&mut self, value: &T) -> Result<()> {
         self.0.write_all((serde_json::to_string(value)? + "\n").as_bytes()).context(FAILED)
     }
 
-    /// All from the first. The borrow keeps two readers from sharing the file's position.
+    /// Reads all values from the first. The mutable borrow keeps two readers from sharing the file's position.
     pub fn read(&mut self) -> Result<impl Iterator<Item = Result<T>>> {
         self.0.rewind().context(FAILED)?;
         Ok(BufReader::new(&self.0).lines().map(|line| Ok(serde_json::from_str(&line.context(FAILED)?)?)))

@@ -1,4 +1,4 @@
-//! A run folder that is read. It may be a stranger's, or another engine's.
+//! A run folder that is opened for reading. It may come from someone else, or from another engine.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
@@ -12,7 +12,7 @@ use crate::plan::{Job, Plan};
 use crate::record::FORMAT_VERSION;
 use crate::{Format, RunRecord, files_under, read_json};
 
-/// The fields of `run.json` that the manual offers to other engines. Any others that they write mean nothing to us.
+/// The fields of `run.json` that the manual offers to other engines. Any other fields that they write are ignored.
 const FOREIGN_FIELDS: [&str; 7] = ["format_version", "job", "finished", "precision", "engine", "model", "summary"];
 const FOREIGN_MODEL_FIELDS: [&str; 7] =
     ["name", "layers", "expert_layers", "experts", "top_k", "hidden_size", "vocab_size"];
@@ -23,7 +23,7 @@ pub struct StoredRun {
     pub record: RunRecord,
 }
 
-/// A record may be a link, as it is in a folder that a tool for large files manages.
+/// Reads `run.json`. It may be a symbolic link, as it is in a folder that a tool for large files manages.
 fn read_record<T: serde::de::DeserializeOwned>(folder: &Path) -> Result<T> {
     let path = folder.join(RECORD_FILE);
     read_json(&if path.is_symlink() { path.canonicalize().unwrap_or(path) } else { path })
@@ -50,7 +50,7 @@ impl StoredRun {
         Ok(Self { folder: folder.to_owned(), record })
     }
 
-    /// Opens a run of `job` that is complete.
+    /// Opens a run, and fails unless it is a finished run of `job`.
     pub fn open_finished(folder: &Path, job: Job) -> Result<Self> {
         let run = Self::open(folder)?;
         ensure!(
@@ -73,7 +73,8 @@ impl StoredRun {
         self.record.plan.as_ref().with_context(|| format!("{} records no plan", self.folder.display()))
     }
 
-    /// The format of the run's tables. A record without a plan shows it by the name of a table that every job has.
+    /// Returns the format of the run's tables. For a record without a plan, the file name of the table `items` or
+    /// `prompts` shows the format.
     pub fn format(&self) -> Format {
         let is_used = |format: &Format| {
             [ITEMS, PROMPTS].iter().any(|table| self.record.outputs.contains(&format.file_name(table)))
@@ -82,7 +83,7 @@ impl StoredRun {
         self.record.plan.as_ref().map_or_else(listed, Plan::format)
     }
 
-    /// The size of each file of results, by its path within the folder.
+    /// Returns the size of each file of results, by its path within the folder.
     pub fn file_sizes(&self) -> Result<BTreeMap<String, u64>> {
         let mut sizes = BTreeMap::new();
         for entry in self.record.outputs.iter().filter(|entry| ![PROGRESS_FOLDER, REPORT_FILE].contains(&&entry[..])) {
@@ -121,12 +122,13 @@ pub(crate) struct Remains {
 }
 
 impl Remains {
-    /// A record that cannot be read claims nothing, so all files in its folder count as the user's.
+    /// Reads what the record in `folder` lists. A record that is unreadable or another engine's claims nothing, so all
+    /// files in its folder count as the user's.
     pub fn of(folder: &Path) -> Self {
         read_record::<Self>(folder).ok().filter(|remains| remains.kengine_version.is_some()).unwrap_or_default()
     }
 
-    /// The files and folders that the run wrote at the top level.
+    /// Returns the files and folders that the run wrote at the top level.
     pub fn entries(self) -> Vec<String> {
         self.outputs.into_iter().filter(|entry| is_plain(entry)).collect()
     }

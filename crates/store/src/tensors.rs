@@ -12,13 +12,14 @@ use anyhow::{Context, Result, ensure};
 use kengine_host::TensorWriter;
 use serde_json::{Map, json};
 
-/// Keeps the header far below the format's limit of 100 MB.
+/// The most tensors in a file. The limit keeps the header far below the format's limit of 100 MB.
 const MAX_TENSORS: usize = 100_000;
 
-/// Rows wait in memory until all tensors have this much. Without that, a probe that adds a value at a time to two
-/// tensors in turn would leave a piece for each value, and joining them would take far longer than its time limit.
+/// Rows wait in memory until all tensors together have this many bytes pending. Otherwise a probe that adds a value at
+/// a time to two tensors in turn would leave a piece for each value, and joining the pieces would take far longer than
+/// the probe's time limit.
 const PENDING_BYTES: usize = 256 << 10;
-/// A file with many tensors waits for more, so that its pieces are not tiny either.
+/// A file with many tensors waits for this many bytes per tensor, so that its pieces are not tiny either.
 const PENDING_BYTES_PER_TENSOR: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,7 +32,7 @@ struct Growing {
     layout: Layout,
     /// Where the tensor's rows lie in the spool.
     pieces: Vec<Range<u64>>,
-    /// The rows that follow those, and are not in the spool yet.
+    /// The rows that follow the pieces, and are not in the spool yet.
     pending: Vec<u8>,
 }
 

@@ -12,15 +12,15 @@ use crate::names::WORDS_FILE;
 use crate::{RunFolder, read_json};
 
 const FORMAT_VERSION: u32 = 1;
-/// Before the token that a context is for.
+/// A context has up to this many tokens before the position that it is for.
 const CONTEXT_TOKENS: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 pub struct Words {
     format_version: u32,
-    /// By id: a text, or the bytes of a part of a character.
+    /// Each token's text by token id, or its bytes if they are not valid UTF-8 by themselves.
     pub pieces: BTreeMap<u32, Json>,
-    /// By `ITEM:POSITION`.
+    /// The tokens around each flip, keyed by `ITEM:POSITION`.
     pub contexts: BTreeMap<String, Context>,
 }
 
@@ -40,7 +40,7 @@ impl Words {
     /// A report shows this many rows of a table, so no more flips than that need a context.
     pub const SHOWN_ROWS: usize = 2000;
 
-    /// Another engine's recording has none.
+    /// Reads a run's `words.json`. The result is empty if there is no such file, as in another engine's recording.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(WORDS_FILE);
         let words: Self = if path.is_file() { read_json(&path)? } else { Self::default() };
@@ -60,12 +60,13 @@ impl Words {
         Self { pieces: tokens.into_iter().filter_map(piece).collect(), ..Self::default() }
     }
 
-    /// Whether a page would show another flip, which it does for hard ones first.
+    /// Whether there is room for the context of another flip. Hard flips get more room, since a report shows them
+    /// first.
     pub fn has_room(&self, is_hard: bool) -> bool {
         self.contexts.len() < Self::SHOWN_ROWS * (1 + usize::from(is_hard))
     }
 
-    /// Keeps the tokens that lead up to a row, and the one that it predicts.
+    /// Keeps the tokens up to and including `position`, and the next token, which that position predicts.
     pub fn add_context(&mut self, item: usize, position: usize, tokens: &[u32]) {
         let start = position.saturating_sub(CONTEXT_TOKENS);
         if let Some(tokens) = tokens.get(start..tokens.len().min(position + 2)).filter(|_| position < tokens.len()) {
@@ -73,7 +74,7 @@ impl Words {
         }
     }
 
-    /// Takes the text of its contexts and of `more` from `find`.
+    /// Adds the text of the tokens in the contexts and in `more`, which `find` looks up.
     pub fn spell(&mut self, mut more: BTreeSet<u32>, find: impl FnOnce(&BTreeSet<u32>) -> Result<Self>) -> Result<()> {
         more.extend(self.contexts.values().flat_map(|context| &context.tokens));
         self.pieces.extend(find(&more)?.pieces.into_iter().filter(|(token, _)| more.contains(token)));

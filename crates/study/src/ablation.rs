@@ -18,7 +18,7 @@ use crate::probes::OwnProbe;
 pub struct Cell {
     pub layer: usize,
     pub expert: usize,
-    /// Only in a swap.
+    /// The expert that runs in place of this one. Only a swap has one.
     pub replacement: Option<usize>,
 }
 
@@ -34,7 +34,7 @@ impl Cell {
         Ok(Self { layer: check_layer(layer, info)?, expert: check_expert(expert, info)?, replacement: None })
     }
 
-    /// `layer:expert`.
+    /// Parses `layer:expert`, and checks that the model has that expert.
     pub(crate) fn parse(text: &str, info: &ModelInfo) -> Result<Self> {
         let numbers: Option<Vec<i64>> = text.split(':').map(|number| number.trim().parse().ok()).collect();
         let Some(&[layer, expert]) = numbers.as_deref() else { bail!("\"{text}\" is not layer:expert, such as 3:7") };
@@ -81,13 +81,13 @@ pub(crate) fn check_together(mode: Mode, cells: &[Cell], info: &ModelInfo) -> Re
     Ok(())
 }
 
-/// As the probe's option `cells` spells them. Past `most` the list ends in dots.
+/// Formats cells as the probe's option `cells` takes them. After `most` cells the list ends in dots.
 pub(crate) fn spell(cells: &[Cell], most: usize) -> String {
     let shown = cells.iter().take(most).map(Cell::to_string);
     shown.chain((cells.len() > most).then(|| "...".into())).collect::<Vec<_>>().join(",")
 }
 
-/// The probe, for passes that each bring their own cells. Without a `mode` they bring that too.
+/// Loads the `ablate` probe for passes that each set their own cells. Without a `mode`, each pass sets that too.
 pub(crate) fn load_probe(session: &Session, mode: Option<Mode>) -> Result<Probe> {
     let mut probe = OwnProbe { name: "ablate", options: Vec::new() }.load(session)?;
     probe.let_vary("cells");

@@ -17,7 +17,7 @@ use serde_json::json;
 
 use crate::{Session, probes, run};
 
-/// A `stage-dump` of the logits, after the probes under test.
+/// The alias of the `stage-dump` probe that records the logits, after the probes under test have run.
 const WITNESS: &str = "kengine-check";
 const PROMPT_LENGTHS: [usize; 4] = [9, 4, 13, 6];
 const GENERATED: usize = 8;
@@ -36,22 +36,22 @@ pub struct Plan {
 pub struct Summary {
     pub passed: bool,
     pub probes: Vec<String>,
-    /// Whether any may write.
+    /// Whether any of the probes may write to the model's values.
     pub writes: bool,
     /// Whether the logits are those of a run with no probe.
     pub inert: bool,
     pub repeats: bool,
     pub independent_of_batching: bool,
-    /// What differs between two equal runs, and between batch sizes.
+    /// The outputs that differ between two equal runs.
     pub unrepeated: Vec<String>,
     pub batch_dependent: Vec<String>,
-    /// In the hooks that are lent rows: with one token a step, and in batches.
+    /// The time in the hooks that are lent rows, with one token a step. The next field is the same time in batches.
     pub microseconds_per_token: f64,
     pub microseconds_per_batched_token: f64,
 }
 
 struct Trial {
-    /// By path.
+    /// The contents of each output file, by its path.
     outputs: BTreeMap<String, Vec<u8>>,
     microseconds_per_token: f64,
 }
@@ -101,7 +101,7 @@ impl Trial {
     }
 }
 
-/// Batching may change the order of a table's lines, or of a tensor's rows.
+/// Whether two files have the same rows in any order. Batching may reorder a table's lines or a tensor's rows.
 fn have_same_rows(ours: &[u8], theirs: &[u8]) -> bool {
     let [ours, theirs] = [ours, theirs].map(|bytes| {
         let mut rows: Vec<(String, &[u8])> = Vec::new();
@@ -143,7 +143,7 @@ pub fn check(session: &Session, plan: &Plan) -> Result<Summary> {
     let inert = plain.outputs.iter().all(|(name, logits)| first.outputs.get(name) == Some(logits));
     let unrepeated = first.differences(&again, |a, b| a == b);
     let mut batch_dependent = first.differences(&single, have_same_rows);
-    // A log is for people, and may well speak of calls.
+    // The log may depend on the batching, since it is for people and may well mention each call of a hook.
     batch_dependent.retain(|name| name != LOG_FILE);
     Ok(Summary {
         passed: (writes || inert) && unrepeated.is_empty() && batch_dependent.is_empty(),

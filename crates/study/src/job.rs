@@ -39,7 +39,7 @@ pub fn report(run: &StoredRun, tokens: Option<usize>) -> Result<PathBuf> {
     RunFolder::rewrite_report(run, |run| kengine_report::page(run, tokens))
 }
 
-/// What a job that feeds items through the user's probes asks for.
+/// The inputs and outputs of a job that feeds items through the user's probes.
 pub(crate) struct Outline<'a> {
     pub model: &'a ModelPlan,
     pub input: &'a Input,
@@ -47,11 +47,11 @@ pub(crate) struct Outline<'a> {
     pub own_probes: &'a [OwnProbe],
     pub purpose: Purpose,
     pub format: Format,
-    /// What the job writes besides the tables `items` and `passes` and the probes' outputs.
+    /// The files that only this job writes. `Prepared::new` adds those that all such jobs have in common.
     pub files: Vec<String>,
 }
 
-/// Such a job, once it has passed all checks.
+/// A job that has passed all checks, with its model, its probes and its corpus loaded.
 pub(crate) struct Prepared {
     pub model: LoadedModel,
     pub probes: Vec<Probe>,
@@ -60,7 +60,7 @@ pub(crate) struct Prepared {
 }
 
 impl Prepared {
-    /// The quick checks come first. Earlier results are not touched.
+    /// Checks and loads all that the job needs, with the quick checks first. Earlier results are not touched.
     pub fn new(session: &Session, guard: &Guard, destination: &Destination, outline: Outline) -> Result<Self> {
         let mut probes = probes::load(session, guard, outline.probes, outline.own_probes)?;
         let mut entries = [outline.files, vec![INPUTS_FOLDER.into(), WORDS_FILE.into()]].concat();
@@ -116,7 +116,7 @@ impl Prepared {
     }
 }
 
-/// The record of a job that has read `corpus`. Its plan has the defaults that reading filled in.
+/// Returns the record of a job that has read `corpus`. The record's plan has the defaults that reading filled in.
 pub(crate) fn record_with_items(
     mut plan: Plan,
     model: &LoadedModel,

@@ -12,7 +12,7 @@ use kengine_store::names::{INPUTS_FOLDER, ITEMS_FILE, RECORD_FILE, RECORDING_ENT
 use kengine_store::{ProbeRecord, RunFolder, StoredRun, files_under};
 use serde_json::Value as Json;
 
-/// The limit on a file that a probe's option names.
+/// The size limit on a file that a probe's option names.
 pub(crate) const MAX_FILE_MIB: u64 = 1024;
 
 pub(crate) fn keep(folder: &RunFolder, corpus: &Corpus, probes: &[Probe]) -> Result<()> {
@@ -35,7 +35,8 @@ pub(crate) fn keep(folder: &RunFolder, corpus: &Corpus, probes: &[Probe]) -> Res
     write().with_context(|| format!("cannot write {}", kept.display()))
 }
 
-/// A folder's tensors are large and never edited in place, so they are linked where that is possible.
+/// Copies a recording into the run folder. A folder's tensor files are large and never edited in place, so they are
+/// hard-linked where that is possible.
 fn keep_recording(from: &Path, to: &Path) -> Result<()> {
     let folder = if from.ends_with(RECORD_FILE) { &from.with_file_name(".") } else { from };
     if !folder.is_dir() {
@@ -60,7 +61,8 @@ fn read_checked(path: &Path, digest: Option<&str>) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The folder may be a stranger's, so its record names no file: all lie at fixed places in it.
+/// Loads the probes that a run folder keeps. The folder is untrusted, so no path is taken from its record: every file
+/// lies at a fixed place in the folder.
 pub(crate) fn kept_probes(folder: &Path, runtime: &Runtime) -> Result<Vec<Found>> {
     let load = |ProbeRecord { name, declared_name, file, sha256, options, .. }| {
         check_probe_name(&name)?;

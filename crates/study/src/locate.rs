@@ -16,13 +16,14 @@ use serde::Serialize;
 use crate::Session;
 
 pub(crate) struct Located {
-    /// A folder or a GGUF file.
+    /// The model's folder or GGUF file.
     pub path: PathBuf,
     /// The commit, for a model from the hub.
     pub revision: Option<String>,
 }
 
-/// `model` is a path, or `owner/name` or `owner/name/file.gguf` with an optional `@revision`.
+/// Finds a model's files, and downloads them if necessary. `model` is a path, or `owner/name` or `owner/name/file.gguf`
+/// with an optional `@revision`.
 pub(crate) fn locate(model: &str, reporter: &dyn Reporter) -> Result<Located> {
     if Path::new(model).exists() {
         return Ok(Located { path: model.into(), revision: None });
@@ -42,7 +43,7 @@ pub struct Inspection {
     pub overview: Option<Overview>,
 }
 
-/// Says what can be said of a model without downloading its weights. It fails only if the model cannot be found.
+/// Describes a model without downloading its weights. An unsupported model is no error: the result gives the reason.
 pub fn inspect_model(session: &Session, model: &str) -> Result<Inspection> {
     let (revision, overview) = if Path::new(model).exists() {
         (None, Overview::of_checkpoint(Path::new(model)))
@@ -55,7 +56,7 @@ pub fn inspect_model(session: &Session, model: &str) -> Result<Inspection> {
     Ok(Inspection { revision, supported: reason.is_none(), reason, overview: overview.ok() })
 }
 
-/// What there is of a model before its weights are downloaded.
+/// The parts of a model that are at hand without downloading its weights.
 enum Preview {
     Whole(PathBuf),
     Config { folder: PathBuf, weights_bytes: Option<usize> },
@@ -74,7 +75,7 @@ impl Preview {
 
 struct HubModel<'a> {
     snapshot: Snapshot<'a>,
-    /// The file in the repository, if the model is one.
+    /// The GGUF file's path in the repository, if the model is such a file.
     gguf: Option<&'a str>,
 }
 
@@ -94,7 +95,7 @@ impl<'a> HubModel<'a> {
         Ok(Self { snapshot, gguf })
     }
 
-    /// Fetches all of the model, and returns its path. A model that we cannot run is refused before its weights.
+    /// Fetches all of the model, and returns its path. An unsupported model is refused before its weights are fetched.
     fn fetch(&mut self) -> Result<PathBuf> {
         let folder = self.snapshot.folder();
         if let Some(file) = self.gguf {

@@ -24,7 +24,7 @@ pub enum Summary {
     Score(score::Summary),
 }
 
-/// Each shard's record must have its plan.
+/// Merges all shards of one job. Each shard's record must have its plan.
 pub fn merge(session: &Session, shards: &[StoredRun], destination: &Destination) -> Result<Summary> {
     let (guard, parts) = (Guard::default(), check_and_sort(shards)?);
     parts.iter().try_for_each(|part| guard.reads_run("shard", &part.folder))?;
@@ -85,7 +85,8 @@ fn copy(part: &StoredRun, path: &Path, to: &RunFolder) -> Result<()> {
     copied.map(drop).with_context(|| format!("cannot copy {}", from.display()))
 }
 
-/// Tables at or under `entry` follow one another. Any other file is for one pass, and so in one shard.
+/// Merges the files at or under `entry`. Tables are concatenated in shard order. Any other file belongs to one pass, so
+/// only one shard may have it.
 fn join(parts: &[StoredRun], entry: &str, folder: &RunFolder, cancel: &CancelToken) -> Result<()> {
     let mut holders = BTreeMap::<PathBuf, Vec<&StoredRun>>::new();
     for part in parts {
@@ -114,7 +115,8 @@ fn join(parts: &[StoredRun], entry: &str, folder: &RunFolder, cancel: &CancelTok
     Ok(())
 }
 
-/// What a probe says of one shard need not hold for all, so each line names its own.
+/// Concatenates the shards' probe logs. What a probe says of one shard need not hold for all, so each line names its
+/// shard.
 fn join_logs(parts: &[StoredRun], folder: &RunFolder) -> Result<()> {
     let mut log = None;
     let has_items = |index: usize| parts[index].record.findings()["items"] != 0;

@@ -14,10 +14,10 @@ use kengine_store::{Guard, ModelRecord, RunRecord};
 
 use crate::locate::{Located, locate};
 
-/// The caches' budget on a system that does not say how much memory is free.
+/// The KV cache budget on a system that does not say how much memory is free.
 const FALLBACK_CACHE_BYTES: usize = 1 << 30;
 
-/// What takes time or memory to load. All jobs that run the model on one device share it.
+/// The parts of a model that take time or memory to load. All jobs that run the model on one device share them.
 struct Resident {
     checkpoint: Checkpoint,
     engine: Box<dyn Model>,
@@ -26,11 +26,11 @@ struct Resident {
     placement: Placement,
 }
 
-/// A clone shares the weights.
+/// A model with one job's settings. A clone shares the weights.
 #[derive(Clone)]
 pub struct LoadedModel {
     resident: Arc<Resident>,
-    /// The plan that the model was asked for with, and the cache budget that it got.
+    /// The plan that the model was requested with, with its KV cache budget filled in.
     pub(crate) plan: ModelPlan,
     pub(crate) view: ModelView,
 }
@@ -68,14 +68,14 @@ impl LoadedModel {
         Self { resident, plan, view }
     }
 
-    /// This model with the settings of `plan`, unless that plan needs the weights to be loaded again.
+    /// Returns this model with the settings of `plan`, or `None` if that plan needs the weights to be loaded again.
     pub(crate) fn serving(&self, plan: &ModelPlan) -> Option<Self> {
         let key = |placement: Placement| (placement.device, placement.kernel.name(), placement.threads);
         let is_same = plan.name == self.plan.name && key(placement(plan).ok()?) == key(self.resident.placement);
         (is_same && self.check_weights().is_ok()).then(|| Self::new(self.resident.clone(), plan))
     }
 
-    /// A model that takes the precision and the weights of `donor` for these kinds of operation.
+    /// Returns a model that takes the precision and the weights of `donor` for these kinds of operation.
     pub(crate) fn repaired(&self, donor: &Self, kinds: &[Operation], cancel: &CancelToken) -> Result<Self> {
         let mut plan = self.plan.clone();
         kinds.iter().for_each(|&kind| *plan.precision.of_mut(kind) = donor.plan.precision.of(kind));
@@ -112,12 +112,12 @@ impl LoadedModel {
         Encoder::new(&self.plan, self.checkpoint(), self.tokenizer())
     }
 
-    /// A batch of these rows in the job's precision.
+    /// Makes a batch of these rows in the job's precision.
     pub(crate) fn batch(&self, rows: Vec<BatchRow>) -> Batch {
         Batch::new(rows, self.plan.precision)
     }
 
-    /// What the caches in flight may take together.
+    /// Returns the number of bytes that the KV caches in flight may take together.
     pub(crate) fn cache_budget(&self) -> usize {
         self.plan.cache_bytes.unwrap_or(FALLBACK_CACHE_BYTES)
     }
@@ -126,7 +126,8 @@ impl LoadedModel {
         self.checkpoint().files().iter().try_for_each(|file| guard.reads("model", file))
     }
 
-    /// Every batch makes this check. A job makes it once more at its end, since probes read weights too.
+    /// Fails if a weight file has changed since it was opened. Every batch makes this check, and a job with the user's
+    /// probes makes it once more at its end, since probes read weights too.
     pub(crate) fn check_weights(&self) -> Result<()> {
         self.checkpoint().weight_files().check()
     }
@@ -136,7 +137,7 @@ impl LoadedModel {
         !self.plan.device.keeps_same_bits()
     }
 
-    /// A job that measures an effect calls this before it starts.
+    /// Warns if the precision is not f32. A job that measures an effect calls this before it starts.
     pub(crate) fn warn_of_rounding(&self, reporter: &dyn Reporter) {
         if self.plan.precision != Precisions::F32 {
             reporter.note("warning: bf16 rounding adds to every effect, and can outweigh one expert's. Use f32 to measure small ones");
@@ -147,7 +148,7 @@ impl LoadedModel {
         ModelRecord::new(&self.plan.name, self.resident.revision.as_deref(), self.info(), self.checkpoint().identity())
     }
 
-    /// The record of a job that runs `plan` on this model.
+    /// Returns the record of a job that runs `plan` on this model.
     pub(crate) fn run_record(&self, mut plan: Plan) -> RunRecord {
         if let Some(model) = plan.model_mut() {
             model.clone_from(&self.plan);

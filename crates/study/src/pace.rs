@@ -8,7 +8,8 @@ struct Timing {
     seconds: f64,
 }
 
-/// The first step is kept apart, because it may have read the weights from the disk and can be many times slower.
+/// The measured speed of one kind of work. The first step is kept apart, because it may have read the weights from the
+/// disk and can be many times slower.
 #[derive(Default)]
 pub(crate) struct Pace {
     first: Option<Timing>,
@@ -29,7 +30,7 @@ impl Pace {
         self.later.seconds += took.as_secs_f64();
     }
 
-    /// The seconds that `work` will take, or `None` if no such work has been timed.
+    /// Returns the seconds that `work` will take, or `None` if no such work has been timed.
     pub fn seconds_for(&self, work: f64) -> Option<f64> {
         if work <= 0.0 {
             return Some(0.0);

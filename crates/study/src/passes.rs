@@ -1,4 +1,4 @@
-//! The tables `items` and `passes`, which give meaning to those columns in all other tables.
+//! The tables `items` and `passes`, to which the columns `item` and `pass` of all other tables refer.
 
 use anyhow::Result;
 use kengine_corpus::{Corpus, Item};
@@ -39,7 +39,7 @@ pub(crate) struct PassRow {
 }
 
 impl PassRow {
-    /// `pass` has ended, and walked the item's sequence of that index.
+    /// Makes the row of a pass that has ended. `sequence` is the index of the item's sequence that the pass walked.
     pub fn new(pass: &Pass, item: &Item, sequence: usize) -> Self {
         Self {
             pass: pass.index,

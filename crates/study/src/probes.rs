@@ -1,4 +1,4 @@
-//! From a plan's probes and options to loaded probes.
+//! Loads the probes that a plan names, and sets their options.
 
 use std::path::{Path, PathBuf};
 
@@ -20,7 +20,7 @@ pub(crate) struct OwnProbe {
 }
 
 impl OwnProbe {
-    /// The user's limits do not apply, since the probe's work grows with the job's batches.
+    /// Loads the probe without the user's limits, since its work grows with the job's batches.
     pub fn load(&self, session: &Session) -> Result<Probe> {
         self.load_in(&session.runtime(Limits::LIFTED)?)
     }

@@ -28,9 +28,9 @@ const OWN_PROBES: usize = 2;
 pub struct Summary {
     pub out: String,
     pub items: u32,
-    /// The positions whose logits are recorded.
+    /// The number of positions whose logits are recorded.
     pub decode_positions: usize,
-    /// The free run's tokens that are not the followed ones.
+    /// The number of the free run's tokens that differ from the followed tokens.
     pub free_divergences: Option<usize>,
     /// The free run's answer, if there is one item and a tokenizer.
     pub text: Option<String>,
@@ -95,7 +95,7 @@ fn walk(
     folder: &RunFolder,
 ) -> Result<Summary> {
     let Prepared { model, probes, mut corpus, .. } = job;
-    // This shows before the work whether the file can be written.
+    // An empty write shows before the work whether the goldens file can be written.
     goldens.as_mut().map_or(Ok(()), |file| file.write(|_| Ok(())))?;
     write_items(folder, &mut corpus)?;
     let (mut passes, mut generations) = (PassRow::table(folder)?, folder.file(GENERATIONS_FILE)?);
@@ -139,7 +139,7 @@ fn walk(
         model: &model,
         probes: &probes,
         hooks: &mut hooks,
-        // An item that is followed has its own length.
+        // An item that is followed has its own length, and ignores this limit.
         max_tokens: plan.max_tokens.unwrap_or_default(),
         ignore_eos: plan.ignores_eos(),
         sampling: Sampling::GREEDY,

@@ -21,7 +21,8 @@ const JOBS: [Job; 4] = [Job::Run, Job::Score, Job::Sweep, Job::Record];
 /// These entries repeat the input or the tables, so they are not compared.
 const NO_RESULTS: [&str; 3] = [INPUTS_FOLDER, REPORT_FILE, SHARD_FOLDER];
 
-/// What the user sets for a rerun. The earlier run may be a stranger's, so no path or limit is taken from its plan.
+/// The user's settings for a rerun. The earlier run is untrusted, so the probes' limits and the paths of inputs and
+/// outputs are not taken from its plan.
 pub struct Overrides {
     /// Where the run's model is now.
     pub model: Option<String>,
@@ -37,7 +38,7 @@ pub struct Summary {
     pub files: usize,
     /// The files that differ, or that only one run has.
     pub different: Vec<String>,
-    /// What else was not as it had been, and may explain a difference.
+    /// The settings that differ from the earlier run's, and may explain a difference in the results.
     pub changes: Vec<String>,
 }
 
@@ -52,7 +53,8 @@ pub fn check(earlier: &StoredRun) -> Result<()> {
     Ok(())
 }
 
-/// The new run keeps the earlier one's command, whatever `destination` has.
+/// Repeats the earlier run and compares the results. The new run records the earlier command, whatever `destination`
+/// has.
 pub fn rerun(
     session: &Session,
     earlier: &StoredRun,
@@ -81,7 +83,7 @@ fn kept_items(earlier: &StoredRun) -> PathBuf {
     earlier.folder.join(INPUTS_FOLDER).join(ITEMS_FILE)
 }
 
-/// The earlier plan, reading only what its folder keeps and writing only the new folder.
+/// Returns the earlier plan, changed to read the inputs that its folder keeps and to write only the new folder.
 fn redirected(session: &Session, earlier: &StoredRun, overrides: &Overrides) -> Result<Plan> {
     let (mut plan, kept) = (earlier.plan()?.clone(), Input::plain(InputSource::File(kept_items(earlier))));
     if let Some(input) =
@@ -104,7 +106,7 @@ fn redirected(session: &Session, earlier: &StoredRun, overrides: &Overrides) -> 
     Ok(plan)
 }
 
-/// Points `plan` at the very model that ran, within what this machine has.
+/// Points `plan` at the very model that ran, with a kernel and a KV cache budget that this machine can provide.
 fn find_model(session: &Session, plan: &mut ModelPlan, earlier: &StoredRun, overrides: &Overrides) -> Result<()> {
     let ran = earlier.record.model.clone().unwrap_or_default();
     plan.name = overrides
@@ -130,7 +132,7 @@ fn compare(before: &StoredRun, now: &StoredRun) -> Result<Summary> {
             paths.extend(files_under(&run.folder, Path::new(entry))?);
         }
     }
-    // File managers leave hidden files behind.
+    // Hidden files are ignored, since file managers leave them behind.
     paths.retain(|path| !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")));
     let differs = |path: &&PathBuf| !are_same(&before.folder.join(path), &now.folder.join(path)).unwrap_or(false);
     let mut different: Vec<String> = paths.iter().filter(differs).map(|path| path.display().to_string()).collect();
@@ -178,9 +180,10 @@ fn have_same_bytes(ours: &Path, theirs: &Path) -> Result<bool> {
     }
 }
 
-/// A Parquet file names the version of the library that wrote it.
+/// Compares two Parquet files row by row. Their bytes may differ, since each names the version of the library that
+/// wrote it.
 fn have_same_rows(ours: &Path, theirs: &Path) -> Result<bool> {
-    // As text, in which NaN equals NaN.
+    // The rows are compared as text, in which NaN equals NaN.
     let rows = |path: &Path| {
         anyhow::Ok(ParquetRows::new(File::open(path)?)?.rows().map(|row| row.map(|row| format!("{row:?}"))))
     };

@@ -30,7 +30,7 @@ impl Session {
         Self { reporter, cancel, held: Arc::default() }
     }
 
-    /// A session that shares all with this one but its reporter.
+    /// Returns a session that shares everything with this one except its reporter.
     pub fn with_reporter(&self, reporter: Arc<dyn Reporter>) -> Self {
         Self { reporter, ..self.clone() }
     }
@@ -47,7 +47,7 @@ impl Session {
         self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The session's one probe runtime, for probes with these limits.
+    /// Returns the session's one probe runtime, set up for probes with these limits.
     pub fn runtime(&self, limits: Limits) -> Result<Runtime> {
         let mut held = self.held();
         let runtime = held.runtime.take().map_or_else(|| Runtime::new(limits), Ok)?;
@@ -62,7 +62,7 @@ impl Session {
         if let Some(model) = held.model.as_ref().and_then(|model| model.serving(plan)) {
             return Ok(model);
         }
-        // A device may not have room for both.
+        // The old model is dropped first, since a device may not have room for both.
         held.model = None;
         Ok(held.model.insert(LoadedModel::open(plan, self.reporter(), &self.cancel)?).clone())
     }

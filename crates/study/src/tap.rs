@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::Result;
 use kengine_host::{Cells, Column, ColumnSpec, Outputs, TableWriter, TensorWriter};
 
-/// Folds `N` columns of each row into a state. A null, or a cell that is no number, comes as NaN.
+/// Folds `N` columns of each row into a state. Only `Uint32`, `Float32` and `Float64` cells and known words have a
+/// value: a null or any other cell comes as NaN.
 pub(crate) struct Tap<S, const N: usize> {
     table: &'static str,
     columns: [&'static str; N],
-    /// A cell of text comes as its place among these.
+    /// The known words. A text cell comes as its index in this list.
     words: &'static [&'static str],
     state: Arc<Mutex<S>>,
     add: fn(&mut S, [f64; N]),
@@ -25,7 +26,7 @@ impl<S: Send + 'static, const N: usize> Tap<S, N> {
         Self { words, ..self }
     }
 
-    /// A tap on another table, into the same state.
+    /// Returns a tap on another table that folds into the same state.
     pub fn also<const M: usize>(
         &self,
         table: &'static str,
@@ -35,7 +36,7 @@ impl<S: Send + 'static, const N: usize> Tap<S, N> {
         Tap { table, columns, words: self.words, state: self.state.clone(), add }
     }
 
-    /// Everything still reaches `outputs`.
+    /// Wraps a probe's `outputs` so that the tap sees the table's rows. Everything still reaches `outputs`.
     pub fn around(&self, outputs: Box<dyn Outputs>) -> Box<dyn Outputs> {
         Box::new(TappedOutputs { outputs, tap: self.share() })
     }

@@ -13,15 +13,15 @@ use super::ModelPlan;
 use super::path::lossy;
 use crate::Format;
 
-/// A run as the user names it.
+/// One of the two runs of a comparison, as the user names it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Side {
     #[serde(serialize_with = "lossy")]
     pub path: PathBuf,
-    /// Where the forwards of a log or a trace stand, such as `0-4,skip,4-`.
+    /// The token positions of the forward passes in a log or a trace, such as `0-4,skip,4-`.
     pub positions: Option<String>,
-    /// The arm of a stage log.
+    /// The arm to read, if the run is a stage log.
     pub arm: Option<String>,
 }
 
@@ -29,15 +29,15 @@ pub struct Side {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
-    /// A flip by more nats than this is hard.
+    /// A flip whose logit gap is more than this many nats is hard.
     pub band: f64,
-    /// A flip is also hard if the reference's token is not among this many best.
+    /// A flip is also hard if the reference's token is not in the candidate's top-k, for this k.
     pub top: usize,
     /// The decode positions that are judged.
     pub window: Option<RangeInclusive<usize>>,
-    /// Only the decode positions within this many steps, the prompt's included, are judged.
+    /// A decode position is judged only if it lies within this many steps, counting the prompt's tokens.
     pub walk_steps: Option<usize>,
-    /// The ULPs that rounding explains. `None` goes by the precision.
+    /// The largest difference, in ULPs, that rounding explains. `None` takes the default for the runs' precision.
     pub rounding_ulps: Option<f64>,
 }
 
@@ -55,7 +55,7 @@ pub struct ComparePlan {
     pub candidate: Side,
     /// Whether the user named one file for both sides.
     pub needs_two_arms: bool,
-    /// The length of the prompt, for logs that do not say.
+    /// The length of the prompt, for logs that do not record it.
     pub prompt_length: Option<usize>,
     pub rule: Rule,
     /// The kernel that computes the KL. `None` asks for the fastest.
@@ -100,7 +100,8 @@ impl Repair {
 pub struct ExplainPlan {
     pub comparison: ComparePlan,
     pub model: ModelPlan,
-    /// Whether the user named the model. If not, it is the one that a recording names, and `model.name` if neither does.
+    /// Whether the user named the model. If not, the model is the one that a recording names, or `model.name` if
+    /// neither recording names one.
     pub names_model: bool,
     pub repairs: Vec<Repair>,
 }

@@ -18,7 +18,7 @@ pub enum InputSource {
     Stdin,
     /// Items as values, each with the fields that a line of JSON Lines would have.
     Values {
-        /// What errors call the items.
+        /// The name by which error messages refer to the items.
         name: String,
         /// A stored plan leaves the items out, since the run folder keeps them.
         #[serde(default, skip_serializing)]
@@ -36,20 +36,21 @@ pub struct Input {
 }
 
 impl Input {
-    /// An input with no chat template, in the format that its name says.
+    /// Returns an input with no chat template, whose format follows from its file name.
     pub fn plain(source: InputSource) -> Self {
         Self { source, chat: false, reading: Reading::default() }
     }
 }
 
-/// What the user says about a file.
+/// The user's settings for how an input file is read.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Reading {
-    /// `None` goes by each file's name.
+    /// The format of the input. `None` infers it from each file's name.
     pub format: Option<InputFormat>,
     pub text_field: Option<String>,
-    /// The tokens in an item that is cut from running text. A stored plan has the number if any text was cut.
+    /// The number of tokens in each item that is cut from running text. A stored plan has the number if any text was
+    /// cut.
     pub window: Option<usize>,
 }
 

@@ -53,7 +53,7 @@ pub struct ScorePlan {
     pub format: Format,
     /// The labels to give figures for. An empty list asks for all that look like categories.
     pub by: Vec<String>,
-    /// The seed of the intervals.
+    /// The seed of the bootstrap intervals.
     pub seed: u64,
     pub shard: Option<Shard>,
 }
@@ -70,7 +70,7 @@ pub struct SweepPlan {
     pub shard: Option<Shard>,
 }
 
-/// The tokens that a recording walks.
+/// The source of the tokens that a recording feeds to the model.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Tokens {
@@ -89,10 +89,11 @@ pub struct RecordPlan {
     pub tokens: Tokens,
     pub probes: ProbePlan,
     pub format: Format,
-    /// The most tokens after each prompt. Only a walk on another run's tokens may have `None`, and then takes all.
+    /// The most tokens to record after each prompt. `None` is allowed only when following another run's tokens, and
+    /// then takes all of them.
     pub max_tokens: Option<usize>,
     pub ignore_eos: bool,
-    /// The layers whose stages are saved whole, as `stage-dump` takes them. `None` is all.
+    /// The layers whose stages are saved whole, in the syntax of `stage-dump`. `None` means all layers.
     pub whole_layers: Option<String>,
     #[serde(serialize_with = "lossy_if_any")]
     pub goldens: Option<PathBuf>,
@@ -107,7 +108,8 @@ impl RecordPlan {
         if let Tokens::Followed(path) = &self.tokens { Some(path) } else { None }
     }
 
-    /// A walk and a goldens file need a fixed number of tokens, so they go on past an end token.
+    /// Whether generation goes on past an EOS token. Following another run and writing a goldens file both need a fixed
+    /// number of tokens, so they always do.
     pub fn ignores_eos(&self) -> bool {
         self.ignore_eos || self.follows() || self.goldens.is_some()
     }

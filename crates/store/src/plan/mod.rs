@@ -55,7 +55,7 @@ impl fmt::Display for Job {
 }
 
 impl Job {
-    /// What a message calls a folder of this job.
+    /// Returns the noun by which a message refers to a folder of this job.
     pub(crate) fn noun(self) -> &'static str {
         match self {
             Self::Score => "score",
@@ -115,7 +115,7 @@ impl Plan {
         }
     }
 
-    /// The items that the job reads, if the plan names any.
+    /// Returns the input that the job reads, if the plan names one.
     pub fn input_mut(&mut self) -> Option<&mut Input> {
         match self {
             Self::Run(RunPlan { input, .. })
@@ -126,7 +126,7 @@ impl Plan {
         }
     }
 
-    /// The user's probes, if the job takes any.
+    /// Returns the user's probes, if the job takes any.
     pub fn probes_mut(&mut self) -> Option<&mut ProbePlan> {
         match self {
             Self::Run(RunPlan { probes, .. })
@@ -136,7 +136,7 @@ impl Plan {
         }
     }
 
-    /// The part of the job that is to be done, if the job is one that can be shared out.
+    /// Returns the plan's `shard` field, if the job is one that can be sharded.
     pub fn shard_mut(&mut self) -> Option<&mut Option<Shard>> {
         match self {
             Self::Score(ScorePlan { shard, .. }) | Self::Sweep(SweepPlan { shard, .. }) => Some(shard),

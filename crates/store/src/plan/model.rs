@@ -9,20 +9,21 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelPlan {
-    /// A folder, a GGUF file, or a hub id with an optional `@REVISION`.
+    /// The model's folder, its GGUF file, or its hub id with an optional `@REVISION`.
     pub name: String,
     pub precision: Precisions,
     pub device: Device,
-    /// `None` asks for the fastest kernel of whichever machine runs the plan.
+    /// The CPU kernel. `None` asks for the fastest kernel of whichever machine runs the plan.
     pub kernel: Option<String>,
-    /// `None` asks for all threads of whichever machine runs the plan.
+    /// The number of threads. `None` asks for all threads of whichever machine runs the plan.
     pub threads: Option<usize>,
     /// The most rows in one call of the forward pass.
     pub batch_tokens: usize,
-    /// What the key-value caches in flight may take together. `None` goes by the free memory. The budget decides
-    /// which items share a batch, and so the order of a probe's rows; a stored plan therefore has the one that it got.
+    /// The memory budget for all KV caches in flight. `None` derives it from the free memory. The budget decides which
+    /// items share a batch, and so the order of a probe's rows; a stored plan therefore has the budget that the run
+    /// got.
     pub cache_bytes: Option<usize>,
-    /// The day that a chat template sees.
+    /// The date that a chat template is given as today's.
     pub date: Date,
 }
 

@@ -26,7 +26,7 @@ impl fmt::Display for Mode {
 pub enum Scope {
     /// The expert is ablated at every position at once.
     Sequence,
-    /// The expert is ablated at one token at a time, while those before it stay untouched.
+    /// The expert is ablated at one token at a time, while the tokens before that one stay untouched.
     Token,
 }
 
@@ -42,12 +42,12 @@ impl fmt::Display for Scope {
 pub struct Design {
     pub mode: Mode,
     pub scope: Scope,
-    /// The layers and the experts are lists such as `0-3,7`. `None` is all.
+    /// The layers to sweep. This and `experts` are lists such as `0-3,7`, and `None` means all.
     pub layers: Option<String>,
     pub experts: Option<String>,
-    /// The expert that a swap runs instead. `None` draws one for each cell.
+    /// The expert that a swap runs in place of the ablated one. `None` draws one for each cell.
     pub replacement: Option<usize>,
-    /// The most tokens to compute again for a target, at token scope.
+    /// The most tokens to recompute for each target, at token scope.
     pub samples: Option<usize>,
     /// How many of the strongest cells to measure again at sequence scope.
     pub confirm: usize,

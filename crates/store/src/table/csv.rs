@@ -20,12 +20,13 @@ fn is_formula(text: &str) -> bool {
     text.starts_with(['=', '+', '-', '@', '\t', '\r']) && text.parse::<f64>().is_err()
 }
 
-/// An apostrophe keeps a spreadsheet from running text as a formula.
+/// Puts an apostrophe before text that a spreadsheet would otherwise run as a formula.
 fn inert(text: String) -> String {
     if is_formula(&text) { format!("'{text}") } else { text }
 }
 
-/// CSV has no types, so a cell is whatever would have been written that way.
+/// Reads the rows of a table. CSV has no types, so a cell is read as null if it is empty, as a boolean, number or list
+/// if that value would be written exactly so, and otherwise as text.
 pub(super) fn rows(file: File) -> Result<impl Iterator<Item = Result<Map<String, Json>>>> {
     let text = |cell: &str| cell.strip_prefix('\'').filter(|rest| is_formula(rest)).unwrap_or(cell).to_owned();
     let value = move |cell: &str| match serde_json::from_str::<Json>(cell) {

@@ -9,7 +9,7 @@ use super::cell_json;
 
 pub(super) struct Writer {
     file: BufWriter<File>,
-    /// What comes before each column's value.
+    /// The text that comes before each column's value: a brace or a comma, and the column's key.
     keys: Vec<String>,
 }
 

@@ -44,7 +44,7 @@ impl Format {
         format!("{table}.{}", self.extension())
     }
 
-    /// `name` is what errors call the file.
+    /// Returns a writer of this format for `file`. Error messages refer to the file as `name`.
     pub fn writer(self, file: File, name: String, columns: &[ColumnSpec]) -> Result<Box<dyn TableWriter>> {
         let writer: Box<dyn TableWriter> = match self {
             Self::Parquet => Box::new(parquet::Writer::new(file, columns)?),
@@ -70,7 +70,7 @@ impl TableWriter for Named {
     }
 }
 
-/// A cell for the text formats.
+/// Converts one cell to JSON, for the text formats.
 fn cell_json(column: &Column, row: usize) -> Json {
     if column.nulls.binary_search(&(row as u32)).is_ok() {
         return Json::Null;
@@ -79,7 +79,7 @@ fn cell_json(column: &Column, row: usize) -> Json {
         Cells::Boolean(cells) => json!(cells[row]),
         Cells::Uint32(cells) => json!(cells[row]),
         Cells::Int64(cells) => json!(cells[row]),
-        // Widened, so that a reader of doubles gets the very number that Parquet would give it.
+        // The f32 is widened, so that a reader of doubles gets the very number that Parquet would give it.
         Cells::Float32(cells) => number_json(cells[row].into()),
         Cells::Float64(cells) => number_json(cells[row]),
         Cells::Text(cells) => json!(cells[row]),

@@ -11,7 +11,7 @@ use parquet::schema::types::Type;
 
 /// Rows are held until they take about this much memory, and then written as a row group.
 const GROUP_BYTES: usize = 16 << 20;
-/// What a cell costs in memory beyond its value.
+/// The estimated memory that a cell takes beyond its value, for its levels.
 const CELL_BYTES: usize = 4;
 
 pub(super) struct Writer {
@@ -20,12 +20,12 @@ pub(super) struct Writer {
     bytes: usize,
 }
 
-/// A column's values that are not null, with Parquet's levels.
+/// A column's buffered values that are not null, with Parquet's definition and repetition levels.
 struct Pending {
     values: Values,
-    /// 0 is a null, 1 a value or an empty list, and 2 an element of a list.
+    /// The definition levels: 0 is a null, 1 a value or an empty list, and 2 an element of a list.
     definitions: Vec<i16>,
-    /// For lists: 0 begins a row, and 1 continues it.
+    /// The repetition levels, which only lists have: 0 begins a row, and 1 continues it.
     repetitions: Vec<i16>,
 }
 
@@ -35,7 +35,7 @@ enum Values {
     Int64(Vec<i64>),
     Float(Vec<f32>),
     Double(Vec<f64>),
-    /// All text, and where each value ends.
+    /// The bytes of all strings one after another, and the offset at which each string ends.
     Text(Vec<u8>, Vec<usize>),
 }
 
@@ -67,7 +67,7 @@ impl Writer {
     pub fn new(file: File, specs: &[ColumnSpec]) -> Result<Self> {
         let (fields, values): (Vec<_>, Vec<_>) = specs.iter().map(field).collect::<Result<_>>()?;
         let schema = Type::group_type_builder("schema").with_fields(fields).build()?;
-        // A page index stays in memory until the file is closed.
+        // No page index is written, since it would stay in memory until the file is closed.
         let properties = WriterProperties::builder()
             .set_compression(Compression::SNAPPY)
             .set_statistics_enabled(EnabledStatistics::Chunk)

@@ -1,4 +1,4 @@
-//! Reads Parquet files, which may be anyone's.
+//! Reads Parquet files, which may come from any program and may be damaged.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -20,7 +20,8 @@ thread_local! {
     static EXPECTS_PANIC: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The library panics on some damaged files, and on types that it lacks.
+/// Runs `work` and turns a panic into an error, because the `parquet` crate panics on some damaged files and on types
+/// that it does not support.
 fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     static QUIETEN: Once = Once::new();
     QUIETEN.call_once(|| {
@@ -48,7 +49,7 @@ impl ParquetRows {
         self.0.metadata().file_metadata().num_rows().max(0) as u64
     }
 
-    /// As kengine writes them.
+    /// Returns the name and kind of each column. It fails on a physical type that kengine does not write.
     pub fn specs(&self) -> Result<Vec<ColumnSpec>> {
         let columns = self.0.metadata().file_metadata().schema_descr().columns().iter();
         let spec = |column: &std::sync::Arc<parquet::schema::types::ColumnDescriptor>| {
@@ -79,19 +80,20 @@ impl ParquetRows {
         })
     }
 
-    /// `number` spells a float, which may be one that JSON lacks.
+    /// Returns each row as a JSON object. `number` converts the floats, since JSON has no NaN or infinity.
     pub fn json(self, number: Spelling) -> impl Iterator<Item = Result<Map<String, Json>>> {
         self.rows().map(move |row| row.and_then(|row| guarded(|| object(&row, number))))
     }
 
-    /// Each row as columns of one cell, of the kinds in `specs`.
+    /// Returns each row as columns of one cell, of the kinds in `specs`.
     pub fn cells(self, specs: &[ColumnSpec]) -> impl Iterator<Item = Result<Vec<Column>>> {
         self.rows().map(|row| {
             row?.into_columns().into_iter().zip(specs.iter()).map(|((_, field), spec)| cell(field, spec.kind)).collect()
         })
     }
 
-    /// Far faster than whole rows. A null is NaN.
+    /// Calls `visit` with the named numeric columns of each row, which is far faster than reading whole rows. A null is
+    /// passed as NaN.
     pub fn scan<const N: usize>(&self, names: [&str; N], mut visit: impl FnMut([f64; N]) -> Result<()>) -> Result<()> {
         let specs = self.specs()?;
         for group in 0..self.0.num_row_groups() {
@@ -148,7 +150,7 @@ fn json(field: &Field, number: Spelling) -> Result<Json> {
         &Field::Float(value) => number(value.into()),
         &Field::Double(value) => number(value),
         Field::Str(text) => text.as_str().into(),
-        // A picture, say, of which a label can keep only the size.
+        // Binary data that is not UTF-8, such as a picture, is reduced to its size, since a label cannot hold it.
         Field::Bytes(bytes) => bytes.as_utf8().map_or_else(|_| serde_json::json!({"bytes": bytes.len()}), Json::from),
         Field::Group(row) => object(row, number)?.into(),
         Field::ListInternal(list) => list.elements().iter().map(json).collect::<Result<_>>()?,

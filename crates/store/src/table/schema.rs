@@ -140,10 +140,10 @@ impl<R> Table<R> {
     }
 }
 
-/// The rows that were written before a failure stay readable.
+/// Dropping a table closes its file, so that the rows that were written before a failure stay readable.
 impl<R> Drop for Table<R> {
     fn drop(&mut self) {
-        // Another error is on its way to the user.
+        // An error in closing is ignored, since another error is already on its way to the user.
         let _ = self.writer.take().map(TableWriter::close);
     }
 }

@@ -19,7 +19,7 @@ pub struct StoredTable {
 }
 
 impl StoredTable {
-    /// `None` unless it is named as a table of this format is.
+    /// Returns the table at `path`, or `None` if the path does not have this format's extension.
     pub fn at(path: PathBuf, format: Format) -> Option<Self> {
         (path.extension()? == format.extension()).then_some(Self { path, format })
     }
@@ -62,7 +62,7 @@ impl StoredTable {
         })
     }
 
-    /// Shows some columns of numbers row by row. A null is NaN.
+    /// Calls `visit` with the named numeric columns of each row. A null is passed as NaN.
     pub fn scan<const N: usize>(&self, names: [&str; N], mut visit: impl FnMut([f64; N]) -> Result<()>) -> Result<()> {
         if self.format == Format::Parquet {
             return self.parquet()?.scan(names, visit).with_context(|| self.failed());
@@ -79,7 +79,8 @@ impl StoredTable {
         })
     }
 
-    /// Writes the file that one job would have written of all their rows. There is at least one.
+    /// Writes the rows of all `parts` as the one file that an unsharded job would have written. `parts` must not be
+    /// empty.
     pub fn concatenate(parts: &[Self], mut to: File, name: String) -> Result<()> {
         if parts[0].format == Format::Parquet {
             let specs = parts[0].parquet()?.specs().with_context(|| parts[0].failed())?;

@@ -16,7 +16,7 @@ use super::Schema;
 use crate::Cell;
 use crate::ablation::{check_expert, check_together};
 
-/// By colibri's number. Its mode 0 has no cells, so any of ours will do.
+/// Our mode for each of colibri's mode numbers. colibri's mode 0 has no cells, so any of our modes will do for it.
 const MODES: [Mode; 4] = [Mode::Zero, Mode::Zero, Mode::RouteAround, Mode::Swap];
 const QUOTED_CHARACTERS: usize = 40;
 
@@ -34,7 +34,7 @@ impl Entry {
         MODES[self.mode]
     }
 
-    /// Nothing predicts the first token.
+    /// Returns the index of the first scored token. It is at least 1, since nothing predicts the first token.
     pub fn first_scored(&self) -> usize {
         self.n_prompt.max(1)
     }
@@ -88,7 +88,7 @@ pub(super) struct Manifest {
 
 #[derive(Default)]
 pub(super) struct Totals {
-    /// Of the manifest as colibri would have it written, whatever its spacing and encoding.
+    /// The digest of the manifest in colibri's canonical form, whatever the file's spacing and encoding.
     pub sha256: String,
     pub items: usize,
     pub targets: usize,

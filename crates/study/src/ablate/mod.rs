@@ -34,7 +34,7 @@ const NAMED: usize = 20;
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub model: ModelPlan,
-    /// `None` reads the manifest from stdin.
+    /// The path of the manifest. `None` reads it from stdin.
     pub manifest: Option<PathBuf>,
     pub out: Option<PathBuf>,
     pub route_trace: Option<PathBuf>,
@@ -56,7 +56,7 @@ pub struct Summary {
     pub schema: &'static str,
     pub manifest_sha256: String,
     pub items: usize,
-    /// The scored tokens.
+    /// The number of scored tokens.
     pub targets: usize,
     pub never_hit: Vec<NeverHit>,
 }
@@ -69,7 +69,7 @@ pub fn ablate(session: &Session, plan: &Plan) -> Result<Summary> {
     let mut trace_file = plan.route_trace.as_deref().map(|path| claim_trace(&guard, path, plan.force)).transpose()?;
     let model = session.load_guarded(&plan.model, &guard)?;
     let Manifest { mut entries, totals } = Manifest::read(&name, lines, plan.schema, model.info())?;
-    // This shows before the work whether the trace can be written, as the header does for the records.
+    // An empty write shows before the work whether the trace can be written, as the header does for the records.
     trace_file.as_mut().map_or(Ok(()), |file| file.write(|_| Ok(())))?;
     let mut write = |text: &str| out.as_mut().map_or(Ok(()), |out| out.write(|to| to.write_all(text.as_bytes())));
 
@@ -126,7 +126,8 @@ pub fn ablate(session: &Session, plan: &Plan) -> Result<Summary> {
     })
 }
 
-/// colibri's scripts expect the trace of an earlier run to be overwritten. Any other file is the user's.
+/// Claims the file for the route trace. An earlier trace is overwritten, as colibri's scripts expect, but any other
+/// file is the user's and needs `force`.
 fn claim_trace(guard: &Guard, path: &Path, force: bool) -> Result<OutputFile> {
     OutputFile::claim(guard, "route trace", path, |found| {
         ensure!(

@@ -1,6 +1,6 @@
 //! C's `%g`, in which colibri writes its numbers.
 
-/// `%.{digits}g` of a finite value.
+/// Formats a finite value as C's `%.{digits}g` does.
 pub(super) fn general(value: impl Into<f64>, digits: usize) -> String {
     let value = value.into();
     let scientific = format!("{value:.*e}", digits - 1);

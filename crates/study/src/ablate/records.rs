@@ -10,7 +10,7 @@ use crate::LoadedModel;
 use crate::measure::{Prediction, Scored};
 
 const TOP_K: usize = 32;
-/// What colibri writes for a logit that does not exist.
+/// The value that colibri writes for a logit that does not exist.
 const NO_LOGIT: f32 = -1e30;
 
 impl Schema {
@@ -74,7 +74,8 @@ pub(super) fn item_header(Entry { item, n_prompt, mode, cells, tokens }: &Entry)
     ) + "\n"
 }
 
-/// In colibri's order: each later id takes the first slot that holds the minimum, if its logit is greater.
+/// Returns the top-k token ids and logits in colibri's order, which is not sorted: each later id takes the first slot
+/// that holds the minimum, if its logit is greater.
 fn unsorted_best(logits: &[f32], count: usize) -> Vec<(i64, f32)> {
     let mut ids = (0..).zip(logits.iter().copied());
     let mut slots: Vec<(i64, f32)> = ids.by_ref().take(count).collect();

@@ -48,7 +48,7 @@ impl Trace {
         self.0.around(Box::new(Discard))
     }
 
-    /// colibri runs an item in one call for each layer, and numbers those calls.
+    /// Writes the trace of one pass. colibri runs an item in one call for each MoE layer, and numbers those calls.
     pub fn write(&self, pass: &Pass, expert_layers: &[usize], to: &mut dyn Write) -> io::Result<()> {
         for (call, &layer) in (pass.index as usize * expert_layers.len()..).zip(expert_layers) {
             let mut slots = self.0.state().remove(&(pass.index, layer)).unwrap_or_default().into_iter().peekable();

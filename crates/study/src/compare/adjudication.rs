@@ -14,13 +14,14 @@ pub struct Flip {
     pub item: usize,
     pub position: u32,
     pub decode_position: usize,
-    /// The reference's token.
+    /// The token id that the reference chose.
     pub expected: u32,
-    /// The candidate's token. It is `None` if the candidate's logits hold NaN or infinity, and so is `above`.
+    /// The token id that the candidate chose. This and `above` are `None` if the candidate's logits hold NaN or
+    /// positive infinity, or no finite value.
     pub chosen: Option<u32>,
-    /// The lead of the candidate's token over the reference's. It is NaN if no token was chosen.
+    /// The lead, in the candidate's logits, of its token over the reference's. It is NaN if no token was chosen.
     pub gap: f64,
-    /// The candidate's logits above the expected token's.
+    /// The number of the candidate's logits that are above that of the expected token.
     pub above: Option<usize>,
     pub hard: bool,
     /// The lead of the reference's best logit over its second.
@@ -28,18 +29,18 @@ pub struct Flip {
 }
 
 impl Flip {
-    /// The gap for gates and maxima, in which logits that hold NaN are as far off as can be.
+    /// Returns the gap to use for gates and maxima, where logits that hold NaN count as infinitely far off.
     pub(crate) fn worst_case_gap(&self) -> f64 {
         infinite_if_nan(self.gap)
     }
 }
 
-/// `f64::max` would drop a NaN.
+/// Maps NaN to infinity, because `f64::max` would drop a NaN.
 fn infinite_if_nan(gap: f64) -> f64 {
     if gap.is_nan() { f64::INFINITY } else { gap }
 }
 
-/// What was found at one decode position.
+/// The flip and the KL at one decode position.
 pub(crate) struct Judgement {
     pub flip: Option<Flip>,
     pub kl: Option<f64>,
@@ -74,7 +75,7 @@ impl<'a> Judge<'a> {
             );
             ensure!(is_usable(reference), "the reference's logits hold NaN or infinity at {place}");
         }
-        // A reference that followed other tokens did not choose them.
+        // A reference that followed another run's tokens did not choose them, so its own choice is its argmax.
         let walked = walk.tokens.as_ref().map_or(0, |tokens| tokens[position as usize + 1]);
         let expected = reference.filter(|_| walk.is_followed).map_or(walked, |logits| argmax(logits) as u32);
         ensure!(
@@ -109,12 +110,13 @@ impl<'a> Judge<'a> {
     }
 }
 
-/// An engine may mask tokens with minus infinity.
+/// Whether a token can be chosen from these logits. Minus infinity is allowed, since an engine may mask tokens with it.
 fn is_usable(logits: &[f32]) -> bool {
     logits.iter().all(|&logit| logit < f32::INFINITY) && logits.iter().any(|logit| logit.is_finite())
 }
 
-/// `None` where it is infinite or undefined.
+/// Returns KL(reference ‖ tested) over the tokens that are not masked on both sides, or `None` if any of those tokens
+/// has a logit that is not finite.
 fn divergence(kernel: Kernel, reference: &[f32], tested: &[f32]) -> Option<f64> {
     let unmasked = reference.iter().zip(tested).filter(|&(&a, &b)| a.max(b) != f32::NEG_INFINITY || b.is_nan());
     let (reference, tested): (Vec<f32>, Vec<f32>) = unmasked.unzip();
@@ -127,7 +129,8 @@ fn divergence(kernel: Kernel, reference: &[f32], tested: &[f32]) -> Option<f64> 
     })
 }
 
-/// A figure is `None` until something has been measured for it.
+/// The counts of flips and the KL over some decode positions. A figure is `None` until something has been measured for
+/// it.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Tally {
     pub compared: usize,
@@ -136,7 +139,7 @@ pub struct Tally {
     pub near_ties: Option<usize>,
     pub hard: Option<usize>,
     pub worst_gap: Option<f64>,
-    /// The mean of KL(reference ‖ candidate). `None` too if it is infinite anywhere.
+    /// The mean of KL(reference ‖ candidate). It is also `None` if the KL is infinite at any position.
     pub kl: Option<f64>,
     /// The KL at each position that has one.
     #[serde(skip)]
@@ -185,18 +188,19 @@ impl Tally {
     }
 }
 
-/// What was found in one item.
+/// The result of judging all decode positions of one item.
 #[derive(Default)]
 pub(crate) struct Adjudication {
     pub tally: Tally,
     pub flips: Vec<Flip>,
-    /// The free runs' positions that were compared.
+    /// The number of positions at which the two free runs' tokens were compared.
     pub free_positions: usize,
-    /// Those that the candidate walked and has no logits for.
+    /// The number of decode positions that the candidate walked but has no logits for.
     pub unjudged: usize,
-    /// Whether the free run first parts at another position than the walk first flips, as with a faulty cache.
+    /// Whether the free run parts from the reference before the teacher-forced walk has any flip, as it may with a
+    /// faulty KV cache.
     pub is_inconsistent: bool,
-    /// The furthest that one of the goldens' last logits is from the candidate's.
+    /// The largest distance between one of the goldens' final logits and the candidate's logit for that token.
     pub final_logits_gap: Option<f64>,
 }
 

@@ -6,17 +6,17 @@ use kengine_recording::Float;
 pub(crate) struct Difference {
     /// Whether any bit differs.
     pub differs: bool,
-    /// The ULPs of the value that is furthest off. They are infinite if only one side's is finite.
+    /// The distance in ULPs of the value that is furthest off. It is infinite if only one side's value is finite.
     pub ulps: f64,
-    /// Whether `ulps` is that figure, and not only a bound from below.
+    /// Whether `ulps` is exact, and not only a lower bound.
     pub is_exact: bool,
-    /// The distance between the rows, over the reference's norm.
+    /// The Euclidean distance between the rows, divided by the reference's norm.
     pub error: Option<f64>,
-    /// The difference of their sums, over the reference's sum.
+    /// The absolute difference of the rows' sums, relative to the reference's sum.
     pub sum_drift: Option<f64>,
 }
 
-/// The ratio is infinite if only `size` is 0, and NaN if either figure is.
+/// Returns `|difference / size|`. The ratio is 0 whenever `difference` is 0, and infinite if only `size` is 0.
 fn relative(difference: f64, size: f64) -> Option<f64> {
     Some(if difference == 0.0 { 0.0 } else { (difference / size).abs() })
 }
@@ -24,8 +24,8 @@ fn relative(difference: f64, size: f64) -> Option<f64> {
 impl Difference {
     pub const NONE: Self = Self { differs: false, ulps: 0.0, is_exact: true, error: Some(0.0), sum_drift: Some(0.0) };
 
-    /// A small value is mostly a sum of larger ones and carries their rounding, so its unit is that of the
-    /// row's root mean square.
+    /// Compares two rows value by value. A small value is mostly a sum of larger ones and carries their rounding, so no
+    /// value's ULP is taken as less than that of the row's root mean square.
     pub fn of_values(reference: &[f32], candidate: &[f32], float: Float) -> Self {
         let pairs = || reference.iter().copied().zip(candidate.iter().copied());
         let is_same = |(a, b): (f32, f32)| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
@@ -51,7 +51,8 @@ impl Difference {
         Self { differs: true, ulps, is_exact: true, error, sum_drift }
     }
 
-    /// An indexer's picks, in any order. Another choice is no matter of rounding, and has no size.
+    /// Compares the positions that a sparse-attention indexer selected, in any order. A different selection is not a
+    /// matter of rounding, so the difference has no size.
     pub fn of_picks(reference: &[f32], candidate: &[f32]) -> Self {
         let [ours, theirs] = [reference, candidate].map(|picks| {
             let mut picks: Vec<f32> = picks.iter().copied().filter(|&pick| pick >= 0.0).collect();
@@ -69,7 +70,7 @@ impl Difference {
         if reference.max.is_finite() != candidate.max.is_finite() {
             return Self { differs: true, ulps: f64::INFINITY, is_exact: true, error: Some(f64::INFINITY), sum_drift };
         }
-        // Some value differs by as much as the maxima do, and the rows by as much as their norms.
+        // Some value differs by at least as much as the maxima do, and the rows by at least as much as their norms.
         let gap = (reference.max - candidate.max).abs() - reference.resolution.max(candidate.resolution);
         let by_max = gap / float.ulp(reference.max as f32);
         let norms = [reference.sq.sqrt(), candidate.sq.sqrt()];
@@ -86,7 +87,7 @@ pub(crate) struct Digest {
     pub sum: f64,
     pub sq: f64,
     pub max: f64,
-    /// What `max` may have lost when it was printed.
+    /// The precision that `max` may have lost when it was printed.
     pub resolution: f64,
 }
 
@@ -100,7 +101,7 @@ impl Digest {
         Self { hash: hash as u32, sum, sq, max, resolution: 1e-6 }
     }
 
-    /// What a stage log would say before any value.
+    /// The digest that a stage log has before any value is added.
     pub const EMPTY_LOG: Self = Self { hash: 2_166_136_261, sum: 0.0, sq: 0.0, max: 0.0, resolution: 0.0 };
 
     /// Adds values as a stage log does: in bf16, and with a step of the hash for each.

@@ -61,7 +61,7 @@ pub fn compare(session: &Session, plan: &ComparePlan, destination: &Destination)
 }
 
 impl Pair {
-    /// The adjudication alone.
+    /// Judges the logits alone, without comparing stages or routes.
     pub(crate) fn tally(&self, rule: &Rule) -> Result<Tally> {
         self.indices().try_fold(Tally::default(), |mut total, index| {
             total.merge(&adjudication::adjudicate(&self.item(index)?, rule, &mut Omissions::default())?.tally);
@@ -70,7 +70,8 @@ impl Pair {
     }
 }
 
-/// f32 sums in another order differ by far more units than bf16 results do, which are rounded after the sum.
+/// Returns the ULPs that rounding explains by default. f32 sums in another order differ by far more ULPs than bf16
+/// results do, which are rounded after the sum.
 fn default_rounding_ulps(float: Float) -> f64 {
     if float == Float::F32 { 2048.0 } else { 4.0 }
 }
@@ -85,16 +86,16 @@ struct Examination<'a> {
     tally: Tally,
     gate: BandGate,
     unjudged: usize,
-    /// Those at which anything but logits was compared.
+    /// The number of decode positions at which anything other than logits was compared.
     other_decode_positions: usize,
     prompts: Vec<PromptRow>,
     flips: Vec<FlipRow>,
     words: Words,
-    /// Those expected or chosen at a flip.
+    /// The token ids that were expected or chosen at a flip.
     flipped_tokens: BTreeSet<u32>,
 }
 
-/// Writes the [`Tables`], and the flips' contexts.
+/// Compares the two runs item by item, and writes the [`Tables`] and the tokens around each flip.
 pub(crate) fn examine(
     session: &Session,
     pair: &Pair,
@@ -202,7 +203,7 @@ impl Examination<'_> {
         self.other_decode_positions += in_window.max(outcome.free_positions);
 
         let first_gap = outcome.flips.first().map_or(0.0, Flip::worst_case_gap);
-        // vllm.cpp subtracts in f32 here.
+        // The band is compared in f32, because vllm.cpp subtracts in f32 here.
         let has_chain = outcome.tally.compared > 0 && self.rule.judges(0, 0) && !outcome.is_inconsistent;
         let in_band = has_chain.then_some(first_gap as f32 <= self.rule.band as f32);
         self.gate.prompts += usize::from(in_band.is_some());

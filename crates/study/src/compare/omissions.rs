@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::pair::SIDES;
 use kengine_base::counted;
 
-/// Lines beyond these are only counted.
+/// The most lines that are kept. Omissions that would need a further line are only counted.
 const MAX_LINES: usize = 200;
 
 #[derive(Default)]
@@ -14,7 +14,7 @@ struct Extent {
     count: usize,
 }
 
-/// By what, why, and the noun that counts it.
+/// The parts that were not compared, keyed by what they are, the reason, and the noun that counts them.
 #[derive(Default)]
 pub(crate) struct Omissions {
     lines: BTreeMap<(String, String, &'static str), Extent>,
@@ -36,7 +36,8 @@ impl Omissions {
         extent.count += count;
     }
 
-    /// `counts` are what each side has that the other lacks.
+    /// Records what only one side has. `counts` are how many the reference and the candidate each have that the other
+    /// lacks.
     pub fn lacking(&mut self, what: &str, layer: Option<usize>, counts: [usize; 2], noun: &'static str) {
         for (side, count) in SIDES.into_iter().zip(counts) {
             self.add(what, layer, &format!("only the {side} has them"), count, noun);
@@ -53,7 +54,7 @@ impl Omissions {
     }
 }
 
-/// Such as "layers 0-3,7".
+/// Formats a set of layers with ranges, such as "layers 0-3,7".
 pub(crate) fn layers(layers: &BTreeSet<usize>) -> String {
     let listed: Vec<usize> = layers.iter().copied().collect();
     let range = |run: &[usize]| match run {

@@ -25,9 +25,9 @@ pub struct SideSummary {
 }
 
 pub(crate) struct Pair {
-    /// The reference, and the candidate.
+    /// The reference run, and then the candidate.
     pub runs: [Arc<Run>; 2],
-    /// The length of the prompt for items whose runs do not say.
+    /// The length of the prompt, for items whose runs do not record it.
     prompt_length: Option<usize>,
     /// The kernel that computes the KL.
     pub kernel: Kernel,
@@ -43,12 +43,12 @@ pub(crate) struct SharedItem<'a> {
 }
 
 impl SharedItem<'_> {
-    /// Below 0 inside the prompt.
+    /// Converts a position to a decode position, which is 0 at the prompt's last token and negative before it.
     pub fn decode_position(&self, position: u32) -> Option<i64> {
         self.prompt_length.map(|length| i64::from(position) + 1 - length as i64)
     }
 
-    /// Those that both walked, if both say.
+    /// Returns the token ids that both runs walked, if both record their tokens.
     pub fn tokens(&self) -> Option<&[u32]> {
         let (ours, theirs) = (self.walks[0].tokens.as_ref()?, self.walks[1].tokens.as_ref()?);
         Some(&ours[..ours.len().min(theirs.len())])
@@ -89,7 +89,7 @@ impl Pair {
         &self.runs[1]
     }
 
-    /// A pair with the candidate on both sides.
+    /// Returns a pair with the candidate on both sides.
     pub fn candidate_alone(&self) -> Self {
         Self { runs: [self.runs[1].clone(), self.runs[1].clone()], prompt_length: None, kernel: self.kernel }
     }
@@ -155,7 +155,7 @@ impl Pair {
             decode_position >= 0,
             "different tokens: at position {position} in the prompt of item {index}, {which}"
         );
-        // A candidate that is only tokens has no rows that they could spoil.
+        // The tokens may differ if the candidate has only tokens, since it then has no rows that depend on them.
         ensure!(
             item.traces[1].is_empty(),
             "different tokens: at decode position {decode_position} of item {index}, {which}. \
@@ -165,12 +165,12 @@ impl Pair {
     }
 }
 
-/// Settles what `run` leaves open by what `other` says.
+/// Fills in what `run` does not record, such as its layer numbers or its item, from what `other` records.
 fn fit(run: &mut Run, other: &Run) -> Result<()> {
     if let Some(stacked) = run.stacked_layers() {
         let first =
             |run: &Run| run.trace(run.walks.keys().next().copied().unwrap_or(0)).map(|trace| trace.expert_layers());
-        // Of two arrays, the one with more layers shows which are dense.
+        // If both runs are stacked arrays, the one with more layers shows which layers are dense.
         let guide = if other.stacked_layers().is_some_and(|theirs| theirs <= stacked) { &*run } else { other };
         let found: Vec<usize> = first(guide)?.into_iter().collect();
         let expert_layers = guide.shape.expert_layers.clone().unwrap_or(found);
@@ -203,7 +203,8 @@ fn find_item(run: &mut Run, other: &Run) -> Result<()> {
     Ok(())
 }
 
-/// Rows at the wrong items or positions would give plausible wrong figures.
+/// Checks that the rows of `run` fit the items of `other`, because rows at the wrong items or positions would give
+/// plausible but wrong figures.
 fn check_custom(run: &Run, other: &Run) -> Result<()> {
     let is_array = run.source == Source::RoutedExperts;
     for (&item, walk) in &other.walks {

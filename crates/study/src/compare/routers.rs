@@ -13,17 +13,17 @@ use kengine_recording::{EXPERTS, SCORES, Series, in_layer};
 /// vllm.cpp's reports call a margin below this narrow.
 const NARROW: f64 = 0.05;
 
-/// One token in one layer.
+/// The two runs' routing of one token in one layer.
 #[derive(Clone, Debug, Serialize)]
 pub struct RoutePair {
     pub item: usize,
     pub position: u32,
     pub decode_position: Option<i64>,
     pub layer: usize,
-    /// The experts that both chose.
+    /// The number of experts that both runs chose.
     pub overlap: usize,
     pub agrees: bool,
-    /// The lead of the last expert in over the first one out.
+    /// The lead in router score of the last expert in the top-k over the first one outside it.
     pub reference_cut_margin: Option<f64>,
     pub candidate_cut_margin: Option<f64>,
 }
@@ -51,7 +51,8 @@ impl Agreement {
     }
 }
 
-/// The routers of a token that flipped, over its layers. Margins are the reference's if it has scores.
+/// The routing of a token that flipped, summarised over its layers. The margins are the reference's if it has router
+/// scores, and otherwise the candidate's.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct RoutersAtFlip {
     pub layers_rerouted: Option<usize>,
@@ -108,12 +109,14 @@ pub(crate) struct Routers {
     pub total: Agreement,
     pub by_layer: BTreeMap<usize, Agreement>,
     pub top_k: Option<usize>,
-    /// In the lowest layer that has one.
+    /// The first routing that differs, in the lowest layer that has one.
     pub first_difference: Option<RoutePair>,
 }
 
 impl Routers {
-    /// `compared` gets every pair, with margins where the two differ or at one of `flips`, which ascend.
+    /// Compares one item's routes, and returns a summary for each position in `flips`, which must ascend. `compared`
+    /// gets every pair, and whether it is notable: the routes differ, or the position flipped. Only notable pairs have
+    /// margins.
     pub fn add(
         &mut self,
         pair: &Pair,

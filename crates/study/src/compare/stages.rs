@@ -14,14 +14,14 @@ use kengine_recording::{Float, Series, StageId, Trace};
 #[derive(Clone, Debug, Serialize)]
 pub struct Divergence {
     pub item: usize,
-    /// Of a log's forward, the first.
+    /// The token's position, or the first position of a forward pass in a log.
     pub position: u32,
     pub decode_position: Option<i64>,
     pub layer: Option<usize>,
     pub stage: &'static str,
-    /// `None` where only digests are known.
+    /// The difference in ULPs, or `None` where only digests are known.
     pub ulps: Option<f64>,
-    /// What digests prove.
+    /// The lower bound on the ULPs that the digests prove.
     pub ulps_at_least: Option<f64>,
     /// Whether only one side has NaN or infinity there.
     pub non_finite: bool,
@@ -44,7 +44,7 @@ impl Mean {
 
 #[derive(Default)]
 pub(crate) struct Growth {
-    /// Tokens, or forwards of a log.
+    /// The number of rows compared. A row is a token, or a whole forward pass of a log.
     pub rows: usize,
     pub differing: usize,
     pub ulps: Option<f64>,
@@ -52,7 +52,7 @@ pub(crate) struct Growth {
     pub sum_drift: Mean,
 }
 
-/// One side's record of one stage_id.
+/// One side's record of one stage.
 enum Evidence {
     Whole(Series),
     Digests { hashes: Series, figures: Series },
@@ -88,13 +88,13 @@ impl Evidence {
         Ok(Digest { hash: hash as i64 as u32, sum: figures[0], sq: figures[1], max: figures[2], resolution: 0.0 })
     }
 
-    /// The length and the digest of the forward in this row of a log.
+    /// Returns the length and the digest of the forward pass in this row of a log.
     fn span(spans: &Series, row: usize) -> Result<(u32, Digest)> {
         let span = spans.read_wide(row..row + 1)?;
         Ok((span[0] as u32, Digest::from_log(span[1], span[2], span[3], span[4])))
     }
 
-    /// What a log would say of these positions, if that can be told.
+    /// Returns the digest that a log would have for these positions, if this record is enough to tell.
     fn logged(&self, first: u32, length: u32) -> Result<Option<Digest>> {
         let rows = self.rows().rows_in(first..first + length);
         match self {
@@ -130,7 +130,7 @@ impl Stages {
         Self { float, rounding_ulps, growth: BTreeMap::new(), first: None, first_beyond_rounding: None }
     }
 
-    /// `compared` is told each position.
+    /// Compares all stages of one item, and calls `compared` with each position that was compared.
     pub fn add(&mut self, item: &SharedItem, omissions: &mut Omissions, compared: &mut dyn FnMut(u32)) -> Result<()> {
         for stage_id in item.traces[0].stage_ids().union(&item.traces[1].stage_ids()).copied() {
             let sides = [Evidence::find(&item.traces[0], stage_id)?, Evidence::find(&item.traces[1], stage_id)?];
@@ -168,7 +168,8 @@ impl Stages {
         Ok(())
     }
 
-    /// A stage depends only on earlier ones, whatever the position, so the earliest stage comes first.
+    /// Adds one row's difference to the figures. A stage depends only on earlier stages, whatever the position, so the
+    /// first divergence is the one in the earliest stage.
     fn note(&mut self, item: &SharedItem, stage_id: StageId, position: u32, difference: Difference) {
         let Difference { differs, ulps, is_exact, error, sum_drift } = difference;
         let growth = self.growth.entry(stage_id).or_default();

@@ -20,22 +20,22 @@ pub struct Summary {
     #[serde(flatten)]
     pub tally: Tally,
     pub band_gate: Option<BandGate>,
-    /// The mean number of experts that both chose, of `top_k`.
+    /// The mean number of experts that both runs chose for a token, out of `top_k`.
     pub overlap: Option<f64>,
     pub top_k: Option<usize>,
     pub full_agreement: Option<f64>,
     pub first_divergence: Option<Divergence>,
     pub first_beyond_rounding: Option<Divergence>,
     pub first_route_difference: Option<RoutePair>,
-    /// Of stages and logits.
+    /// The number of rows of stages and logits that were compared.
     pub rows_compared: usize,
-    /// The precision whose units are counted, and how many of them rounding explains.
+    /// The precision whose ULPs are counted. `rounding_ulps` is how many of them rounding explains.
     pub ulps_of: &'static str,
     pub rounding_ulps: f64,
     pub reference: SideSummary,
     pub candidate: SideSummary,
     pub not_compared: Vec<String>,
-    /// Of these two, only the first. The tables have all.
+    /// The first prompts. This list and `first_flips` are cut short, and the tables have all rows.
     pub prompts: Vec<PromptRow>,
     pub first_flips: Vec<FlipRow>,
     pub layers: Vec<LayerRow>,
@@ -46,7 +46,7 @@ pub struct Summary {
 pub struct BandGate {
     pub prompts: usize,
     pub in_band: usize,
-    /// Among those first flips that are in band.
+    /// The largest gap among the first flips that are in band.
     pub worst_gap: f64,
 }
 
@@ -68,12 +68,12 @@ pub struct FlipRow {
     pub routers: RoutersAtFlip,
 }
 
-/// The figures of stages are those of the layer's last that was compared.
+/// A row of the table `layers`. Its stage figures are those of the last stage that was compared in the layer.
 #[derive(Debug, Serialize)]
 pub struct LayerRow {
     pub layer: usize,
     pub stage: Option<&'static str>,
-    /// The share of rows.
+    /// The share of rows that differ.
     pub differing: Option<f64>,
     pub ulps: Option<f64>,
     pub error: Option<f64>,

@@ -17,7 +17,7 @@ pub(super) struct StageRow {
     pub sum_drift: Option<f64>,
 }
 
-/// The columns about flips that the tables `prompts` and `repairs` share.
+/// Returns the columns about flips that the tables `prompts` and `repairs` share.
 pub(crate) fn tally_schema() -> Schema<Tally> {
     Schema::<Tally>::default()
         .column("flips", |row| row.flips)
@@ -90,7 +90,7 @@ fn layer_schema() -> Schema<LayerRow> {
         .column("full_agreement", |row| row.full_agreement)
 }
 
-/// The files that a comparison writes.
+/// Returns the names of the files that a comparison writes.
 pub(crate) fn entries(format: Format) -> Vec<String> {
     [PROMPTS, FLIPS, ROUTES, STAGES, LAYERS]
         .map(|name| format.file_name(name))

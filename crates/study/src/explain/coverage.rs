@@ -14,7 +14,7 @@ pub(super) fn all_stage_ids(info: &ModelInfo) -> Vec<StageId> {
     [StageId::Embed].into_iter().chain(inner).chain([StageId::FinalNorm, StageId::Logits]).collect()
 }
 
-/// The stages that an operation reads.
+/// Returns the stages that the operation which computes `stage_id` reads.
 pub(super) fn inputs(stage_id: StageId, info: &ModelInfo) -> Vec<StageId> {
     let stream_before =
         |layer: usize| layer.checked_sub(1).map_or(StageId::Embed, |below| StageId::In(below, Stage::ResidOut));
@@ -46,18 +46,20 @@ pub(super) fn inputs(stage_id: StageId, info: &ModelInfo) -> Vec<StageId> {
 
 #[derive(Default)]
 pub(super) struct Coverage {
-    /// Those that the first item has whole, and that are therefore patched in.
+    /// The stages that the first item has recorded whole, and that are therefore patched in.
     pub whole: BTreeSet<StageId>,
-    /// Those whose own error can be told.
+    /// The stages whose own error can be measured.
     pub checked: BTreeSet<StageId>,
-    /// The layers whose choice of experts can be.
+    /// The layers whose choice of experts can be checked.
     pub selections: BTreeSet<usize>,
     pub replayed: BTreeSet<usize>,
     pub unchecked: Omissions,
 }
 
 impl Coverage {
-    /// The layers of the first divergence, with their inputs from below. If those are cleared, all that is unchecked.
+    /// Returns the stages that the candidate should record whole next, with their inputs. These are the unchecked
+    /// stages in the layers where the runs first diverge or, if those layers are fully checked and there is no suspect,
+    /// all unchecked stages.
     pub fn to_dump_whole(&self, comparison: &Summary, has_suspects: bool, info: &ModelInfo) -> BTreeSet<StageId> {
         let firsts = || [&comparison.first_divergence, &comparison.first_beyond_rounding].into_iter().flatten();
         let is_near = |stage_id: &StageId| {

@@ -6,14 +6,14 @@ use kengine_recording::{Float, Rounding, StageId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Check {
-    /// A row's distance from ours, over the norm of ours.
+    /// The distance of a candidate's row from the recomputed row, divided by the recomputed row's norm.
     Values,
-    /// By how much a passed-over expert outscores a chosen one, over the spread of the scores.
+    /// The lead in score of a passed-over expert over a chosen one, divided by the spread of the scores.
     Selection,
     /// Whether an expert comes from a group that the rule rejects: 0 or 1.
     Groups,
     Weights,
-    /// The share of an indexer's picks that are not ours.
+    /// The share of the positions that an indexer selected which the recomputation does not select.
     Picks,
 }
 
@@ -29,15 +29,15 @@ impl Check {
     }
 }
 
-/// On the error of the median row, which shows a small fault in every token, and of the worst, which shows
-/// a large one in a single token.
+/// The limits on the error of the median row, which shows a small fault in every token, and on that of the worst row,
+/// which shows a large fault in a single token.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Limit {
     pub median: f64,
     pub worst: f64,
     /// The share of rows that may be beyond `worst`, where a near-tie can put them there.
     pub excused: f64,
-    /// Both grow by this for each position, as the rounding of f32 angles does.
+    /// Both limits grow by this much for each position, as the rounding error of f32 RoPE angles does.
     pub per_position: f64,
 }
 

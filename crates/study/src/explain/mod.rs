@@ -40,12 +40,12 @@ pub struct Summary {
     #[serde(flatten)]
     pub finding: Finding,
     pub rule: &'static str,
-    /// The suspects are in the order of computation, each stage with the first of its checks that fails.
+    /// The suspect stages in the order of computation, each with the first of its checks that fails.
     pub suspects: Vec<OwnError>,
     pub stages: usize,
     pub stages_checked: usize,
     pub unchecked: Vec<String>,
-    /// What the candidate must record whole for the first divergence to be checked.
+    /// The stages that the candidate must record whole for the first divergence to be checked.
     pub dump_whole: Vec<StageName>,
     pub routing: Option<RoutingShare>,
     pub repairs: Vec<RepairRow>,
@@ -59,7 +59,7 @@ pub struct StageName {
     pub stage: &'static str,
 }
 
-/// What is left once both sides choose the same experts.
+/// How much of the divergence is left once both sides choose the same experts.
 #[derive(Debug, Serialize)]
 pub struct RoutingShare {
     /// The side that was run again, with the other's experts.
@@ -70,7 +70,7 @@ pub struct RoutingShare {
     pub kl_replayed: Option<f64>,
     pub flips: Option<usize>,
     pub flips_replayed: Option<usize>,
-    /// The share of the KL that went.
+    /// The share of the KL that replaying the routes removed.
     pub share: Option<f64>,
 }
 
@@ -112,12 +112,13 @@ fn load_model(session: &Session, guard: &Guard, plan: &ExplainPlan, pair: &Pair)
 /// The models with which kengine runs the two sides again.
 struct Sides {
     reference: LoadedModel,
-    /// This is `None` if kengine cannot repeat the candidate.
+    /// The candidate's model, or `None` if kengine cannot repeat the candidate.
     candidate: Option<LoadedModel>,
 }
 
 impl Sides {
-    /// Returns `None` if the runs do not have the tokens to walk. `notes` is told why a side is missing.
+    /// Loads both sides, or returns `None` if the runs do not have the tokens to walk. `notes` gets the reason why a
+    /// side is missing.
     fn load(
         session: &Session,
         guard: &Guard,
@@ -148,7 +149,7 @@ impl Sides {
     }
 }
 
-/// Each patched build is judged on the very positions that the candidate is.
+/// Judges the recording of each patched build, which must have as many decode positions as the candidate.
 fn patched_builds(plan: &ExplainPlan, pair: &Pair, guard: &Guard) -> Result<Vec<(String, Tally)>> {
     let ComparePlan { reference, prompt_length, rule, .. } = &plan.comparison;
     let mut rows: Vec<(String, Tally)> = Vec::new();
@@ -240,7 +241,8 @@ impl Inquiry<'_> {
         })
     }
 
-    /// `model` runs the side that has this `role`. `plain` is its run without replayed routes, if that has been made.
+    /// Measures how much of the divergence is due to routing, by running one side with the other's routes. `model` runs
+    /// the side that has this `role`, and `plain` is its tally without replayed routes, if that is known.
     fn routing_share(
         &mut self,
         model: &LoadedModel,

@@ -1,4 +1,5 @@
-//! Each operation's own error: the model in f32, with every input and every choice taken from the candidate.
+//! Measures each operation's own error, by running the model in f32 with every input and every choice of experts taken
+//! from the candidate.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -25,7 +26,7 @@ const STAGE_NAMES: [&str; 14] = {
     names
 };
 
-/// One check of one operation. The place is that of its worst row.
+/// The result of one check of one operation. The item and the position are those of its worst row.
 #[derive(Clone, Debug, Serialize)]
 pub struct OwnError {
     pub layer: Option<usize>,
@@ -36,7 +37,7 @@ pub struct OwnError {
     pub rows_beyond: usize,
     pub median: f64,
     pub median_limit: f64,
-    /// Infinite if the candidate's output holds NaN or infinity.
+    /// The error of the worst row, which is infinite if the candidate's output holds NaN or infinity.
     pub worst: f64,
     pub worst_limit: f64,
     pub item: usize,
@@ -70,7 +71,7 @@ struct Reading {
     item: u32,
     position: u32,
     distance: f32,
-    /// What the distance is measured against.
+    /// The scale by which the distance is divided.
     size: f32,
 }
 
@@ -79,7 +80,7 @@ struct Readings {
     by_check: BTreeMap<(StageId, Check), Vec<Reading>>,
     /// The norm that the residual stream last had, by item and position.
     streams: HashMap<(u32, u32), f64>,
-    /// The items in which a NaN has been blamed on some stage. All later ones inherit it.
+    /// The items in which a NaN has been blamed on some stage. Later stages inherit the NaN, and are not blamed.
     spoilt: HashSet<u32>,
 }
 
@@ -96,7 +97,7 @@ impl Readings {
         let layer = layer.is_finite().then_some(layer as usize);
         let Some(stage_id) = StageId::new(layer, STAGE_NAMES[stage as usize]) else { return };
         let check = if matches!(stage_id, StageId::In(_, Stage::AttnPicks)) { Check::Picks } else { Check::Values };
-        // A sum that cancels keeps the rounding of its terms.
+        // A residual sum that cancels keeps the rounding of its terms, so the stream's earlier norm counts too.
         let before = (operation(stage_id) == Operation::Residual)
             .then(|| self.streams.insert((item as u32, position as u32), norm));
         self.push(stage_id, check, [item, position], distance, norm.max(before.flatten().unwrap_or(0.0)));
@@ -165,15 +166,15 @@ pub(super) fn measure(
     by_check.into_iter().filter(is_told).map(judged).collect()
 }
 
-/// The upper one of an even number.
+/// Returns the median by `key`. Of an even number of values, this is the upper of the middle two.
 fn median<T: Copy>(mut values: Vec<T>, key: impl Fn(T) -> f64) -> T {
     let middle = values.len() / 2;
     *values.select_nth_unstable_by(middle, |&a, &b| key(a).total_cmp(&key(b))).1
 }
 
-/// `readings` is not empty.
+/// Holds the readings of one check against its limits. `readings` must not be empty.
 fn judge(stage_id: StageId, check: Check, readings: &[Reading], limit: Limit) -> OwnError {
-    // An output that happens to be tiny has the rounding of an ordinary one.
+    // An output that happens to be tiny has the rounding of an ordinary one, so the median size is a floor.
     let floor =
         if check == Check::Values { median(readings.iter().map(|row| row.size).collect(), f64::from) } else { 0.0 };
     let error =

@@ -7,8 +7,8 @@ use kengine_store::plan::ModelPlan;
 
 use crate::{LoadedModel, Session};
 
-/// The error says why kengine cannot repeat `run`. No weights are loaded if one of `loaded` will serve. The first of
-/// those is the model that the user named.
+/// Returns the model that repeats `run`, or an error that says why kengine cannot repeat it. No weights are loaded if
+/// one of `loaded` will serve. The first of `loaded` is the model that `explain` itself uses.
 pub(super) fn recorded_model(session: &Session, run: &Run, loaded: &[&LoadedModel]) -> Result<LoadedModel> {
     let own_record = run.record.as_ref().filter(|record| record.kengine_version.is_some());
     let (Some(Rounding::Ours(precision)), Some(record)) = (run.rounding, own_record) else {

@@ -9,19 +9,19 @@ use crate::compare::{Tally, tally_schema};
 use crate::statistics::{Interval, resample};
 
 pub(super) const ALL: &str = "all";
-/// Fewer decode positions than this give no interval and no verdict. Without a KL, the same holds of flips.
+/// Fewer decode positions than this give no interval and no verdict. Without a KL, as many flips are needed.
 pub(super) const MIN_POSITIONS: usize = 10;
 
 #[derive(Debug, Serialize)]
 pub struct RepairRow {
     pub repair: String,
-    /// The row is from a "rerun" by kengine, or from a "recording".
+    /// Where the row comes from: a "rerun" by kengine, or a "recording".
     pub source: &'static str,
     #[serde(flatten)]
     pub tally: Tally,
     /// The share of the unrepaired KL that is left, or of the flips if there is no KL.
     pub remaining: Option<f64>,
-    /// The ends of that share's 95% interval.
+    /// The lower end of the 95% interval of `remaining`.
     pub remaining_low: Option<f64>,
     pub remaining_high: Option<f64>,
     /// How many kinds of operation the row repairs, as far as its name says.
@@ -32,7 +32,7 @@ pub struct RepairRow {
     pub(super) median: Option<Share>,
 }
 
-/// What a repair leaves of a figure.
+/// The share of a figure that a repair leaves, with its interval.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Share {
     pub value: f64,
@@ -70,7 +70,7 @@ impl RepairRow {
         Self { repair, source, tally, remaining, remaining_low, remaining_high, kinds, median }
     }
 
-    /// The share that remains, if it has an interval.
+    /// Returns the share that remains, if it has an interval.
     pub(super) fn mean(&self) -> Option<Share> {
         Some(Share {
             value: self.remaining?,
@@ -93,8 +93,8 @@ impl RepairRow {
 /// Each position's value with its index, in ascending order of the values.
 type Sorted = [(f64, usize)];
 
-/// The ratio of a `statistic` after a repair to that before it. The interval comes from resampling the positions,
-/// the same ones on both sides, so a position that makes most of the divergence by itself makes it wide.
+/// Returns the ratio of a `statistic` after a repair to that before it. The interval comes from resampling the same
+/// positions on both sides, so it is wide if one position accounts for most of the divergence.
 fn share(before: &[f64], after: &[f64], statistic: fn(&Sorted, &[f64]) -> f64) -> Option<Share> {
     if before.len() < MIN_POSITIONS || before.len() != after.len() {
         return None;
@@ -118,7 +118,7 @@ fn total(values: &Sorted, counts: &[f64]) -> f64 {
     values.iter().map(|&(value, position)| value * counts[position]).sum()
 }
 
-/// Of an even number of values, this is the upper of the middle two.
+/// Returns the median of a resample. Of an even number of values, this is the upper of the middle two.
 fn median(values: &Sorted, counts: &[f64]) -> f64 {
     let mut left = (values.len() / 2) as f64;
     let is_middle = |&&(_, position): &&(f64, usize)| {

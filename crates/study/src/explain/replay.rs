@@ -45,7 +45,7 @@ impl Replayer<'_> {
         self.walk(title, model, hooks, Some(role))
     }
 
-    /// Without a role, nothing is judged.
+    /// Feeds the shared tokens to `model`, and judges its logits in `role`. Without a role, nothing is judged.
     pub fn walk(&self, title: &str, model: &LoadedModel, mut hooks: ProbeSet, role: Option<Role>) -> Result<Tally> {
         let (pair, reporter) = (self.pair, self.session.reporter());
         let pass = |index: usize| {
@@ -76,7 +76,7 @@ impl Replayer<'_> {
         Walker { model, hooks: &mut hooks, untouched: None, feeds_last: false, reporter }.run(
             pair.indices().map(pass),
             read,
-            // Item by item, as `compare` sums them.
+            // The judgements are summed item by item, as in `compare`, so that the totals round alike.
             |_, (), judgements| {
                 let mut tally = Tally::default();
                 judgements.iter().flatten().for_each(|judgement| tally.add(judgement));

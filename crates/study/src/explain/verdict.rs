@@ -17,9 +17,9 @@ const CLEARED: f64 = 0.2;
 const MAX_LOCAL_KINDS: usize = 2;
 /// A suspect is firm if this many of its rows are beyond the limit. Fewer may be chance, or an effect of another fault.
 const MIN_ROWS_BEYOND: usize = 5;
-/// So few positions say nothing of how many are needed, and this many are then suggested.
+/// The number of decode positions to suggest when there are too few to estimate how many are needed.
 const USUAL_POSITIONS: usize = 64;
-/// A share at the threshold would need any number of positions, so no more than this many times as many are suggested.
+/// The largest factor by which to suggest more positions. A share right at the threshold would need infinitely many.
 const MAX_GROWTH: f64 = 32.0;
 
 pub(super) const RULE: &str = "localised: a repair of one or two kinds, or a patched build, leaves at most 20% of the KL, \
@@ -59,7 +59,7 @@ impl Finding {
 enum Outcome {
     Clears,
     Fails,
-    /// The interval spans the threshold, and would not with this many times the positions.
+    /// The interval spans the threshold. About `growth` times as many positions would decide.
     Unsure {
         growth: f64,
     },
@@ -73,15 +73,17 @@ impl Share {
         if self.interval.low > CLEARED {
             return Outcome::Fails;
         }
-        // On a logarithmic scale an interval shrinks with the root of the positions. The 2 allows for the share moving.
+        // On a logarithmic scale an interval shrinks with the square root of the number of positions. The factor 2
+        // allows for the share itself moving.
         let edge = if self.value <= CLEARED { self.interval.high } else { self.interval.low };
         let growth = 2.0 * ((edge / self.value).ln() / (CLEARED / self.value).ln()).powi(2);
         Outcome::Unsure { growth: if growth.is_nan() { 4.0 } else { growth.clamp(2.0, MAX_GROWTH) } }
     }
 }
 
-/// A few tipped routers can make most of a mean, and any change may happen to tip them back. So the median must be
-/// cleared too, unless a firm suspect shows that there is a fault.
+/// Decides whether a repair clears the divergence. A few routers that tipped over a near-tie can account for most of
+/// the mean KL, and any change may happen to tip them back. So the median must be cleared too, unless a firm suspect
+/// shows that there is a fault.
 fn outcome(row: &RepairRow, has_firm_suspect: bool) -> Outcome {
     // A row has no share if its own KL is infinite.
     let Some(mean) = row.mean() else { return Outcome::Fails };
@@ -100,7 +102,7 @@ fn outcome(row: &RepairRow, has_firm_suspect: bool) -> Outcome {
 
 fn is_firm(suspect: &OwnError) -> bool {
     let is_typical = suspect.rows >= MIN_POSITIONS && suspect.median > suspect.median_limit;
-    // Chance gives no NaN, and only the first in each item is counted.
+    // A NaN is firm by itself: chance does not produce one, and only the first in each item is counted.
     is_typical || suspect.rows_beyond >= MIN_ROWS_BEYOND || !suspect.worst.is_finite()
 }
 
@@ -108,7 +110,8 @@ fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
 }
 
-/// `suspects` has every check that failed. `positions` is the number of decode positions that were judged.
+/// Gives the verdict. `suspects` has every check that failed, and `positions` is the number of decode positions that
+/// were judged.
 pub(super) fn judge(rows: &[RepairRow], suspects: &[OwnError], is_all_checked: bool, positions: usize) -> Finding {
     let undetermined = |why: &str| Finding::new(Verdict::Undetermined, why);
     let unrepaired = rows.iter().find(|row| row.repair == Repair::NONE);
@@ -182,7 +185,7 @@ fn by_repairs(rows: &[RepairRow], has_firm_suspect: bool, positions: usize) -> F
     }
 }
 
-/// The row that leaves least, and after it all whose intervals reach into its own.
+/// Returns the repair that leaves least, followed by all repairs whose intervals overlap its interval.
 fn contenders<'a>(rows: &[&'a RepairRow]) -> Vec<(&'a RepairRow, Share)> {
     let mut ranked: Vec<(&RepairRow, Share)> = rows.iter().filter_map(|&row| Some((row, row.mean()?))).collect();
     ranked.sort_by(|a, b| a.1.value.total_cmp(&b.1.value));

@@ -1,4 +1,4 @@
-//! Keeps many items in flight: each step decodes those under way and prefills the next ones.
+//! Generates with continuous batching: each step decodes the items that are under way and prefills the next ones.
 
 mod progress;
 
@@ -23,7 +23,7 @@ use progress::Progress;
 /// One item on its way through the model.
 pub(crate) struct Draft {
     pub item: Item,
-    /// The pass's tokens grow as they are chosen.
+    /// The item's pass, whose tokens grow as they are sampled.
     pub pass: Pass,
     pub met_end: bool,
     /// The length at which the draft stops.
@@ -41,7 +41,7 @@ pub(crate) struct GenerationLine<'a> {
     text: Option<&'a str>,
     item: u32,
     stop: &'static str,
-    /// The tokens that a recording walked, if they are another run's.
+    /// The token ids that a recording walked, if they are another run's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub followed_ids: Option<&'a [u32]>,
 }
@@ -54,7 +54,7 @@ impl GenerationLine<'_> {
 }
 
 impl Draft {
-    /// Returns the prompt, and what has been generated.
+    /// Returns the token ids of the prompt, and those generated so far.
     pub fn tokens(&self) -> (&[u32], &[u32]) {
         self.pass.tokens.split_at(self.pass.prompt_length)
     }
@@ -89,7 +89,8 @@ pub(crate) enum Event<'a> {
     Finished(&'a Draft),
 }
 
-/// A step that holds any token of a prompt counts as prefill. Probes are included.
+/// The speed of prefill and decode. A step that holds any token of a prompt counts as prefill, and the times include
+/// the probes.
 #[derive(Debug, Default, Serialize)]
 pub struct Speed {
     pub prompt_tokens: usize,
@@ -176,7 +177,8 @@ impl Generator<'_> {
         Ok(speed)
     }
 
-    /// The length at which an item stops. An item that has tokens after its prompt gets as many of the model's own.
+    /// Returns the length at which an item stops. If the item has tokens after its prompt, the model generates as many
+    /// tokens as the item has there.
     fn limit(&self, item: &Item) -> usize {
         let Sequence { tokens, prompt_length } = &item.sequences[0];
         if tokens.len() > *prompt_length {

@@ -16,7 +16,7 @@ pub(super) struct Progress {
     generated: usize,
     items_ended: usize,
     items_ended_early: usize,
-    /// The pace of rows in the steps that read some prompt.
+    /// The pace of rows in the steps that hold any prompt token.
     prefill: Pace,
     decode: Pace,
 }
@@ -42,7 +42,7 @@ impl Progress {
         self.generated += generated;
     }
 
-    /// `unused` are the tokens by which the item ended short of its limit.
+    /// Counts an item that has ended, `unused` tokens short of its limit.
     pub fn end_item(&mut self, unused: usize) {
         self.new_tokens_left -= unused;
         self.items_left -= 1;
@@ -57,13 +57,13 @@ impl Progress {
 
     fn seconds_left(&self) -> Option<f64> {
         let new_tokens = self.expected_new_tokens();
-        // Items with short answers end while others are still read, so there may never be a step that only decodes.
+        // Items with short answers end while others are still in prefill, so there may be no step that only decodes.
         let in_mixed_steps = || if self.items_ended > 0 { self.prefill.seconds_for(new_tokens) } else { None };
         let decoding = self.decode.seconds_for(new_tokens).or_else(in_mixed_steps)?;
         Some(self.prefill.seconds_for(self.prompt_tokens_left as f64)? + decoding)
     }
 
-    /// Each further token is taken to be as likely to end its item as those so far were.
+    /// Estimates the tokens still to be generated, taking each to be as likely to end its item as those so far were.
     fn expected_new_tokens(&self) -> f64 {
         let (at_most, items) = (self.new_tokens_left as f64, self.items_left as f64);
         if self.items_ended_early == 0 || self.items_left == 0 {

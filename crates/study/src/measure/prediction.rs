@@ -6,9 +6,9 @@ use kengine_engine::{Distribution, Kernel, argmax, largest};
 pub(crate) struct Prediction {
     pub gold: u32,
     pub nll: f64,
-    /// The largest logit other than gold's.
+    /// The largest logit other than the gold token's.
     pub rival: f32,
-    /// Gold's lead over the rival.
+    /// The lead of the gold token's logit over `rival`.
     pub margin: f32,
     pub argmax: u32,
     pub log_total: f64,
@@ -34,13 +34,13 @@ impl Prediction {
     }
 }
 
-/// From the untouched model to the altered one: at one token, or summed over many.
+/// The change from the untouched model's prediction to the altered model's, at one token or summed over many.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Change {
     pub delta_nll: f64,
-    /// KL(untouched ‖ altered).
+    /// The divergence KL(untouched ‖ altered), in nats.
     pub kl: f64,
-    /// Of the likeliest token.
+    /// The number of positions at which the argmax changed.
     pub flips: u64,
 }
 

@@ -13,7 +13,7 @@ use super::{Change, Prediction};
 
 const FAILED: &str = "cannot keep the untouched model's logits in the output folder";
 
-/// Rows are numbered in the order in which they were pushed.
+/// The untouched model's logits and predictions. Rows are numbered in the order in which they were pushed.
 pub(crate) struct Untouched {
     file: Mutex<File>,
     predictions: Vec<Prediction>,
@@ -21,7 +21,7 @@ pub(crate) struct Untouched {
 }
 
 impl Untouched {
-    /// In `folder`, because the system's temporary folder may be in memory.
+    /// Keeps the logits in a temporary file in `folder`, because the system's temporary folder may be in memory.
     pub fn new(folder: &Path, kernel: Kernel) -> Result<Self> {
         Ok(Self { file: Mutex::new(tempfile::tempfile_in(folder).context(FAILED)?), predictions: Vec::new(), kernel })
     }
@@ -46,7 +46,7 @@ impl Untouched {
         Ok(())
     }
 
-    /// `logits` are an altered model's for the same token as `row`.
+    /// Compares an altered model's `logits` with the untouched logits of the same token, which are in `row`.
     pub fn compare(&self, row: usize, logits: &[f32]) -> Result<(Prediction, Change)> {
         let mut bytes = vec![[0; 4]; logits.len()];
         self.at(row, logits.len(), |file| file.read_exact(bytes.as_flattened_mut()))?;

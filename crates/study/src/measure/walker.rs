@@ -1,4 +1,4 @@
-//! Feeds passes whose tokens are all given, packed into full batches.
+//! Runs teacher-forced passes, whose tokens are all given, packed into full batches.
 
 use std::collections::VecDeque;
 
@@ -14,7 +14,7 @@ use crate::LoadedModel;
 /// What is known about one scored token.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scored {
-    /// Of the row that predicts it.
+    /// The position of the row that predicts the token, which is one before the token's own.
     pub position: u32,
     pub prediction: Prediction,
     pub untouched: Option<(Prediction, Change)>,
@@ -23,11 +23,11 @@ pub(crate) struct Scored {
 pub(crate) struct Walker<'a> {
     pub model: &'a LoadedModel,
     pub hooks: &'a mut ProbeSet,
-    /// With it, every batch also runs without the hooks.
+    /// The store for the untouched logits. If it is set, every batch also runs without the hooks.
     pub untouched: Option<Untouched>,
-    /// The last token predicts nothing, so it is fed only for the probes' sake.
+    /// Whether the last token is fed. It predicts nothing, so it is fed only for the probes' sake.
     pub feeds_last: bool,
-    /// Is told the rows fed so far.
+    /// The reporter is told the number of rows fed so far.
     pub reporter: &'a dyn Reporter,
 }
 
@@ -38,12 +38,13 @@ struct Walk<T, R> {
     fed: usize,
     end: usize,
     cache: Cache,
-    /// The cache of the run without the hooks. It stays empty if there is no such run.
+    /// The KV cache of the run without the hooks. It stays empty if there is no such run.
     untouched_cache: Cache,
 }
 
 impl Walker<'_> {
-    /// `read` makes something of each scored token and its logits. `on_end` gets the passes in order.
+    /// Runs all `passes`. `read` maps each scored token and its logits to a reading, and `on_end` gets each pass with
+    /// its readings, in input order.
     pub fn run<T, R: Send>(
         mut self,
         mut passes: impl Iterator<Item = Result<(Pass, T)>>,
@@ -73,7 +74,7 @@ impl Walker<'_> {
         }
     }
 
-    /// Returns the number of rows fed.
+    /// Runs one batch, and returns the number of rows fed.
     fn step<T, R: Send>(
         &mut self,
         walks: &mut [Walk<T, R>],

@@ -1,4 +1,4 @@
-//! Which experts go: those that a sweep ranks lowest, or those that the user lists.
+//! Chooses the experts to remove: those that a sweep ranks lowest, or those that the user lists.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -19,7 +19,8 @@ use crate::sweep::CellFigures;
 /// The sweep's figures, by layer and expert.
 pub(super) type Evidence = BTreeMap<(usize, usize), CellFigures>;
 
-/// The two scopes have different scales, so a confirmation may raise a cell's figures but never lower them.
+/// Collects the sweep's figures. Token scope and sequence scope have different scales, so a confirmation may raise a
+/// cell's figures but never lower them.
 pub(super) fn evidence(rows: &[CellFigures]) -> Evidence {
     let mut evidence = Evidence::new();
     for row in rows {
@@ -30,7 +31,7 @@ pub(super) fn evidence(rows: &[CellFigures]) -> Evidence {
     evidence
 }
 
-/// Returns the cells to remove, ascending. Every layer loses as many.
+/// Returns the cells to remove, in ascending order. Every layer loses the same number of experts.
 pub(super) fn removed(
     choice: &Choice,
     guard: &Guard,
@@ -67,8 +68,8 @@ pub(super) fn removed(
     Ok(removed)
 }
 
-/// An expert that is used but was not measured comes first, and one that no token chose comes last.
-/// Of two equals the lower id comes first.
+/// Ranks the experts of a layer, most important first. An expert that is used but was not measured comes first, and one
+/// that no token chose comes last. A tie goes to the lower expert id.
 fn best_first(by: Ranking, layer: usize, evidence: &Evidence, experts: usize, seed: u64) -> Result<Vec<Cell>> {
     let worth = |expert: usize| {
         if by == Ranking::Random {
@@ -127,7 +128,7 @@ fn read_file(path: &str, info: &ModelInfo, guard: &Guard) -> Result<Vec<Cell>> {
     if json.is_empty() { Ok(cells) } else { parse(&json, info).context(name) }
 }
 
-/// Cells between commas or spaces, or JSON pairs, by themselves or as in `pruning.json`.
+/// Parses cells that are separated by commas or spaces, or JSON pairs, either bare or as in `pruning.json`.
 fn parse(text: &str, info: &ModelInfo) -> Result<Vec<Cell>> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "expected [layer, expert] pairs, by themselves or under \"removed\"")]

@@ -1,4 +1,4 @@
-//! `kengine prune`: a smaller checkpoint, and the measured cost of all that it lacks.
+//! `kengine prune`: writes a checkpoint with fewer experts, and measures the joint cost of removing the others.
 
 mod choice;
 
@@ -49,9 +49,9 @@ struct Pruning<'a> {
 #[derive(Debug, Serialize)]
 pub struct Summary {
     pub out: String,
-    /// The ranking is `None` for the user's own list.
+    /// The ranking that chose the experts, or `None` if the user listed them.
     pub by: Option<Ranking>,
-    /// The number of experts in each layer.
+    /// The number of experts in each layer before pruning.
     pub experts_before: usize,
     pub experts: usize,
     pub weights_bytes_before: usize,
@@ -163,7 +163,8 @@ fn measure(
     hooks.finish().map(|()| tallies)
 }
 
-/// The fingerprint only samples the weights, but the untouched NLL depends on all that the corpus uses.
+/// Fails if the untouched NLL differs from the sweep's. The fingerprint only samples the weights, but the NLL depends
+/// on every weight that the corpus uses.
 fn check_same_model(sweep: &RunRecord, joint: &Figures) -> Result<()> {
     if let Some((then, now)) = sweep.findings()["untouched_nll"].as_f64().zip(joint.untouched_nll) {
         ensure!(
@@ -174,7 +175,8 @@ fn check_same_model(sweep: &RunRecord, joint: &Figures) -> Result<()> {
     Ok(())
 }
 
-/// Returns the removed cells that no token chose, or whose effect a causal ranking lacked.
+/// Warns of gaps in the evidence. Returns the removed cells that no token chose, or whose effect a causal ranking
+/// lacked.
 fn warn(choice: &Choice, removed: &[Cell], evidence: &Evidence, reporter: &dyn Reporter) -> Vec<Cell> {
     let is_causal = matches!(choice, Choice::Keep { by, .. } if by.is_causal());
     if let Some(mode) = evidence.values().find_map(|row| row.mode).filter(|&mode| is_causal && mode != Mode::Mask) {

@@ -9,19 +9,19 @@ use crate::tap::Tap;
 #[derive(Debug, Serialize)]
 pub struct LayerLoad {
     pub layer: u32,
-    /// For each expert, the slots that it filled.
+    /// For each expert, the number of top-k slots that it filled.
     pub counts: Vec<u64>,
 }
 
 pub(super) struct ExpertLoad {
-    /// By layer and expert.
+    /// The counts of slots, indexed by layer and expert.
     counts: Tap<Vec<Vec<u64>>, 2>,
     tapped: bool,
 }
 
 impl ExpertLoad {
     pub fn new(info: &ModelInfo) -> Self {
-        // Any probe can take the name, so its numbers may be out of range.
+        // Any probe can call itself `route-dump`, so the layer and the expert may be out of range.
         let add = |counts: &mut Vec<Vec<u64>>, [layer, expert]: [f64; 2]| {
             let count = counts.get_mut(layer as usize).and_then(|counts| counts.get_mut(expert as usize));
             count.into_iter().for_each(|count| *count += 1);

@@ -32,15 +32,15 @@ pub trait TextSink {
 pub struct Summary {
     pub out: String,
     pub items: u32,
-    /// The items that reached the limit on tokens before an end token.
+    /// The number of items that reached the token limit before an EOS token.
     pub cut_short: u32,
     #[serde(flatten)]
     pub speed: Speed,
-    /// What each probe spent in the hooks that are lent rows.
+    /// The seconds that each probe spent in the hooks that are lent rows.
     pub probe_seconds: BTreeMap<String, f64>,
     /// The answer, if there is one item and a tokenizer.
     pub text: Option<String>,
-    /// The load comes from the first `route-dump`, if the run has one.
+    /// The experts' load, from the first `route-dump` probe, if the run has one.
     pub expert_load: Option<Vec<LayerLoad>>,
 }
 

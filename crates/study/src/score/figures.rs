@@ -1,4 +1,4 @@
-//! From scored tokens to the figures of a set of items.
+//! Computes the figures of a set of items from their scored tokens.
 
 use kengine_store::Schema;
 use serde::{Deserialize, Serialize};
@@ -61,7 +61,7 @@ impl Tally {
     }
 }
 
-/// Means are over scored tokens, in nats.
+/// The figures of a set of items. Means are over scored tokens, and NLL and KL are in nats.
 #[derive(Clone, Debug, Serialize)]
 pub struct Figures {
     pub items: usize,
@@ -69,7 +69,7 @@ pub struct Figures {
     pub nll: f64,
     pub perplexity: f64,
     pub token_accuracy: f64,
-    /// The multiple-choice items, if any were judged.
+    /// The number of multiple-choice items, if any were judged.
     pub questions: Option<usize>,
     pub choice_accuracy: Option<f64>,
     pub choice_accuracy_per_token: Option<f64>,
@@ -150,7 +150,7 @@ impl Figures {
     }
 }
 
-/// The exponential is correctly rounded, so that a rerun on any system finds the same figure.
+/// Uses a correctly rounded exponential, so that a rerun on any system finds the same figure.
 fn perplexity(nll: f64) -> f64 {
     pxfm::f_exp(nll)
 }

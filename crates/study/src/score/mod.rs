@@ -104,17 +104,18 @@ fn groups(corpus: &mut Corpus, by: &[String]) -> Result<Vec<Group>> {
     if by.is_empty() { corpus.groups() } else { corpus.groups_by(by) }
 }
 
-/// Most probes that sum over the whole run show it on a run of nothing, and so are refused before any work.
+/// Refuses probes whose outputs could not be merged. Most probes that sum over the whole run show this even on a run
+/// with no passes, and so are refused before any work.
 fn check_joinable(Prepared { model, probes, .. }: &Prepared) -> Result<()> {
     let joinable = Joinable::default();
     let rehearsal = ProbeSet::start(probes, &model.view, |probe| joinable.around(probe, Box::new(Discard)));
     joinable.enter(Phase::Finishing);
-    // A probe may well object to having seen no pass.
+    // Errors are ignored here, since a probe may well object to having seen no pass.
     let _ = rehearsal.and_then(ProbeSet::finish);
     joinable.verdict()
 }
 
-/// Returns a tally for each item of the portion.
+/// Scores the items of the portion, and returns a tally for each.
 fn walk(session: &Session, job: Prepared, portion: &Portion, is_shard: bool, folder: &RunFolder) -> Result<Vec<Tally>> {
     let (Prepared { model, probes, mut corpus, .. }, reporter) = (job, session.reporter());
     write_items(folder, &mut corpus)?;
@@ -176,7 +177,7 @@ fn walk(session: &Session, job: Prepared, portion: &Portion, is_shard: bool, fol
     Ok(tallies)
 }
 
-/// `tallies` are those of the items from `first` on.
+/// Writes the table `labels` and returns the summary. `tallies` are those of the items from index `first` on.
 fn summarise(folder: &RunFolder, groups: Vec<Group>, tallies: &[Tally], first: usize, seed: u64) -> Result<Summary> {
     let figures = |Group { label, value, items }| {
         let own: Vec<Tally> =

@@ -64,7 +64,7 @@ impl ChoiceTable {
         folder.table(CHOICES, schema).map(Self)
     }
 
-    /// Writes an item's choices, and returns the right one's tally with the verdicts in it.
+    /// Writes the rows of an item's choices. Returns the right choice's tally, with `won` filled in.
     pub fn judge(&mut self, item: u32, choices: &[Tally], answer: usize) -> Result<Tally> {
         let probed = likeliest(choices, |tally| Some(tally.probed.nll));
         let untouched = likeliest(choices, |tally| Some(tally.untouched?.nll));
@@ -84,7 +84,7 @@ impl ChoiceTable {
     }
 }
 
-/// The index of the choice with the least NLL. A tie goes to the first.
+/// Returns the index of the choice with the least NLL, in total and per token. A tie goes to the first choice.
 fn likeliest(choices: &[Tally], nll: impl Fn(&Tally) -> Option<f64>) -> Option<ByRule<usize>> {
     let totals: Vec<f64> = choices.iter().map(nll).collect::<Option<_>>()?;
     let means: Vec<f64> = totals.iter().zip(choices).map(|(total, tally)| total / f64::from(tally.tokens)).collect();

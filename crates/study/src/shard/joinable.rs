@@ -18,7 +18,7 @@ pub(crate) enum Phase {
 #[derive(Default)]
 struct State {
     phase: Phase,
-    /// Kept, since a probe could swallow the error.
+    /// The reason for a refusal. It is kept here because a probe could swallow the error.
     refusal: Option<String>,
 }
 

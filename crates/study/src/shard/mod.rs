@@ -19,8 +19,8 @@ use sha2::{Digest, Sha256};
 pub(crate) use joinable::{Joinable, Phase};
 pub(crate) use set::check_and_sort;
 
-/// A shard's part of tasks that may run in any order, ascending. The costliest are dealt first, each to the shard
-/// that has least.
+/// Returns the indices of a shard's tasks, ascending, for tasks that may run in any order. The costliest tasks are
+/// dealt first, each to the shard that has the least work so far.
 pub(crate) fn dealt(shard: Shard, costs: &[u64]) -> Vec<usize> {
     let mut order: Vec<usize> = (0..costs.len()).collect();
     order.sort_by_key(|&task| std::cmp::Reverse(costs[task]));
@@ -34,7 +34,7 @@ pub(crate) fn dealt(shard: Shard, costs: &[u64]) -> Vec<usize> {
     order
 }
 
-/// A shard's part of tasks that must stay in order.
+/// Returns a shard's contiguous range of tasks, for tasks that must stay in order.
 pub(crate) fn stretch(shard: Shard, costs: &[u64]) -> std::ops::Range<usize> {
     let (total, mut before) = (u128::from(costs.iter().sum::<u64>().max(1)), 0);
     let owner = |&cost: &u64| {
@@ -45,13 +45,13 @@ pub(crate) fn stretch(shard: Shard, costs: &[u64]) -> std::ops::Range<usize> {
     owners.partition_point(|&owner| owner < shard.index)..owners.partition_point(|&owner| owner <= shard.index)
 }
 
-/// `by` are the labels that figures are wanted for.
+/// Returns the shard's part of `run.json`. `by` are the labels that figures are wanted for.
 pub(crate) fn record(shard: Shard, corpus: &mut Corpus, by: &[String]) -> Result<ShardRecord> {
     let (format_version, items_sha256) = (ShardRecord::FORMAT_VERSION, items_digest(corpus)?);
     Ok(ShardRecord { format_version, shard, by: by.to_vec(), items_sha256, files: Default::default() })
 }
 
-/// The items without their places, which hold a path.
+/// Returns the items without their `place`, which holds a path that may differ between machines.
 fn portable_items(corpus: &mut Corpus) -> Result<impl Iterator<Item = Result<Item>>> {
     Ok(corpus.items()?.map(|item| Ok(Item { place: None, ..item? })))
 }

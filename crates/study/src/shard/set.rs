@@ -24,7 +24,7 @@ fn check(run: &StoredRun) -> Result<Shard> {
     Ok(record.shard)
 }
 
-/// All that a shard's results depend on, each by the name that an error gives it. Paths are not among them.
+/// Lists all that a shard's results depend on, each under the name that an error gives it. Paths are left out.
 fn settings(run: &StoredRun, shard: Shard) -> Result<Vec<(String, Json)>> {
     let (record, plan) = (&run.record, run.plan()?);
     let model = plan.model().zip(record.model.as_ref());
@@ -55,7 +55,7 @@ fn settings(run: &StoredRun, shard: Shard) -> Result<Vec<(String, Json)>> {
             let probes = record.probes.iter().map(|probe| probe.sha256.as_str()).collect();
             settings.extend([(BY.to_string(), json!(plan.by)), ("probes or their options".into(), probes)]);
             settings.extend(design_settings(&plan.design));
-            // The fingerprint only samples the weights, but the NLL depends on all that the corpus uses.
+            // The fingerprint only samples the weights, but the NLL depends on every weight that the corpus uses.
             let nll = if is_cpu { record.findings()["untouched_nll"].take() } else { Json::Null };
             settings.push(("untouched NLL, and so their weights".into(), nll));
         }
@@ -64,7 +64,8 @@ fn settings(run: &StoredRun, shard: Shard) -> Result<Vec<(String, Json)>> {
     Ok(settings)
 }
 
-/// A file is known by its digest, since each machine may have it under another name.
+/// Describes a probe with its options. A file is known by its digest, since each machine may have it under another
+/// name.
 fn with_options(probe: &ProbeRecord) -> Json {
     let options = probe.options.iter().map(|(key, value)| (key.clone(), value.get("sha256").unwrap_or(value).clone()));
     json!([probe.name, probe.sha256, options.collect::<Json>()])
@@ -99,7 +100,7 @@ fn design_settings(design: &Design) -> [(String, Json); 11] {
     ]
 }
 
-/// Returns the shards in order. There is at least one.
+/// Checks that `runs` are all the shards of one job, and returns them in order. The result is never empty.
 pub(crate) fn check_and_sort(runs: &[StoredRun]) -> Result<Vec<StoredRun>> {
     let mut parts: Vec<(Shard, &StoredRun)> = runs.iter().map(|run| Ok((check(run)?, run))).collect::<Result<_>>()?;
     parts.sort_by_key(|(shard, _)| shard.index);

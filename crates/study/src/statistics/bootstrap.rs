@@ -3,7 +3,7 @@
 use super::{Draws, Use};
 
 const RESAMPLES: usize = 2000;
-/// The resampled means that lie beyond each end of an interval.
+/// The number of resampled figures that lie beyond each end of an interval.
 const TAIL: usize = RESAMPLES / 40;
 const MIN_ITEMS: usize = 5;
 
@@ -15,7 +15,7 @@ pub(crate) struct Interval {
 }
 
 impl Interval {
-    /// `figures` has a figure for each resample.
+    /// Returns the percentile interval of `figures`, which has one figure for each resample.
     pub fn of(mut figures: Vec<f64>) -> Self {
         let [low, high] =
             [TAIL, RESAMPLES - 1 - TAIL].map(|rank| *figures.select_nth_unstable_by(rank, f64::total_cmp).1);
@@ -33,8 +33,9 @@ pub(crate) fn resample(count: usize, seed: u64, mut visit: impl FnMut(&[f64])) {
     }
 }
 
-/// `tokens` and each of `series` have an entry for each item: its scored tokens, and a sum over them.
-/// All series meet the same resamples, so an interval does not depend on the other series.
+/// Returns an interval for the mean per token of each series. `tokens` has each item's number of scored tokens, and a
+/// series has each item's sum over those tokens. All series use the same resamples, so an interval does not depend on
+/// the other series.
 pub(crate) fn intervals(tokens: &[f64], series: &[Vec<f64>], seed: u64) -> Vec<Option<Interval>> {
     if tokens.len() < MIN_ITEMS {
         return vec![None; series.len()];

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 
-/// The numbers are part of every seeded result.
+/// What random numbers are drawn for. The discriminants go into the seed, so changing one changes seeded results.
 #[derive(Clone, Copy)]
 pub(crate) enum Use {
     Bootstrap = 0,
@@ -23,12 +23,13 @@ impl Draws {
         Self(ChaCha8Rng::from_seed(std::array::from_fn(|byte| words[byte / 8][byte % 8])))
     }
 
-    /// Its bias is under `limit / 2^64`.
+    /// Draws a uniform number below `limit`. The bias is under `limit / 2^64`.
     pub fn below(&mut self, limit: usize) -> usize {
         ((u128::from(self.0.next_u64()) * limit as u128) >> 64) as usize
     }
 
-    /// `count` of the numbers below `limit`, or all of them. Every subset is as likely (Floyd's method).
+    /// Draws `count` distinct numbers below `limit`, or all of them if there are fewer. Every subset is equally likely
+    /// (Floyd's method).
     pub fn subset(&mut self, count: usize, limit: usize) -> BTreeSet<usize> {
         let mut chosen = BTreeSet::new();
         for top in limit.saturating_sub(count)..limit {

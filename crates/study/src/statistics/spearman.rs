@@ -1,6 +1,7 @@
 //! Spearman's rank correlation.
 
-/// Tied values share their mean rank. `None` under three pairs, or if one side is constant.
+/// Returns the rank correlation, with tied values sharing their mean rank. It is `None` for fewer than three pairs, or
+/// if one side is constant.
 pub(crate) fn spearman(pairs: &[[f64; 2]]) -> Option<f64> {
     let [left, right] = [0, 1].map(|side| centred_ranks(pairs.iter().map(|pair| pair[side]).collect()));
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();

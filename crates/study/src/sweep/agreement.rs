@@ -23,14 +23,14 @@ const EFFECTS: [Measure; 2] = [("kl", |row| row.impact.kl), ("delta_nll", |row| 
 pub struct Agreement {
     pub proxy: &'static str,
     pub effect: &'static str,
-    /// Those that have both figures.
+    /// The number of cells that have both the proxy and the effect.
     pub cells: usize,
     pub spearman: Option<f64>,
-    /// The mean of the layers' own, which is what matters for pruning.
+    /// The mean of the correlations within each layer, which is what matters for pruning.
     pub spearman_within_layers: Option<f64>,
 }
 
-/// `rows` are in the order of layers.
+/// Writes the table `agreement` and returns its rows. `rows` must be sorted by layer.
 pub(super) fn write_agreement(folder: &RunFolder, rows: &[CellFigures]) -> Result<Vec<Agreement>> {
     let agreement = |proxy: Measure, effect: Measure| {
         let pairs = |rows: &[CellFigures]| -> Vec<_> {

@@ -13,7 +13,7 @@ use crate::LoadedModel;
 use crate::measure::Untouched;
 use kengine_store::plan::Mode;
 
-/// What to keep of the run.
+/// The parts of the baseline run that must be kept for the ablations.
 #[derive(Default)]
 pub(super) struct Needs {
     /// The layers before which to save the state.
@@ -22,19 +22,19 @@ pub(super) struct Needs {
     pub routings: BTreeSet<usize>,
 }
 
-/// A token that is fed.
+/// A token that the baseline feeds to the model.
 pub(super) struct Token {
     pub row: Row,
-    /// An index into [`Baseline::members`].
+    /// The token's item, as an index into [`Baseline::members`].
     pub member: usize,
-    /// Its row among the untouched logits, if it predicts a scored token.
+    /// The token's row among the untouched logits, if it predicts a scored token.
     pub scored: Option<usize>,
 }
 
-/// One of the items.
+/// One item of the baseline, with its KV cache.
 pub(super) struct ItemRun {
     pub cache: Cache,
-    /// Its part of [`Baseline::tokens`].
+    /// The item's range of [`Baseline::tokens`].
     pub tokens: Range<usize>,
 }
 
@@ -43,13 +43,14 @@ pub(super) struct Baseline {
     pub members: Vec<ItemRun>,
     /// The tokens ran in batches of this size.
     batch: usize,
-    /// By layer and batch.
+    /// The saved states by layer, with one for each batch. `routings` is laid out in the same way.
     states: BTreeMap<usize, Vec<SavedState>>,
     routings: BTreeMap<usize, Vec<Routing>>,
 }
 
 impl Baseline {
-    /// `readers` must only read. Logits are computed if there is an `untouched` to keep them.
+    /// Runs the untouched model over `passes`. The probes in `readers` must not write. Logits are computed only if
+    /// there is an `untouched` to keep them.
     pub fn run(
         model: &LoadedModel,
         passes: &[Pass],
@@ -99,16 +100,16 @@ impl Baseline {
         Ok(Self { tokens, members, batch, states, routings: keeper.routings })
     }
 
-    /// A saved state from before `layer`, and the token's row in it.
+    /// Returns the state that was saved before `layer` for the token's batch, and the token's row in that state.
     pub fn state(&self, layer: usize, token: usize) -> Result<(&SavedState, usize)> {
         let states = self.states.get(&layer).with_context(|| format!("no state was saved before layer {layer}"))?;
         Ok((&states[token / self.batch], token % self.batch))
     }
 
-    /// For each token, the lowest layer in which `target` alters what the untouched model did.
+    /// Returns, for each token, the lowest layer in which `target` alters what the untouched model did.
     ///
-    /// The probe routes the untouched scores again and the outcomes are compared, since an expert that
-    /// was not chosen can still shape the weights. `pass` must be open in `ablator`.
+    /// The probe routes the untouched scores again and the outcomes are compared, since an expert that was not chosen
+    /// can still affect the routing weights. `pass` must be open in `ablator`.
     pub fn changes(
         &self,
         target: &Target,
@@ -122,7 +123,7 @@ impl Baseline {
             let layer = cells[0].layer;
             let routings =
                 self.routings.get(&layer).with_context(|| format!("no routing was kept of layer {layer}"))?;
-            // This mode acts after the routing, on the terms that exist.
+            // Zeroing leaves the routing as it is, so it changes exactly the tokens that chose the expert.
             let is_zeroed = |slot: &Slot| {
                 mode == Mode::Zero && cells.iter().any(|&Cell { expert, .. }| expert == slot.expert as usize)
             };

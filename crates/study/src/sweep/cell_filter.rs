@@ -1,6 +1,7 @@
-//! Shows the `ablate` probe only the contributions of the cells in hand.
+//! Shows the `ablate` probe only the contributions of the experts that are being ablated.
 //!
-//! It subscribes to all, since its cells differ from pass to pass, and a GPU would send every one to the host.
+//! The probe subscribes to every expert's contribution, since its cells differ from pass to pass. Without this filter a
+//! GPU would copy all of them to the host.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +11,7 @@ use kengine_host::ProbeSet;
 
 pub(super) struct CellFilter<'a> {
     pub probes: &'a mut ProbeSet,
-    /// Layer and expert.
+    /// The layer and the expert of each cell that is being ablated.
     pub cells: BTreeSet<(usize, usize)>,
 }
 

@@ -1,4 +1,4 @@
-//! From full ledgers to a sweep's files and its summary. It needs no model.
+//! Writes a sweep's files and its summary from its full ledgers. This step needs no model.
 
 use anyhow::Result;
 
@@ -60,7 +60,7 @@ impl Conclusion<'_> {
     }
 }
 
-/// The indices of targets by KL, strongest first.
+/// Returns the indices of the `count` targets with the largest KL, strongest first.
 pub(super) fn strongest(round: &Round, count: usize) -> Result<Vec<usize>> {
     if count == 0 {
         return Ok(Vec::new());

@@ -1,4 +1,4 @@
-//! From the sums of items to the figures of a cell or a set, over the corpus or a part of it.
+//! Computes the figures of a cell or a set from its sums for each item, over the corpus or a part of it.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,23 +9,25 @@ use crate::statistics::{Interval, intervals};
 use kengine_store::plan::Mode;
 use kengine_store::plan::Scope;
 
-/// What an ablation does. Means are over all scored tokens, in nats, and `None` is not measured.
+/// The effect of an ablation. Means are over all scored tokens, in nats, and `None` means not measured.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Impact {
-    /// The tokens whose experts or weights it alters. At token scope, only the scored ones.
+    /// The number of tokens whose experts or routing weights the ablation alters. At token scope, only scored tokens
+    /// count.
     pub changed: Option<u64>,
     pub rerun: Option<u64>,
     pub delta_nll: Option<f64>,
     pub delta_nll_low: Option<f64>,
     pub delta_nll_high: Option<f64>,
     pub kl: Option<f64>,
-    /// A count, or under sampling its estimate.
+    /// The number of positions whose argmax changed, or an estimate of it if the tokens were sampled.
     pub flips: Option<f64>,
-    /// The KL that the shape of the batches alone gives the same tokens, on a backend where it can.
+    /// The KL that the shape of the batches alone causes in the same tokens, on a backend whose results depend on it.
     pub noise_kl: Option<f64>,
 }
 
-/// What the sums of these items are multiplied by. Each of their changed tokens had the same chance of being sampled.
+/// Returns the factor that scales these items' sums from the sampled tokens up to all changed tokens. One factor
+/// serves, since every changed token had the same chance of being sampled.
 pub(super) fn sampling_weight<'a>(effects: impl IntoIterator<Item = &'a Effect>, scope: Scope) -> f64 {
     let add = |sums: (f64, f64), effect: &Effect| (sums.0 + effect.changed, sums.1 + effect.rerun);
     let (changed, rerun) = effects.into_iter().fold((0.0, 0.0), add);
@@ -33,7 +35,7 @@ pub(super) fn sampling_weight<'a>(effects: impl IntoIterator<Item = &'a Effect>,
 }
 
 impl Impact {
-    /// `targets` have an effect for each item of the corpus, of which `items` count.
+    /// Returns each target's impact on `items`. Each of `targets` has an effect for every item of the corpus.
     pub(super) fn of_each(
         targets: &[Vec<Effect>],
         scope: Scope,
@@ -77,11 +79,11 @@ impl Impact {
 /// The usual measures of an expert's importance, from the untouched model.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Proxies {
-    /// The tokens that chose the expert, scored or not.
+    /// The number of tokens that chose the expert, scored or not.
     pub routed: u64,
-    /// Their share of all tokens that were fed.
+    /// The share of all fed tokens that chose the expert.
     pub frequency: f64,
-    /// The next three are means over those tokens.
+    /// The mean routing weight. This and the next two fields are means over the tokens that chose the expert.
     pub mean_gate: Option<f64>,
     pub mean_norm: Option<f64>,
     pub reap: Option<f64>,
@@ -102,14 +104,14 @@ impl Proxies {
     }
 }
 
-/// A row of the table `cells`. With only the proxies it has no mode and no scope.
+/// A row of the table `cells`. In a sweep of proxies only, the row has no mode and no scope.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CellFigures {
     #[serde(flatten)]
     pub cell: Cell,
     pub mode: Option<Mode>,
     pub scope: Option<Scope>,
-    /// The corpus says nothing about the expert.
+    /// Whether the corpus says nothing about the expert: no token chose it, or `impact.changed` is 0.
     pub unobserved: bool,
     #[serde(flatten)]
     pub impact: Impact,

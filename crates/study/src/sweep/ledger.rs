@@ -1,4 +1,4 @@
-//! A sweep's sums for each target and item, on disk: memory stays flat, and a kill loses almost nothing.
+//! Keeps a sweep's sums for each target and item on disk, so that memory stays flat and a killed sweep loses little.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -10,15 +10,15 @@ use anyhow::{Context, Result};
 
 const WORD: usize = 8;
 
-/// Where a ledger lies. A file that is there keeps what it holds.
+/// Where a ledger's file lies. Opening an existing file keeps its contents.
 pub(super) enum Storage {
     Readable(PathBuf),
     Writable(PathBuf),
     TemporaryIn(PathBuf),
 }
 
-/// A row of records for each target, with one for each item. A record is `N` doubles and a checksum,
-/// so one that is torn or was never written is known as such.
+/// A file with a row for each target, and in each row a record for each item. A record is `N` doubles and a checksum,
+/// so that a record that is torn or was never written can be detected.
 pub(super) struct Ledger<T, const N: usize> {
     file: File,
     path: PathBuf,
@@ -53,7 +53,7 @@ impl<T: Copy + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
         written.with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    /// `None` unless all of them are there.
+    /// Reads the records of `items` in a row. Returns `None` if any of them is missing or torn.
     pub fn read(&self, row: usize, items: Range<usize>) -> Result<Option<Vec<T>>> {
         let (size, mut bytes) = (items.len() * (N + 1) * WORD, Vec::new());
         let read = self.at(row, items.start).and_then(|file| file.take(size as u64).read_to_end(&mut bytes));
@@ -72,7 +72,7 @@ impl<T: Copy + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
         Ok(self.read(row, items.clone())?.is_some())
     }
 
-    /// Records that must have been written.
+    /// Reads records that must have been written, and fails if any is missing.
     pub fn take(&self, row: usize, items: Range<usize>) -> Result<Vec<T>> {
         let lost = || format!("{} has lost results: run the command again to resume", self.path.display());
         self.read(row, items)?.with_context(lost)
@@ -92,7 +92,7 @@ impl<T: Copy + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
     }
 }
 
-/// FNV-1a. That of zeros is not zero, so a hole in the file fails it.
+/// Computes FNV-1a. The hash of zeros is not zero, so a hole in the file fails the check.
 fn checksum(bytes: &[u8]) -> [u8; WORD] {
     let step = |hash: u64, &byte: &u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, step).to_le_bytes()

@@ -1,4 +1,4 @@
-//! `kengine sweep`: what each expert causes, over a corpus.
+//! `kengine sweep`: measures the effect of ablating each expert, over a corpus.
 
 mod agreement;
 mod baseline;
@@ -46,7 +46,7 @@ use sums::Ledgers;
 use targets::Work;
 
 const FEW_SAMPLES: usize = 30;
-/// Costs are shared out as whole numbers, in these parts of a plain run.
+/// Costs are dealt to shards as whole numbers, and one plain run over the corpus costs this much.
 const COST_STEPS: f64 = 1e9;
 
 struct Sweep<'a> {
@@ -117,13 +117,14 @@ fn load_probes(session: &Session, design: &Design, cells: &[Cell]) -> Result<Swe
     })
 }
 
-/// A digest of all that the ledgers' sums depend on. What changes no bit may differ when a sweep is resumed.
+/// Returns a digest of all that the ledgers' sums depend on. Settings that change no bit of the sums are left out, so
+/// they may differ when a sweep is resumed.
 fn fingerprint(plan: &SweepPlan, record: &RunRecord, model: &LoadedModel) -> String {
     let (checkpoint, is_rounded) = (model.checkpoint(), plan.model.precision != Precisions::F32);
     let decisive = json!({
         "build": [env!("CARGO_PKG_VERSION"), env!("SWEEP_SOURCE_DIGEST")],
         "model": [checkpoint.identity().config_sha256, checkpoint.identity().weights_fingerprint],
-        // The weights' fingerprint is of a sample, and the files' times show an edit that it misses.
+        // The weights' fingerprint covers only a sample, so the modification times catch an edit that it misses.
         "modified": checkpoint.weight_files().modified().iter().map(|time| format!("{time:?}")).collect::<Vec<_>>(),
         "precision": plan.model.precision,
         "device": plan.model.device,
@@ -150,7 +151,7 @@ impl Sweep<'_> {
         let ledgers = &Ledgers::open(&folder.path().join(PROGRESS_FOLDER), fingerprint, sizes.len())?;
         let main = Round::main(&work.targets, design, ledgers);
         let share = design.confirm.min(main.targets.len()) as f64 / main.targets.len().max(1) as f64;
-        // Which cells will be the strongest is not known yet.
+        // The strongest cells are not known yet, so confirming them is estimated from the cost of confirming all.
         let all_confirmed: f64 = Round::confirming(main.targets, ledgers).costs(size, model).iter().sum();
         let later = if share > 0.0 { 1.0 + share * all_confirmed } else { 0.0 };
         let runs = 1.0 + f64::from(design.samples.is_some()) + main.costs(size, model).iter().sum::<f64>() + later;
@@ -172,7 +173,7 @@ impl Sweep<'_> {
             .write(folder, &mut corpus)?;
         if plan.shard.is_some() {
             shards::keep(folder, design, &work, confirmed, ledgers, &mut corpus)?;
-            // A set's rank among only some of the others would mislead.
+            // A shard has only some of the random sets, so a rank among them would mislead.
             summary.together = None;
         }
         Ok(summary)

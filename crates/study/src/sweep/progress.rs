@@ -9,7 +9,7 @@ use kengine_base::{Reporter, Unit};
 
 use crate::pace::Pace;
 
-/// A token of a plain run counts as this much progress, since an ablation may be a small part of one.
+/// A token of a plain run counts as this many steps of progress, since an ablation may cost a fraction of a token.
 const STEPS: f64 = 1000.0;
 /// The ablations are timed for this long before the one note that says how long the sweep will take.
 const TRIAL: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ impl<'a> Progress<'a> {
         self.ablations_left += ablations;
     }
 
-    /// `total` includes what an earlier attempt has done.
+    /// Starts to report progress. `total` includes the work that an earlier attempt has done.
     pub fn begin(&mut self, title: &str, total: f64) {
         (self.total, self.mark) = (total, Instant::now());
         self.reporter.task_begins(title, Unit::Work, self.done(), (total * STEPS) as u64);
@@ -65,7 +65,8 @@ impl<'a> Progress<'a> {
         self.report();
     }
 
-    /// A step that finished no target is counted with the next one that does.
+    /// Counts the work of the targets that have just finished. The time of a step that finished no target is counted
+    /// with the next step that does.
     pub fn ran_ablations(&mut self, work: f64) {
         if work > 0.0 {
             let took = self.lap();

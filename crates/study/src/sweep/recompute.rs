@@ -1,11 +1,30 @@
-//! Computes again only what an ablation can reach, with the rows of many targets in each batch.
+//! Recomputes only the rows that an ablation can reach, with the rows of many targets in each batch.
 //!
-//! A row joins the forward pass at the lowest layer in which it can differ from the baseline. Until an
-//! earlier token can differ too, it is a branch of the baseline's cache; from then on it extends a fork.
+//! A row joins the forward pass at its *entry layer*, the lowest in which it can differ from the baseline, and starts
+//! from the state that the baseline saved there. While every key and value is still the baseline's, the row is a
+//! *branch*: it reads the baseline's KV cache and leaves it unchanged. From the layer in which keys and values can
+//! differ, the row extends a *fork*: a new cache that shares the positions before the item's first changed token.
 //!
-//! Take an expert of layer 2 that tokens 1 and 3 chose, at sequence scope. Token 0 is not computed again. Tokens 1
-//! and 3 enter at layer 2 as branches, because every key and value there is still the baseline's. At layer 3 the
-//! cache is forked after token 0, and all tokens from 1 on enter and extend the fork. ARCHITECTURE.md has a diagram.
+//! # Example
+//!
+//! An item feeds five tokens to a model with layers 0 to 4. The target is an expert of layer 2, and it changes tokens 1
+//! and 3. At sequence scope the rows run as follows, where a dot is work that the baseline has already done:
+//!
+//! ```text
+//! token           0    1       2     3       4
+//! layers 0, 1     .    .       .     .       .
+//! layer 2         .    branch  .     branch  .
+//! layers 3, 4     .    fork    fork  fork    fork
+//! entry layer          2       3     2       3
+//! ```
+//!
+//! Attention comes before the experts, so the keys and values of layer 2 are still the baseline's, and tokens 1 and 3
+//! run that layer as branches. Their keys and values differ from layer 3 on, and tokens 2 and 4 attend to them. So the
+//! forward pass pauses before layer 3, the KV cache is forked after token 0, and tokens 2 and 4 join the batch. Token 0
+//! attends to no changed token and is never recomputed.
+//!
+//! At token scope there is no fork: tokens 1 and 3, if they are scored and sampled, stay branches up to the logits, so
+//! neither sees the other's change. A target in the last layer needs no fork either.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -22,26 +41,26 @@ use crate::LoadedModel;
 use crate::measure::{Change, Untouched};
 use kengine_store::plan::Scope;
 
-/// The most forks in one batch. Each fork copies a block of its cache, however few rows it has.
+/// The most forks that begin in one batch. Each fork copies a block of its KV cache, however few rows it has.
 const MAX_FORKS: usize = 256;
 
-/// One token to compute again under one target.
+/// One token to recompute under one target.
 #[derive(Clone, Copy)]
 struct Task {
     pass: u32,
     token: usize,
-    /// The layer before which it takes the baseline's state.
+    /// The entry layer: the token starts from the state that the baseline saved before this layer.
     entry: usize,
     fork: Option<Fork>,
 }
 
-/// The tokens of one item, from the first that a target changes to the last.
+/// The tokens of one item that extend a forked KV cache: from the first that a target changes to the item's end.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Fork {
     pass: u32,
     first_token: usize,
     end_token: usize,
-    /// Below this layer their keys and values are the baseline's.
+    /// The layer at which the fork begins. Below it, the tokens' keys and values are the baseline's.
     layer: usize,
 }
 
@@ -51,11 +70,11 @@ enum Arm {
     Control,
 }
 
-/// A target with tasks that have not run yet.
+/// A target that has been queued, and whose effects have not been reported yet.
 struct Open {
     pass: Pass,
     cells: Vec<Cell>,
-    /// For each member of the baseline.
+    /// The target's effect so far on each item of the baseline.
     effects: Vec<Effect>,
     tasks_left: usize,
 }
@@ -68,13 +87,13 @@ pub(super) struct Recomputation<'a> {
     pub ablator: &'a mut ProbeSet,
     tasks: VecDeque<Task>,
     open: VecDeque<Open>,
-    /// The caches of the forks that span batches.
+    /// The KV caches of the forks that span more than one batch.
     lasting: BTreeMap<(Fork, Arm), Cache>,
 }
 
 impl<'a> Recomputation<'a> {
-    /// `control` is for a backend whose bits depend on the batch. Then each batch holds one target and also
-    /// runs without it, in the very same shapes, and the effect is measured from that run.
+    /// `control` is for a backend whose results depend on the shape of the batch. Each batch then holds one target and
+    /// also runs without the ablation, in the very same shapes, and the effect is measured against that control run.
     pub fn new(
         model: &'a LoadedModel,
         baseline: &'a Baseline,
@@ -86,8 +105,8 @@ impl<'a> Recomputation<'a> {
         Self { model, baseline, untouched, control, ablator, tasks, open, lasting }
     }
 
-    /// Queues a target whose pass is open. `changes` are those of [`Baseline::changes`]. At token scope
-    /// `is_sampled` is asked about each changed and scored token in turn.
+    /// Queues the tasks of a target whose pass is open in the ablator. `changes` come from [`Baseline::changes`]. At
+    /// token scope `is_sampled` is asked about each changed and scored token in turn.
     pub fn add(
         &mut self,
         pass: Pass,
@@ -103,7 +122,8 @@ impl<'a> Recomputation<'a> {
             let changed: Vec<(usize, usize)> =
                 tokens.clone().filter_map(|token| Some((token, changes[token]?))).collect();
             let scored = changed.iter().filter(|&&(token, _)| self.baseline.tokens[token].scored.is_some());
-            // No later token reads what the last layer's experts write.
+            // A change reaches other tokens through the next layer's keys and values, so one in the last layer does not
+            // spread.
             let spreads_from = changed.iter().map(|&(_, layer)| layer + 1).min().filter(|&layer| layer < layers);
             if let Some(layer) = spreads_from.filter(|_| scope == Scope::Sequence) {
                 let fork = Fork { pass: pass.index, first_token: changed[0].0, end_token: tokens.end, layer };
@@ -125,7 +145,8 @@ impl<'a> Recomputation<'a> {
         self.open.push_back(Open { pass, cells: cells.to_vec(), effects, tasks_left: self.tasks.len() - queued });
     }
 
-    /// Runs the full batches, or with `all` every task. `on_done` gets each finished target in order.
+    /// Runs as many full batches as are queued, or with `all` every task. `on_done` gets the index and the effects of
+    /// each finished target, in order.
     pub fn advance(&mut self, all: bool, mut on_done: impl FnMut(usize, &[Effect]) -> Result<()>) -> Result<()> {
         let size = self.model.plan.batch_tokens;
         loop {
@@ -148,7 +169,8 @@ impl<'a> Recomputation<'a> {
         }
     }
 
-    /// For each task that is scored: the change, and the KL of the control from the baseline.
+    /// Runs one batch of tasks. Returns, for each scored task, the change in its prediction and the KL of the control
+    /// run from the baseline, which is 0 without a control.
     fn measure(&mut self, tasks: &[Task]) -> Result<Vec<(Change, f64)>> {
         let mut rows: Vec<usize> = tasks.iter().filter_map(|task| self.baseline.tokens[task.token].scored).collect();
         let (mut control, untouched, mut noise) = (self.control.take(), self.untouched, Vec::new());
@@ -170,10 +192,11 @@ impl<'a> Recomputation<'a> {
         Ok(changes.into_iter().zip(noise.into_iter().chain(std::iter::repeat(0.0))).collect())
     }
 
-    /// `sink` gets the logits of the scored tasks, in order.
+    /// Runs the tasks from their entry layers to the end. `sink` gets the logits of the scored tasks, in order.
     fn run(&mut self, tasks: &[Task], arm: Arm, sink: &mut LogitsSink) -> Result<()> {
         let baseline = self.baseline;
-        // The pass pauses at each layer where a row enters or a fork begins, and goes on with more rows or other caches.
+        // The forward pass pauses before each layer at which a row enters or a fork begins, and then resumes with more
+        // rows or other KV caches.
         let stops: BTreeSet<usize> =
             tasks.iter().flat_map(|task| [task.entry].into_iter().chain(task.fork.map(|fork| fork.layer))).collect();
         let mut state: Option<SavedState> = None;
@@ -199,7 +222,8 @@ impl<'a> Recomputation<'a> {
         Ok(())
     }
 
-    /// Returns the batch for a stretch of layers that begins at `layer`, and the forks that only this batch needs.
+    /// Returns the batch for a stretch of layers that begins at `layer`, and the forked KV caches that only this batch
+    /// needs.
     fn batch(&mut self, tasks: &[Task], layer: usize, arm: Arm) -> Result<(Batch, Vec<Cache>)> {
         let (mut batch, mut short_forks) = (self.model.batch(Vec::new()), Vec::new());
         for tasks in tasks.chunk_by(|a, b| a.fork.is_some() && a.fork == b.fork) {
@@ -213,7 +237,8 @@ impl<'a> Recomputation<'a> {
                 Some(fork) => {
                     let cache = self.model.engine().fork_cache(source, first.row.position as usize)?;
                     let id = cache.id();
-                    // A fork that lies whole in the batch is needed for one layer at a time.
+                    // No later batch reads a fork that lies whole in this one, so its KV cache is needed for only one
+                    // layer at a time.
                     if tasks.len() == fork.end_token - fork.first_token {
                         batch.close.push(id);
                         short_forks.push(cache);
@@ -231,7 +256,8 @@ impl<'a> Recomputation<'a> {
         Ok((batch, short_forks))
     }
 
-    /// Each item's sums grow in the order of positions, as in a plain run.
+    /// Adds the changes to their targets' effects. Each item's sums grow in the order of positions, as in a plain run,
+    /// so they round the same however the tasks were batched.
     fn book(&mut self, tasks: &[Task], changes: Vec<(Change, f64)>) {
         let mut changes = changes.into_iter();
         let open = self.open.iter_mut().filter(|open| open.tasks_left > 0);
@@ -253,7 +279,7 @@ impl<'a> Recomputation<'a> {
     }
 }
 
-/// Each row of `logits` with the next of those `rows` of `reference`.
+/// Compares row `i` of `logits` with row `rows[i]` of `reference`, for every row of `logits`.
 fn compare(reference: &Untouched, rows: &[usize], logits: &Matrix) -> Result<Vec<Change>> {
     let change = |index: usize| Ok(reference.compare(rows[index], logits.row(index))?.1);
     (0..logits.row_count()).into_par_iter().map(change).collect()

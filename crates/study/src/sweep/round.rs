@@ -12,10 +12,10 @@ use kengine_corpus::Corpus;
 use kengine_store::Sequence;
 use kengine_store::plan::{Design, Scope};
 
-/// The items of a group have about this share of a batch's rows, so that a batch mixes several targets.
+/// A batch has room for about this many groups' rows, so that it mixes several targets.
 const GROUPS_IN_BATCH: usize = 4;
 
-/// The tokens of an item, or of several.
+/// The numbers of fed and scored tokens in one item, or in several.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Size {
     pub fed: usize,
@@ -66,7 +66,8 @@ impl<'a> Round<'a> {
         needs
     }
 
-    /// Runs of whole items whose baselines fit in memory together. They decide no result.
+    /// Splits the items into consecutive groups, each small enough for its baseline to fit in memory. On a backend
+    /// whose results do not depend on the batch, the grouping changes no result.
     pub fn groups(&self, sizes: &[Size], model: &LoadedModel) -> Vec<Range<usize>> {
         let info = model.info();
         let Needs { states, routings } = self.needs(0..self.targets.len(), info.layers);
@@ -93,7 +94,8 @@ impl<'a> Round<'a> {
     }
 }
 
-/// The work that each target is expected to take, in plain runs over a corpus of `size`. It is the same on every machine.
+/// Estimates each target's work, in plain runs over a corpus of `size`. The estimate uses no timing, so all shards of a
+/// sweep agree on it.
 pub(super) fn costs(
     targets: &[Target],
     scope: Scope,
@@ -105,7 +107,7 @@ pub(super) fn costs(
     let weights: Vec<f64> = (0..info.layers).map(|layer| model.engine().weights_per_token(layer) as f64).collect();
     let cost = |target: &Target| {
         let layer = target.first_layer();
-        // As if every expert were as popular.
+        // The estimate takes all experts to be equally popular.
         let spared: f64 = target.0.iter().map(|_| 1.0 - info.top_k as f64 / info.experts as f64).product();
         let changed = (1.0 - spared) * size.scored as f64;
         let work = match (scope, weights.get(layer + 1)) {

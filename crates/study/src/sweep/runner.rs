@@ -37,15 +37,15 @@ pub(super) struct Runner<'a> {
     pub probes: &'a SweepProbes,
     pub ledgers: &'a Ledgers,
     pub untouched: Untouched,
-    /// See [`Recomputation::new`].
+    /// The store for the control run's logits, on a backend that needs one. See [`Recomputation::new`].
     pub control: Option<Untouched>,
     pub reporter: &'a dyn Reporter,
 }
 
-/// What a group of items still needs.
+/// The results that the ledgers still lack for a group of items.
 struct Due {
     items: Range<usize>,
-    /// The untouched model's NLL and the experts' usage.
+    /// Whether the untouched model's NLL or the experts' usage is missing.
     statistics: bool,
     targets: Vec<usize>,
 }
@@ -57,7 +57,7 @@ impl Due {
 }
 
 impl Runner<'_> {
-    /// `later` is the cost of the rounds after this one, in plain runs.
+    /// Runs one round over the corpus. `later` is the cost of the rounds after this one, in plain runs.
     pub fn run(&mut self, round: &Round, later: f64, corpus: &mut Corpus) -> Result<()> {
         let (size, groups) = (Size::total(self.sizes), round.groups(self.sizes, self.model));
         let (costs, sizes) = (round.costs(size, self.model), self.sizes);
@@ -166,7 +166,7 @@ impl Runner<'_> {
         ProbeSet::start(std::slice::from_ref(&self.probes.ablate), &self.model.view, |_| Box::new(Discard))
     }
 
-    /// Counts the scored tokens that each target changes.
+    /// Counts the scored tokens that each target changes, and returns a sampler of up to `most` of them per target.
     fn survey(&mut self, round: &Round, groups: &[Range<usize>], most: usize, corpus: &mut Corpus) -> Result<Sampler> {
         let (ledger, mode, mut items) = (&self.ledgers.survey, self.design.mode, corpus.items()?);
         let needs =
@@ -204,7 +204,8 @@ fn take_passes(items: &mut impl Iterator<Item = Result<Item>>, group: &Range<usi
     items.take(group.len()).map(|item| item.map(pass)).collect()
 }
 
-/// One pass covers a target's rows of all items in a group: the probe needs only its options.
+/// Makes the one pass that covers a target's rows in all items of a group. It has no tokens, since the probe needs only
+/// its options.
 fn target_pass(index: usize, options: Vec<PassOption>) -> Pass {
     Sequence { tokens: Vec::new(), prompt_length: 0 }.into_pass(index as u32, options)
 }

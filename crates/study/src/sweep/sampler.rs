@@ -11,7 +11,7 @@ use crate::statistics::{Draws, Use};
 pub(super) struct Sampler {
     seed: u64,
     most: usize,
-    /// Each target's changed tokens: in all, and in the items that have been passed over.
+    /// The number of tokens that each target changes. `passed` counts those in the items that have been passed over.
     totals: Vec<usize>,
     passed: Vec<usize>,
 }
@@ -26,9 +26,9 @@ impl Sampler {
         Ok(Self { seed, most, totals, passed: vec![0; targets] })
     }
 
-    /// Says of each of the target's next changed tokens whether it is in the sample.
+    /// Returns a function that says, for each of the target's next changed tokens in turn, whether it is in the sample.
     pub fn includes(&self, index: usize, target: &Target) -> impl FnMut() -> bool + use<> {
-        // By cell, so that a cell's sample does not depend on which others are swept.
+        // The draws are keyed by cell, so that a cell's sample does not depend on which other cells are swept.
         let key = [target.0[0].layer, target.0[0].expert];
         let is_whole = self.most >= self.totals[index];
         let sample = (!is_whole).then(|| Draws::new(self.seed, Use::Tokens, key).subset(self.most, self.totals[index]));

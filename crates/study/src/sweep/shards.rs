@@ -1,4 +1,5 @@
-//! A sweep is shared out by targets. Each shard confirms its own strongest cells, among which the whole map's must be.
+//! Shards a sweep by targets, and merges the shards. Each shard confirms its own strongest cells, so the strongest
+//! cells of the whole map are always among those confirmed.
 
 use anyhow::{Context, Result, ensure};
 use kengine_corpus::Corpus;
@@ -15,7 +16,7 @@ use super::sums::Ledgers;
 use super::targets::{Target, Work};
 use crate::shard;
 
-/// A row of a shard's ledgers.
+/// A line of `targets.jsonl`, which says what one row of a shard's ledgers measured.
 #[derive(Serialize, Deserialize)]
 struct Kept {
     /// The target's index in the unsharded sweep.
@@ -25,7 +26,7 @@ struct Kept {
     confirmation: Option<usize>,
 }
 
-/// `confirmed` are indices into `work`.
+/// Saves the items, the ledgers and the targets that a merge needs. `confirmed` are indices into `work`.
 pub(super) fn keep(
     folder: &RunFolder,
     design: &Design,

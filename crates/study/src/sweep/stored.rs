@@ -48,7 +48,7 @@ pub(super) fn write(folder: &RunFolder, corpus: &mut Corpus, cells: &[CellFigure
 /// A finished sweep.
 pub(crate) struct StoredSweep {
     pub record: RunRecord,
-    /// A confirmed cell has a second row, after all the first ones.
+    /// The rows of the table `cells`. A confirmed cell has a second row, after the first rows of all cells.
     pub cells: Vec<CellFigures>,
     pub corpus_sha256: String,
     corpus: PathBuf,

@@ -8,43 +8,43 @@ use kengine_store::plan::{Mode, Scope};
 #[derive(Debug, Serialize)]
 pub struct Summary {
     pub out: String,
-    /// Neither is set for proxies alone.
+    /// The mode of ablation. A sweep of proxies only has neither a mode nor a scope.
     pub mode: Option<Mode>,
     pub scope: Option<Scope>,
     pub items: usize,
-    /// The scored ones.
+    /// The number of scored tokens.
     pub tokens: usize,
     pub untouched_nll: f64,
     pub resumed: bool,
-    /// Those of the map.
+    /// The number of cells in the map, which is 0 for a test of sets.
     pub cells: usize,
     pub unobserved: usize,
-    /// The few with the largest KL, or with proxies alone the largest REAP.
+    /// The few cells with the largest KL, or with the largest REAP score in a sweep of proxies only.
     pub strongest: Vec<CellFigures>,
     /// The cells that were measured again at sequence scope.
     pub confirmed: Vec<CellFigures>,
     pub agreement: Vec<Agreement>,
     pub together: Option<Together>,
-    /// Every cell of the map, which is too much for a record.
+    /// Every cell of the map. It is too large for `run.json`, and so is not serialised.
     #[serde(skip)]
     pub map: Vec<CellFigures>,
 }
 
 impl CellFigures {
-    /// Its KL, or with proxies alone its REAP.
+    /// Returns the cell's KL, or its REAP score in a sweep of proxies only.
     pub fn strength(&self) -> Option<f64> {
         if self.scope.is_some() { self.impact.kl } else { self.proxies.reap }
     }
 }
 
-/// The indices of the `count` largest values, largest first. A tie goes to the lowest index.
+/// Returns the indices of the `count` largest values, largest first. A tie goes to the lowest index.
 pub(super) fn largest(values: impl Iterator<Item = Option<f64>>, count: usize) -> Vec<usize> {
     let mut known: Vec<(usize, f64)> = values.enumerate().filter_map(|(index, value)| Some((index, value?))).collect();
     known.sort_by(|a, b| b.1.total_cmp(&a.1));
     known.into_iter().take(count).map(|(index, _)| index).collect()
 }
 
-/// The user's set among the random ones, by KL.
+/// How the user's set ranks among the random sets, by KL.
 #[derive(Debug, Serialize)]
 pub struct Together {
     #[serde(flatten)]

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::ledger::{Ledger, Storage};
 use kengine_store::names::SHARD_FOLDER;
 
-/// A struct of doubles that a [`Ledger`] can hold.
+/// Defines a struct of doubles that a [`Ledger`] can hold.
 macro_rules! record {
     ($(#[$about:meta])* $name:ident[$count:literal] { $($(#[$meaning:meta])* $field:ident,)* }) => {
         $(#[$about])*
@@ -29,61 +29,63 @@ macro_rules! record {
 }
 
 record! {
-    /// One expert in the untouched model: sums over the tokens that chose it.
+    /// The use of one expert by the untouched model in one item, as sums over the tokens that chose the expert.
     Usage[4] {
         routed,
         gate,
-        /// NaN if a gate of 0 hid the expert's output.
+        /// The sum of the norms of the expert's output. It is NaN if a gate of 0 hid that output.
         norm,
         gate_norm,
     }
 }
 
 record! {
-    /// One ablation: sums over the tokens that were computed again.
+    /// The effect of one ablation on one item, as sums over the tokens that were recomputed.
     Effect[8] {
-        /// The tokens whose experts or weights it alters. At token scope, only the scored ones.
+        /// The number of tokens whose experts or routing weights the ablation alters. At token scope, only scored
+        /// tokens count.
         changed,
         rerun,
         delta_nll,
         kl,
         flips,
-        /// The row with the largest KL.
+        /// The position with the largest KL.
         peak_position,
         peak_kl,
-        /// From the baseline to the control. NaN without one.
+        /// The KL of the control run from the baseline, or NaN if there is no control.
         noise_kl,
     }
 }
 
 pub(super) type Effects = Ledger<Effect, 8>;
-/// A single number for each target and item.
+/// A ledger with a single number for each row and item.
 pub(super) type Numbers = Ledger<[f64; 1], 1>;
 
 pub(super) struct Ledgers {
-    /// One row: the untouched model's total NLL.
+    /// The untouched model's total NLL of each item, in a single row.
     pub nll: Numbers,
-    /// A row for each cell of the map.
+    /// The experts' usage, with a row for each cell of the map.
     pub usage: Ledger<Usage, 4>,
-    /// The scored tokens that each target changes, which must be known before they are sampled.
+    /// The number of scored tokens that each target changes, which must be known before they are sampled.
     pub survey: Numbers,
     pub effects: Effects,
     pub confirmations: Effects,
 }
 
 impl Ledgers {
-    /// The names hold the fingerprint, so that another sweep's sums can never be taken for ours.
+    /// Opens or creates the ledgers in `parent`. Their file names hold the fingerprint, so that another sweep's sums
+    /// can never be taken for this one's.
     pub fn open(parent: &Path, fingerprint: &str, items: usize) -> Result<Self> {
         std::fs::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))?;
         Self::with(|name| Storage::Writable(parent.join(format!("{name}-{fingerprint}"))), items)
     }
 
-    /// Ledgers in files without names, which even a kill cannot leave behind.
+    /// Creates ledgers in unnamed files, which even a killed process does not leave behind.
     pub fn temporary(parent: &Path, items: usize) -> Result<Self> {
         Self::with(|_| Storage::TemporaryIn(parent.to_owned()), items)
     }
 
-    /// The ledgers that a shard keeps for the merge.
+    /// Opens the ledgers that a shard keeps for the merge.
     pub fn kept(shard: &Path, items: usize, storage: fn(PathBuf) -> Storage) -> Result<Self> {
         Self::with(|name| storage(shard.join(SHARD_FOLDER).join(name)), items)
     }

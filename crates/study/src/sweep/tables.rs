@@ -54,14 +54,14 @@ fn set_schema() -> Schema<SetFigures> {
         .include(impact_schema(), |row| &row.impact)
 }
 
-/// What one cell did to one item.
+/// The effect of ablating one cell on one item, as a row of the table `cell_items`.
 struct CellItem {
     cell: Cell,
     scope: Scope,
     item: usize,
-    /// The item's scored tokens.
+    /// The number of the item's scored tokens.
     tokens: usize,
-    /// What the sums must be multiplied by, if the tokens were sampled.
+    /// The factor by which the sums must be multiplied. It is 1 unless the tokens were sampled.
     weight: f64,
     effect: Effect,
 }
@@ -84,7 +84,7 @@ fn cell_item_schema() -> Schema<CellItem> {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct SetFigures {
-    /// Set 0 is the user's.
+    /// The number of the set. Set 0 is the user's, and the others are random.
     pub set: usize,
     pub is_random: bool,
     pub cells: String,
@@ -109,7 +109,7 @@ struct WithLabels<'a, R> {
 }
 
 impl<R> WithLabels<'_, R> {
-    /// `rows` are for the whole corpus and then for each group. Returns the first.
+    /// Writes `rows`, which are for the whole corpus and then for each group, and returns the first of them.
     fn push(&mut self, mut rows: Vec<R>) -> Result<R> {
         let whole = rows.remove(0);
         if let Some(table) = &mut self.by_label {
@@ -144,7 +144,7 @@ impl Results<'_> {
         Ok(WithLabels { whole: self.folder.table(whole, schema())?, by_label, groups: self.groups })
     }
 
-    /// The items of the whole corpus, and then of each group.
+    /// Returns the item indices of the whole corpus, and then of each group.
     fn parts(&self) -> Vec<Vec<usize>> {
         [(0..self.sizes.len()).collect()]
             .into_iter()
@@ -152,14 +152,14 @@ impl Results<'_> {
             .collect()
     }
 
-    /// Shows each target's effects by item, and its impact on each of [`Results::parts`].
+    /// Calls `visit` with each target's index, its effects by item, and its impact on each of [`Results::parts`].
     fn each_target(
         &self,
         round: &Round,
         mut visit: impl FnMut(usize, &[Effect], Vec<Impact>) -> Result<()>,
     ) -> Result<()> {
         let (parts, indices) = (self.parts(), (0..round.targets.len()).collect::<Vec<_>>());
-        // Each target of a chunk also holds a few thousand resampled means.
+        // Each target of a chunk also holds a few thousand resampled means, so a small corpus counts as 256 items.
         for indices in indices.chunks(RECORDS_AT_ONCE.div_ceil(self.sizes.len().max(256))) {
             let effects: Vec<_> = indices.iter().map(|&index| round.effects.row(index)).collect::<Result<_>>()?;
             let of_part =
@@ -172,7 +172,8 @@ impl Results<'_> {
         Ok(())
     }
 
-    /// `cells` are those of the usage ledger. Without rounds there are only proxies.
+    /// Writes the tables of a map, and returns the rows of `cells`. The argument `cells` lists the rows of the usage
+    /// ledger. Without rounds, only the proxies are written.
     pub fn write_cells(&self, cells: &[Cell], rounds: &[&Round]) -> Result<Vec<CellFigures>> {
         let mut tables = self.tables(CELLS, CELLS_BY_LABEL, cell_schema)?;
         let (parts, mut rows) = (self.parts(), Vec::new());
@@ -208,7 +209,7 @@ impl Results<'_> {
         })
     }
 
-    /// `numbers` has each target's index in the unsharded sweep.
+    /// Writes the tables of a test of sets. `numbers` has each target's index in the unsharded sweep.
     pub fn write_sets(&self, round: &Round, numbers: &[usize]) -> Result<Vec<SetFigures>> {
         let (mut tables, mut rows) = (self.tables(SETS, SETS_BY_LABEL, set_schema)?, Vec::new());
         self.each_target(round, |index, _, impacts| {

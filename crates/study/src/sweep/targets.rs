@@ -1,4 +1,4 @@
-//! The targets that a sweep's design comes to on a model.
+//! Expands a sweep's design into its targets on a given model.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,10 +13,11 @@ use crate::Cell;
 use crate::ablation::{check_expert, check_has_experts, check_layer, check_together};
 use crate::statistics::{Draws, Use};
 
-/// The search for random sets gives up after this many draws for each, since there may be fewer different sets than were asked for.
+/// The search for random sets gives up after this many draws per set, since there may be fewer different sets than were
+/// asked for.
 const DRAWS_FOR_A_SET: usize = 50;
 
-/// Cells that are ablated at once, ascending. There is at least one.
+/// The cells that are ablated at once, in ascending order. A target has at least one cell.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Target(pub Vec<Cell>);
 
@@ -44,7 +45,7 @@ impl Work {
         Self { targets, numbers }
     }
 
-    /// The cells of the map. A test of sets has none.
+    /// Returns the cells of the map. A test of sets has none.
     pub fn cells(&self, design: &Design) -> Vec<Cell> {
         if design.together.is_some() { Vec::new() } else { self.targets.iter().map(|target| target.0[0]).collect() }
     }
@@ -81,7 +82,8 @@ fn map(design: &Design, info: &ModelInfo) -> Result<Vec<Vec<Cell>>> {
     Ok(layers.into_iter().flat_map(in_layer).collect())
 }
 
-/// A random set has as many experts in each layer as the user's, and may share some with it. No two are equal.
+/// Returns the user's set and then the random sets. A random set has as many experts in each layer as the user's, and
+/// may share some with it. No two sets are equal.
 fn sets(design: &Design, cells: &str, info: &ModelInfo) -> Result<Vec<Vec<Cell>>> {
     let given: Vec<Cell> = cells.split(',').map(|cell| Cell::parse(cell, info)).collect::<Result<_>>()?;
     let as_ablated: Vec<Cell> = given.iter().map(|&cell| with_replacement(design, cell, info)).collect();
