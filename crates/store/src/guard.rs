@@ -160,7 +160,9 @@ pub(crate) fn resolve(path: &Path) -> PathBuf {
                 continue;
             }
             resolved.push(part);
-            if let Some(target) = resolved.read_link().ok().filter(|_| *links_left > 0) {
+            if *links_left > 0
+                && let Ok(target) = resolved.read_link()
+            {
                 *links_left -= 1;
                 resolved = follow(&resolved.with_file_name(target), links_left);
             }

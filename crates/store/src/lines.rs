@@ -16,7 +16,10 @@ pub struct Lines {
     reader: Box<dyn BufRead>,
     number: u64,
     after_carriage_return: bool,
-    first_of_encoding: [Option<u64>; 2],
+    /// The number of the first line that is UTF-8 beyond ASCII.
+    first_utf8: Option<u64>,
+    /// The number of the first line that is Windows-1252.
+    first_windows_1252: Option<u64>,
 }
 
 impl Lines {
@@ -24,7 +27,7 @@ impl Lines {
         // UTF-8 is passed through, so that `next_line` sees invalid bytes and not replacement characters.
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader);
         let reader = Box::new(BufReader::new(decoded));
-        Self { reader, number: 0, after_carriage_return: false, first_of_encoding: [None; 2] }
+        Self { reader, number: 0, after_carriage_return: false, first_utf8: None, first_windows_1252: None }
     }
 
     /// Returns the number of the line last read, counting from 1.
@@ -33,7 +36,7 @@ impl Lines {
     }
 
     pub fn is_windows_1252(&self) -> bool {
-        self.first_of_encoding[1].is_some()
+        self.first_windows_1252.is_some()
     }
 
     /// Returns the next line, with its white space but without its line ending.
@@ -45,9 +48,10 @@ impl Lines {
             Err(error) => (windows_1252(error.as_bytes()).context(NOT_TEXT)?, true),
         };
         if !line.is_ascii() {
-            self.first_of_encoding[usize::from(is_legacy)].get_or_insert(self.number);
+            let first = if is_legacy { &mut self.first_windows_1252 } else { &mut self.first_utf8 };
+            first.get_or_insert(self.number);
         }
-        if let [Some(modern), Some(legacy)] = self.first_of_encoding {
+        if let (Some(modern), Some(legacy)) = (self.first_utf8, self.first_windows_1252) {
             bail!("line {modern} is UTF-8, but line {legacy} is not UTF-8 text: save the whole file as UTF-8");
         }
         Ok(Some(if line.starts_with(MARKS) || line.ends_with(MARKS) {

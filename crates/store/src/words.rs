@@ -69,7 +69,8 @@ impl Words {
     /// Keeps the tokens up to and including `position`, and the next token, which that position predicts.
     pub fn add_context(&mut self, item: usize, position: usize, tokens: &[u32]) {
         let start = position.saturating_sub(CONTEXT_TOKENS);
-        if let Some(tokens) = tokens.get(start..tokens.len().min(position + 2)).filter(|_| position < tokens.len()) {
+        if position < tokens.len() {
+            let tokens = &tokens[start..tokens.len().min(position + 2)];
             self.contexts.insert(format!("{item}:{position}"), Context { start, tokens: tokens.to_vec() });
         }
     }

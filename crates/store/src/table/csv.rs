@@ -11,7 +11,7 @@ pub(super) struct Writer(csv::Writer<File>);
 impl Writer {
     pub fn new(file: File, columns: &[ColumnSpec]) -> Result<Self> {
         let mut writer = csv::Writer::from_writer(file);
-        writer.write_record(columns.iter().map(|column| inert(column.name.clone())))?;
+        writer.write_record(columns.iter().map(|column| escape_formula(column.name.clone())))?;
         Ok(Self(writer))
     }
 }
@@ -21,7 +21,7 @@ fn is_formula(text: &str) -> bool {
 }
 
 /// Puts an apostrophe before text that a spreadsheet would otherwise run as a formula.
-fn inert(text: String) -> String {
+fn escape_formula(text: String) -> String {
     if is_formula(&text) { format!("'{text}") } else { text }
 }
 
@@ -44,7 +44,7 @@ impl TableWriter for Writer {
         for row in 0..columns[0].cells.count() {
             self.0.write_record(columns.iter().map(|column| match cell_json(column, row) {
                 Json::Null => String::new(),
-                Json::String(text) => inert(text),
+                Json::String(text) => escape_formula(text),
                 other => other.to_string(),
             }))?;
         }

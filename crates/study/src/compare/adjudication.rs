@@ -77,7 +77,10 @@ impl<'a> Judge<'a> {
         }
         // A reference that followed another run's tokens did not choose them, so its own choice is its argmax.
         let walked = walk.tokens.as_ref().map_or(0, |tokens| tokens[position as usize + 1]);
-        let expected = reference.filter(|_| walk.is_followed).map_or(walked, |logits| argmax(logits) as u32);
+        let expected = match reference {
+            Some(logits) if walk.is_followed => argmax(logits) as u32,
+            _ => walked,
+        };
         ensure!(
             (expected as usize) < tested.len(),
             "different shapes: the candidate has no logit for token {expected} at {place}"

@@ -123,7 +123,7 @@ impl Rows<'_> {
         Ok(self.trace.series(name)?.filter(|_| is_used).map_or(Vec::new(), |series| series.positions.to_vec()))
     }
 
-    fn of_spot(&self, stage_id: StageId) -> Result<Vec<u32>> {
+    fn of_stage(&self, stage_id: StageId) -> Result<Vec<u32>> {
         self.of(&stage_id.tensor(), self.whole.contains(&stage_id))
     }
 
@@ -132,7 +132,7 @@ impl Rows<'_> {
     }
 
     fn obstacle(&self, stage_id: StageId, info: &ModelInfo) -> Result<Option<String>> {
-        let rows = self.of_spot(stage_id)?;
+        let rows = self.of_stage(stage_id)?;
         let Some(&last) = rows.last() else { return Ok(Some("it is not recorded whole".into())) };
         for input in inputs(stage_id, info) {
             let attends = matches!(
@@ -140,7 +140,7 @@ impl Rows<'_> {
                 (StageId::In(_, Stage::AttnOut | Stage::AttnPicks), StageId::In(_, Stage::AttnIn))
             );
             let needed = if attends { (0..=last).collect() } else { rows.clone() };
-            if !covers(&self.of_spot(input)?, &needed) {
+            if !covers(&self.of_stage(input)?, &needed) {
                 return Ok(Some(format!("its input {} is not recorded whole", input.stage())));
             }
         }
@@ -156,7 +156,7 @@ impl Rows<'_> {
 
     fn obstacle_to_selection(&self, layer: usize) -> Result<Option<String>> {
         let rows = self.of_experts(layer)?;
-        let [logits, input] = [Stage::Router, Stage::MoeIn].map(|stage| self.of_spot(StageId::In(layer, stage)));
+        let [logits, input] = [Stage::Router, Stage::MoeIn].map(|stage| self.of_stage(StageId::In(layer, stage)));
         Ok(match covers(&logits?, &rows) || covers(&input?, &rows) {
             _ if rows.is_empty() => Some("it is not recorded".into()),
             false => Some("neither router nor moe_in is recorded whole".into()),

@@ -71,7 +71,7 @@ enum Arm {
 }
 
 /// A target that has been queued, and whose effects have not been reported yet.
-struct Open {
+struct OpenTarget {
     pass: Pass,
     cells: Vec<Cell>,
     /// The target's effect so far on each item of the baseline.
@@ -86,9 +86,9 @@ pub(super) struct Recomputation<'a> {
     control: Option<&'a mut Untouched>,
     pub ablator: &'a mut ProbeSet,
     tasks: VecDeque<Task>,
-    open: VecDeque<Open>,
+    open: VecDeque<OpenTarget>,
     /// The KV caches of the forks that span more than one batch.
-    lasting: BTreeMap<(Fork, Arm), Cache>,
+    long_forks: BTreeMap<(Fork, Arm), Cache>,
 }
 
 impl<'a> Recomputation<'a> {
@@ -101,8 +101,8 @@ impl<'a> Recomputation<'a> {
         control: Option<&'a mut Untouched>,
         ablator: &'a mut ProbeSet,
     ) -> Self {
-        let (tasks, open, lasting) = Default::default();
-        Self { model, baseline, untouched, control, ablator, tasks, open, lasting }
+        let (tasks, open, long_forks) = Default::default();
+        Self { model, baseline, untouched, control, ablator, tasks, open, long_forks }
     }
 
     /// Queues the tasks of a target whose pass is open in the ablator. `changes` come from [`Baseline::changes`]. At
@@ -125,7 +125,7 @@ impl<'a> Recomputation<'a> {
             // A change reaches other tokens through the next layer's keys and values, so one in the last layer does not
             // spread.
             let spreads_from = changed.iter().map(|&(_, layer)| layer + 1).min().filter(|&layer| layer < layers);
-            if let Some(layer) = spreads_from.filter(|_| scope == Scope::Sequence) {
+            if let (Scope::Sequence, Some(layer)) = (scope, spreads_from) {
                 let fork = Fork { pass: pass.index, first_token: changed[0].0, end_token: tokens.end, layer };
                 let entry = |token: usize| changes[token].map_or(layer, |changed_in| changed_in.min(layer));
                 let task = |token| Task { pass: pass.index, token, entry: entry(token), fork: Some(fork) };
@@ -142,7 +142,7 @@ impl<'a> Recomputation<'a> {
                 ..Effect::default()
             });
         }
-        self.open.push_back(Open { pass, cells: cells.to_vec(), effects, tasks_left: self.tasks.len() - queued });
+        self.open.push_back(OpenTarget { pass, cells: cells.to_vec(), effects, tasks_left: self.tasks.len() - queued });
     }
 
     /// Runs as many full batches as are queued, or with `all` every task. `on_done` gets the index and the effects of
@@ -150,7 +150,7 @@ impl<'a> Recomputation<'a> {
     pub fn advance(&mut self, all: bool, mut on_done: impl FnMut(usize, &[Effect]) -> Result<()>) -> Result<()> {
         let size = self.model.plan.batch_tokens;
         loop {
-            while let Some(Open { pass, effects, .. }) = self.open.pop_front_if(|open| open.tasks_left == 0) {
+            while let Some(OpenTarget { pass, effects, .. }) = self.open.pop_front_if(|open| open.tasks_left == 0) {
                 self.ablator.end_pass(&pass)?;
                 on_done(pass.index as usize, &effects)?;
             }
@@ -165,7 +165,7 @@ impl<'a> Recomputation<'a> {
             let count = self.tasks.iter().take(size).take_while(fits).count();
             let tasks: Vec<Task> = self.tasks.drain(..count).collect();
             let changes = self.measure(&tasks)?;
-            self.book(&tasks, changes);
+            self.accumulate(&tasks, changes);
         }
     }
 
@@ -218,7 +218,7 @@ impl<'a> Recomputation<'a> {
         }
 
         let ended = tasks.iter().filter_map(|task| task.fork.filter(|fork| fork.end_token == task.token + 1));
-        ended.for_each(|fork| drop(self.lasting.remove(&(fork, arm))));
+        ended.for_each(|fork| drop(self.long_forks.remove(&(fork, arm))));
         Ok(())
     }
 
@@ -231,8 +231,8 @@ impl<'a> Recomputation<'a> {
             let source = self.baseline.members[first.member].cache.id();
             let context = match tasks[0].fork.filter(|fork| fork.layer <= layer) {
                 None => Context::Branch(source),
-                Some(fork) if self.lasting.contains_key(&(fork, arm)) => {
-                    Context::Extend(self.lasting[&(fork, arm)].id())
+                Some(fork) if self.long_forks.contains_key(&(fork, arm)) => {
+                    Context::Extend(self.long_forks[&(fork, arm)].id())
                 }
                 Some(fork) => {
                     let cache = self.model.engine().fork_cache(source, first.row.position as usize)?;
@@ -243,7 +243,7 @@ impl<'a> Recomputation<'a> {
                         batch.close.push(id);
                         short_forks.push(cache);
                     } else {
-                        self.lasting.insert((fork, arm), cache);
+                        self.long_forks.insert((fork, arm), cache);
                     }
                     Context::Extend(id)
                 }
@@ -258,7 +258,7 @@ impl<'a> Recomputation<'a> {
 
     /// Adds the changes to their targets' effects. Each item's sums grow in the order of positions, as in a plain run,
     /// so they round the same however the tasks were batched.
-    fn book(&mut self, tasks: &[Task], changes: Vec<(Change, f64)>) {
+    fn accumulate(&mut self, tasks: &[Task], changes: Vec<(Change, f64)>) {
         let mut changes = changes.into_iter();
         let open = self.open.iter_mut().filter(|open| open.tasks_left > 0);
         for (tasks, open) in tasks.chunk_by(|a, b| a.pass == b.pass).zip(open) {
