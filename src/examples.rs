@@ -30,6 +30,7 @@ const EXAMPLES: &[&str] = &[
     "probe pull registry.example.org/lab/mine:1",
     "completions bash",
 ];
+
 /// For the help of kengine itself.
 const FIRST_STEPS: [&str; 3] = ["run", "sweep", "probe new"];
 

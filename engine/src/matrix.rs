@@ -4,6 +4,7 @@ use crate::recycling;
 
 /// The number of f32 values in one cache line.
 const LINE: usize = 16;
+
 /// Element-wise work on fewer values than this is not worth handing to another thread.
 pub(crate) const VALUES_PER_TASK: usize = 16 * 1024;
 

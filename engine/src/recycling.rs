@@ -4,6 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Smaller buffers are not pooled, because the allocator reuses them itself.
 const MIN_VALUES: usize = 16 * 1024;
+
 /// This limit bounds the search, and the memory that lies idle after a large batch.
 const MAX_BUFFERS: usize = 1024;
 

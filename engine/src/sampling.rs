@@ -3,7 +3,6 @@
 use anyhow::{Result, ensure};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
-
 use serde::{Deserialize, Serialize};
 
 use crate::argmax;

@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use kengine_base::setting::SET;
 use kengine_base::{Classify, ErrorKind, sha256};
 use serde_json::{Map, Value as Json, json};
-
 use wasmtime::component::InstancePre;
 
 use crate::instance::Instance;

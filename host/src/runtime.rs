@@ -13,6 +13,7 @@ use crate::{Limits, component_cache, wasi};
 
 /// How often running probes are checked against their time limit.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
+
 /// Well below the stack of any thread that calls a probe: an overflow must trap, not abort.
 const WASM_STACK_BYTES: usize = 1 << 20;
 const PACKAGE: &str = "kengine:probe/";

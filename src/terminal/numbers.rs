@@ -3,6 +3,7 @@
 pub use kengine_base::{NOT_MEASURED, figure, percent};
 
 pub const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
 /// Past this many experts a bar for each would not fit a line.
 pub const MAX_BARS: usize = 128;
 

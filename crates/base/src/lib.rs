@@ -17,7 +17,8 @@ pub use error::{Classify, ErrorKind};
 pub use printable::{NOT_MEASURED, counted, figure, percent, printable};
 pub use reporter::{Reporter, Silent, Unit};
 
-/// Lets a type with `Display` and `FromStr` be stored as its text, with `#[serde(into = "String", try_from = "String")]`.
+/// Lets a type with `Display` and `FromStr` be stored as its text, with `#[serde(into = "String", try_from =
+/// "String")]`.
 #[macro_export]
 macro_rules! spelt_as_text {
     ($kind:ty) => {

@@ -2,7 +2,8 @@
 
 pub const NOT_MEASURED: &str = "-";
 
-/// Makes text from users, models and probes safe to show. It spells out control codes, line breaks included, and the marks that reorder text.
+/// Makes text from users, models and probes safe to show. It spells out control codes, line breaks included, and the
+/// marks that reorder text.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for letter in text.chars() {

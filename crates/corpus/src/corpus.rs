@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use kengine_host::{Pass, PassKind, Probe};
+use kengine_store::plan::Input;
+use kengine_store::{Sequence, Spool, label_text};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
 use crate::Original;
 use crate::labels::LabelColumns;
-use kengine_store::plan::Input;
-use kengine_store::{Sequence, Spool, label_text};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Item {

@@ -11,6 +11,7 @@ use crate::names::{CONTENT, listed};
 
 /// Above this magnitude, a JSON number that was parsed as a float may have lost digits.
 const EXACT_FLOATS: f64 = (1u64 << 53) as f64;
+
 /// The field that splits `input_ids` into a prompt and its continuation.
 const PROMPT_LENGTH: &str = "kengine.prompt_length";
 

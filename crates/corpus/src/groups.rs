@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, bail, ensure};
-
 use kengine_base::setting::BY;
 use kengine_store::label_text;
 
@@ -11,6 +10,7 @@ use crate::Corpus;
 
 /// The most distinct values in a label that the user asks to group by.
 const MAX_VALUES: usize = 1000;
+
 /// A label with more values than this is more likely a note on each item than a category.
 const MAX_VALUES_UNASKED: usize = 64;
 

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
+use kengine_base::setting::{CHAT, MAX_TOKENS};
 use kengine_engine::ModelInfo;
+use kengine_store::Sequence;
 use serde_json::{Value as Json, json};
 
 use crate::Encoder;
 use crate::fields::Content;
-use kengine_base::setting::{CHAT, MAX_TOKENS};
-use kengine_store::Sequence;
 
 /// A bound on bytes per token that is far above real text. It lets a huge item be refused without tokenising it.
 const MAX_BYTES_PER_POSITION: usize = 32;

@@ -4,8 +4,7 @@ use anyhow::{Result, ensure};
 use kengine_base::setting::WINDOW;
 use serde_json::{Map, Value as Json};
 
-use crate::Encoder;
-use crate::Purpose;
+use crate::{Encoder, Purpose};
 
 const DEFAULT_WINDOW: usize = 512;
 

@@ -5,13 +5,13 @@ use std::io::{Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use kengine_base::{Reporter, hex};
 use sha1::Sha1;
 use sha2::Sha256;
 use sha2::digest::DynDigest;
 
 use crate::cache::create;
 use crate::client::{Client, RemoteFile};
-use kengine_base::{Reporter, hex};
 
 /// The download fails after this many attempts in a row that bring no new byte.
 const FRUITLESS_ATTEMPTS: usize = 3;

@@ -26,7 +26,8 @@ pub struct Snapshot<'a> {
 }
 
 impl<'a> Snapshot<'a> {
-    /// Resolves a revision by the cache, or else by asking the hub for `file`. Returns `None` if the hub lacks that file.
+    /// Resolves a revision by the cache, or else by asking the hub for `file`. Returns `None` if the hub lacks that
+    /// file.
     /// Each part of `repo` and of `revision` must be [a plain name](is_plain_name).
     pub fn find(repo: &str, revision: &str, file: &str, reporter: &'a dyn Reporter) -> Result<Option<Self>> {
         let (cache, client) = (RepoCache::new(&settings::cache_folder()?, repo), Client::new(repo));

@@ -6,18 +6,17 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use kengine_base::cache_folder;
+use kengine_base::{Reporter, cache_folder, sha256};
 use kengine_host::{Probe, Runtime, Source, read_limited};
+use kengine_store::{Guard, OutputFile, write_atomically};
 use serde_json::Value as Json;
 
 use crate::bundle::MAX_MIB;
 use crate::c_build;
 use crate::scaffold::{Language, PYTHON_SDK, WIT, probe_name, write_all};
-use kengine_base::Reporter;
-use kengine_base::sha256;
-use kengine_store::{Guard, OutputFile, write_atomically};
 
 const RUST_TARGET: &str = "wasm32-wasip2";
+
 /// Only this many of the last lines of a toolchain's messages are shown.
 const SHOWN_LINES: usize = 200;
 

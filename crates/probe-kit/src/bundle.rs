@@ -17,6 +17,7 @@ use serde_json::Value as Json;
 
 const FORMAT_VERSION: u64 = 1;
 const INDEX: &str = "bundle.json";
+
 /// The limit on a bundle's size, both packed and unpacked.
 pub(crate) const MAX_MIB: u64 = 1024;
 pub(crate) const MAX_FILES: usize = 4096;

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use kengine_base::Reporter;
 use wasi_preview1_component_adapter_provider::{
     WASI_SNAPSHOT_PREVIEW1_ADAPTER_NAME, WASI_SNAPSHOT_PREVIEW1_REACTOR_ADAPTER,
 };
@@ -13,7 +14,6 @@ use wit_bindgen_core::wit_parser::Resolve;
 use wit_component::ComponentEncoder;
 
 use crate::build::run;
-use kengine_base::Reporter;
 
 pub(crate) fn build(folder: &Path, scratch: &Path, reporter: &dyn Reporter) -> Result<Vec<u8>> {
     let generated = folder.join("build");

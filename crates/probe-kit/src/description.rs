@@ -1,13 +1,13 @@
 //! What users are shown about a probe or a bundle.
 
 use anyhow::Result;
+use kengine_base::Reporter;
 use kengine_engine::Access;
 use kengine_host::{Probe, Runtime, Value, built_in_names};
 use serde::Serialize;
 use serde_json::Value as Json;
 
 use crate::find::{Found, OpenRecording, apply_presets, find_with_bundle};
-use kengine_base::Reporter;
 
 #[derive(Debug, Serialize)]
 #[serde(untagged)]

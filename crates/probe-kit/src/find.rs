@@ -6,13 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use kengine_base::{Reporter, sha256};
 use kengine_host::{OptionKind, Probe, RecordingOpener, Runtime, Source};
 use serde_json::Value as Json;
 
 use crate::bundle::{self, Bundle};
 use crate::{build, registry};
-use kengine_base::Reporter;
-use kengine_base::sha256;
 
 /// A value that an option has unless the user sets it.
 pub enum Preset {

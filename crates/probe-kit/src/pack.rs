@@ -5,7 +5,9 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use kengine_base::{Reporter, sha256};
 use kengine_host::{Probe, Runtime, Source, read_limited};
+use kengine_store::{Guard, Lines};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
@@ -13,10 +15,6 @@ use crate::build::component_path;
 use crate::bundle::{Bundle, Entry, MAX_MIB, check_size, claim_bundle};
 use crate::find::{Found, OpenRecording, apply_presets, unpack};
 use crate::scaffold::Language;
-use kengine_base::Reporter;
-use kengine_base::sha256;
-use kengine_store::Guard;
-use kengine_store::Lines;
 
 const SETTINGS: &str = "probe.toml";
 const DOCUMENTS: [&str; 4] = ["README", "LICENSE", "LICENCE", "NOTICE"];

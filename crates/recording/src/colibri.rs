@@ -1,11 +1,11 @@
 //! colibri's route trace: `call row layer id:weight ...`, with no items or positions.
 
 use anyhow::{Context, Result, ensure};
+use kengine_store::Lines;
 
 use crate::held::{At, Held, check_size, expert_id};
 use crate::positions::{MAX_POSITION, Mapping, Placer};
 use crate::{Basis, Hints, Run, Source};
-use kengine_store::Lines;
 
 struct Line {
     call: u64,

@@ -4,14 +4,13 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use kengine_store::names::{GENERATIONS_FILE, RECORD_FILE};
+use kengine_store::plan::Job;
+use kengine_store::{Lines, RunRecord, StoredRun};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
 use crate::{Rounding, Run, Shape, Source, Walk};
-use kengine_store::Lines;
-use kengine_store::names::{GENERATIONS_FILE, RECORD_FILE};
-use kengine_store::plan::Job;
-use kengine_store::{RunRecord, StoredRun};
 
 #[derive(Deserialize)]
 struct Generation {

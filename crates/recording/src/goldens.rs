@@ -2,12 +2,12 @@
 
 use anyhow::{Context, Result, ensure};
 use kengine_engine::top;
+use kengine_store::Lines;
 use serde::{Deserialize, Serialize};
 use serde_json::ser::{PrettyFormatter, Serializer};
 use serde_json::{Value as Json, json};
 
 use crate::{Run, Source, Walk};
-use kengine_store::Lines;
 
 const TOP_K: usize = 8;
 const MAX_MIB: usize = 64;

@@ -14,6 +14,7 @@ use crate::trace::{Entry, Trace};
 
 /// The memory limit for one file's rows. Two files must fit in the memory that `compare` promises.
 pub(crate) const MAX_MIB: usize = 160;
+
 /// The fixed overhead that is counted for each tensor, however few rows it has.
 const TENSOR_BYTES: usize = 512;
 pub(crate) const NO_EXPERT: i16 = -1;

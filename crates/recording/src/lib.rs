@@ -24,6 +24,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail};
 use flate2::bufread::MultiGzDecoder;
+use kengine_host::MAX_OPEN_PASSES;
+use kengine_store::names::RECORD_FILE;
+use kengine_store::{Lines, ModelRecord, RunRecord};
 use serde_json::Value as Json;
 
 pub use playback::{opener, opener_of};
@@ -33,11 +36,6 @@ pub use series::Series;
 pub use shape::Shape;
 pub use stage_id::{EXPERTS, SCORES, StageId, in_layer};
 pub use trace::Trace;
-
-use kengine_host::MAX_OPEN_PASSES;
-use kengine_store::Lines;
-use kengine_store::names::RECORD_FILE;
-use kengine_store::{ModelRecord, RunRecord};
 
 /// The number of leading bytes that are read to detect a file's format.
 const SNIFFED_BYTES: u64 = 4096;

@@ -5,6 +5,7 @@ use kengine_engine::Stage;
 pub const EXPERTS: &str = "experts";
 pub const WEIGHTS: &str = "weights";
 pub const SCORES: &str = "scores";
+
 /// The suffix of a stage log's digest tensors. Each row describes one forward pass: its number of rows, bf16 hash, sum,
 /// sum of squares and largest magnitude.
 pub const SPAN: &str = "span";

@@ -17,6 +17,7 @@ const FOLDERS: [&str; 2] = ["stage-dump", "route-dump"];
 const POSITIONS: &str = "positions";
 const DIGEST_PARTS: [&str; 3] = [".hash", ".digest", ".span"];
 const MAX_HEADER_BYTES: u64 = 16 << 20;
+
 /// The limit on both the number of rows and the width of a tensor.
 const MAX_SIDE: usize = 1 << 22;
 

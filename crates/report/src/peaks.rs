@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
-use serde_json::Value as Json;
-
 use kengine_store::names::{CELL_ITEMS, CORPUS_FILE};
 use kengine_store::{Sequence, StoredRun, StoredTable, Words, plain_file};
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
 
 use crate::summaries;
 
 const FOR_A_CELL: usize = 5;
+
 /// In a sweep with more cells than this, each cell gets fewer peaks.
 const MANY_CELLS: usize = 4096;
 const FOR_ONE_OF_MANY: usize = 3;

@@ -8,17 +8,17 @@ use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use serde::Serialize;
-use serde_json::Value as Json;
-
 use kengine_store::names::{ITEMS, PASSES};
 use kengine_store::{Format, StoredRun, StoredTable, label_text};
+use serde::Serialize;
+use serde_json::Value as Json;
 
 pub(crate) const PROBE: &str = "route-dump";
 
 /// The number of tokens whose routes are shown by default. A slot takes about three bytes of the page.
 const MAX_TOKENS: usize = 100_000;
 const MAX_SLOTS: usize = 5_000_000;
+
 /// The limit on slots when the user asks for more tokens. A browser cannot load much more.
 const MAX_SLOTS_ASKED_FOR: usize = 100_000_000;
 const NULL: u16 = u16::MAX;

@@ -4,23 +4,24 @@ use std::collections::{BinaryHeap, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use serde::Serialize;
-use serde_json::{Map, Value as Json};
-
 use kengine_store::names::{
     CELL_ITEMS, CELLS, CELLS_BY_LABEL, CORPUS_FILE, FLIPS, GENERATIONS_FILE, LAYERS, OWN_ERRORS, STAGES,
 };
 use kengine_store::{Format, Rows, StoredRun, StoredTable, Words, files_under};
+use serde::Serialize;
+use serde_json::{Map, Value as Json};
 
 use crate::routes;
 
 const MAX_ROWS: usize = Words::SHOWN_ROWS;
 const MAX_BYTES: usize = 2 << 20;
+
 /// The tables that charts are drawn from, which therefore have a far higher limit on rows.
 const CHARTED: [&str; 5] = [CELLS, CELLS_BY_LABEL, STAGES, LAYERS, OWN_ERRORS];
 const MAX_CHARTED_ROWS: usize = 200_000;
 const MAX_CHARACTERS: usize = 2000;
 const MAX_ELEMENTS: usize = 64;
+
 /// JavaScript would round a larger integer, so such a value is sent as a string.
 const MAX_EXACT_INTEGER: u64 = 1 << 53;
 

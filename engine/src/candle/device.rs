@@ -4,7 +4,8 @@ use anyhow::Result;
 use kengine_base::ErrorKind;
 use kengine_base::setting::DEVICE;
 
-/// This much is kept free for activations and a panel of widened weights at the default batch sizes, and for some caches.
+/// This much is kept free for activations and a panel of widened weights at the default batch sizes, and for some
+/// caches.
 const WORKING_BYTES: usize = 1 << 30;
 
 #[cfg(feature = "cuda")]

@@ -15,6 +15,7 @@ use crate::routing::ExpertGroup;
 
 /// Indices are uploaded with the routing weights as f32, which holds integers exactly up to this limit.
 const MAX_TERMS: usize = 1 << 24;
+
 /// The limit on a tensor's elements, because candle's CUDA kernels index in 32 bits.
 const MAX_VALUES: usize = 1 << 31;
 

@@ -43,9 +43,11 @@ const ROPE_SCALING: [(&str, &str); 7] = [
     ("rope.scaling.yarn_beta_slow", "beta_slow"),
     ("rope.scaling.yarn_truncate", "truncate"),
 ];
+
 /// Keys that are accepted only if they equal the head size.
 const HEAD_SIZES: [&str; 2] = ["attention.value_length", "rope.dimension_count"];
 const HARMLESS: &str = "rope.scaling.finetuned";
+
 /// The settings that only one family reads.
 const OWNERS: [(&str, &str); 5] = [
     ("attention_multiplier", "granitemoe"),

@@ -143,7 +143,8 @@ impl<'a> Pruned<'a> {
         accompanying_files().filter(|name| self.source.path().join(name).is_file())
     }
 
-    /// The files that [`Pruned::write`] writes, and what a loader would read in their place if an older model had left it.
+    /// The files that [`Pruned::write`] writes, and what a loader would read in their place if an older model had left
+    /// it.
     pub fn file_names(&self) -> Vec<String> {
         let fixed = [CONFIG_FILE, SINGLE_FILE, INDEX_FILE, GENERATION_FILE].into_iter().chain(TEXT_FILES);
         let mut names: Vec<String> = fixed.chain(self.copied_files()).map(str::to_owned).collect();

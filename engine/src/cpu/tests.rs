@@ -18,6 +18,7 @@ use crate::{Matrix, Precision};
 
 /// Miri runs these tests for instruction sets that the CPU lacks, and has time for only a few sizes.
 const LENGTHS: &[usize] = if cfg!(miri) { &[19] } else { &[1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 130] };
+
 /// Miri cannot widen f16 with AVX-512.
 const ENCODINGS: &[Encoding] =
     if cfg!(miri) { &[Encoding::Bf16, Encoding::F32] } else { &[Encoding::Bf16, Encoding::F16, Encoding::F32] };

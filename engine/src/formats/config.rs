@@ -10,8 +10,10 @@ use serde_json::{Map, Value};
 /// The largest size that a config may state. It keeps products of sizes from overflowing.
 const MAX_SIZE: usize = 1 << 24;
 const MAX_LAYERS: usize = 4096;
+
 /// The limit on the number of layers times the number of experts in a layer.
 const MAX_CELLS: usize = 1 << 20;
+
 /// Published checkpoints and transformers spell the number of experts differently.
 const EXPERT_COUNT_KEYS: [&str; 3] = ["num_local_experts", "num_experts", "n_routed_experts"];
 

@@ -13,7 +13,6 @@ use super::fp8::{Blocks, SCALES_SUFFIX};
 use super::mapping::{Mapping, WeightFiles};
 use super::tensor::{Format, MappedTensor, Span};
 use super::{CONFIG_FILE, Config, DOWNLOAD_AGAIN, Encoding, mxfp4, refuse_lfs_pointer};
-
 use crate::inventory::Inventory;
 
 pub const SINGLE_FILE: &str = "model.safetensors";
@@ -21,6 +20,7 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// The safetensors format's own limit on a header's size.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+
 /// The fingerprint reads samples of this size: one from the start of some tensors, and others spread evenly over all
 /// the weights.
 const SAMPLE_BYTES: usize = 1024;

@@ -12,6 +12,7 @@ use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 use serde_json::{Value as Json, json};
 
 const NAME: &str = "chat template";
+
 /// The most template instructions that one conversation may run. The limit stops a template that would loop for ever.
 const FUEL: u64 = 200_000_000;
 

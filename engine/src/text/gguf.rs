@@ -11,6 +11,7 @@ const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
+
 /// The character that SentencePiece uses for a space.
 const SPACE: &str = "\u{2581}";
 

@@ -4,7 +4,6 @@ use anyhow::{Result, ensure};
 use kengine_engine::{Distribution, Matrix, argmax, top};
 
 use super::MAX_VALUES;
-
 use crate::bindings::types::Ranked;
 use crate::state::State;
 

@@ -12,9 +12,11 @@ use crate::{Column, ColumnSpec, Outputs, TableWriter, TensorWriter};
 
 /// Each takes a file descriptor. A tensor file takes two, and one may be open for every pass.
 const MAX_OPEN_FILES: usize = 384;
+
 /// Each buffers rows in the host's memory.
 const MAX_OPEN_TABLES: usize = 32;
 const MAX_COLUMNS: usize = 1024;
+
 /// What a file costs of the quota however little it holds. This also bounds their number.
 const FILE_BYTES: usize = 16 * 1024;
 const CLOSED: &str = "it used an output that is closed";

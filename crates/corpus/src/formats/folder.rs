@@ -4,10 +4,10 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-
-use super::{InputFormat, Record, Sink, format_of_name};
 use kengine_base::setting::{INPUT, INPUT_FORMAT};
 use kengine_store::files_under;
+
+use super::{InputFormat, Record, Sink, format_of_name};
 
 /// Files that file managers leave behind. They are skipped, as is any name that begins with a dot.
 const LITTER: [&str; 3] = ["Thumbs.db", "desktop.ini", "__MACOSX"];

@@ -13,13 +13,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
-use serde_json::{Map, Value as Json};
-
-pub(super) use folder::read as read_folder;
-
 use kengine_base::setting::{TEXT_FIELD, WINDOW};
 use kengine_store::Lines;
 use kengine_store::plan::{InputFormat, Reading};
+use serde_json::{Map, Value as Json};
+
+pub(super) use folder::read as read_folder;
 
 /// The number of leading bytes that are read to detect the format.
 const SNIFFED_BYTES: u64 = 4;

@@ -3,11 +3,10 @@
 use std::io::Read;
 
 use anyhow::{Context, Result};
-
+use kengine_store::ParquetRows;
 use serde_json::Value as Json;
 
 use super::Sink;
-use kengine_store::ParquetRows;
 
 pub(super) fn read(mut reader: Box<dyn Read>, sink: &mut Sink) -> Result<()> {
     // Parquet's index is at the end of the file, and neither a pipe nor gzip can seek, so the input is copied first.

@@ -8,8 +8,10 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use kengine_base::cache_folder;
+use kengine_base::setting::OUT;
+use kengine_base::{Reporter, cache_folder, sha256};
 use kengine_host::read_limited;
+use kengine_store::{Guard, write_atomically};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 use ureq::http::StatusCode;
@@ -17,10 +19,6 @@ use ureq::http::StatusCode;
 use super::bundle::{Bundle, MAX_MIB};
 use crate::bundle::claim_bundle;
 use client::{Client, small_body};
-use kengine_base::Reporter;
-use kengine_base::setting::OUT;
-use kengine_base::sha256;
-use kengine_store::{Guard, write_atomically};
 use reference::{Reference, hex_of};
 
 pub(super) const SCHEME: &str = "oci://";

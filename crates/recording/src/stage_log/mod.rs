@@ -5,17 +5,18 @@ mod line;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
+use kengine_base::setting::{CANDIDATE_ARM, POSITIONS, REFERENCE_ARM};
 use kengine_engine::Stage;
+use kengine_store::Lines;
 
 use super::held::{At, Held, check_size};
 use super::positions::{Mapping, Placer, Positions};
 use super::{Basis, Hints, Rounding, Run, Source, StageId, Walk};
-use kengine_base::setting::{CANDIDATE_ARM, POSITIONS, REFERENCE_ARM};
-use kengine_store::Lines;
 use line::{Content, Header, Marker};
 
 const MAX_ARMS: usize = 2;
 const CPU_ARM: &str = "CPU";
+
 /// The approximate memory that a line takes while its forward pass is incomplete.
 const LINE_BYTES: usize = 160;
 

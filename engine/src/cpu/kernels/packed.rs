@@ -15,11 +15,13 @@ use crate::Matrix;
 use crate::formats::{Encoding, WeightRows};
 
 const LANES: usize = Avx2::LANES;
+
 /// A tile has `STRIP` outputs and up to `TILE_INPUTS` inputs. A tile with fewer than `LEAST_INPUTS` repeats its last
 /// input.
 const STRIP: usize = 2 * LANES;
 const TILE_INPUTS: usize = 6;
 const LEAST_INPUTS: usize = 4;
+
 /// This padding keeps rows whose length is a power of two from mapping to the same sets of the CPU cache.
 const PADDING: usize = 16;
 const CACHE_LINE: usize = 64;

@@ -6,6 +6,7 @@ use super::simd::Simd;
 use crate::formats::blocks::BlockRows;
 
 const ROWS: usize = 4;
+
 /// A block is an f16 scale and then its codes.
 const CODES: usize = 32;
 const BLOCK_BYTES: usize = 2 + CODES;

@@ -7,7 +7,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-
 use safetensors::Dtype;
 
 pub(crate) use header::Entry;
