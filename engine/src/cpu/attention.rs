@@ -151,7 +151,9 @@ impl Attention<'_> {
             let (mut start, end, values) = (index * BLOCK, (index + 1) * BLOCK, block.values.row(head));
             // Each stretch of positions goes at once to all the rows that lie past it.
             let mut first = positions.partition_point(|&position| position <= start);
-            while let Some(&position) = positions.get(first).filter(|_| start < end) {
+            while start < end
+                && let Some(&position) = positions.get(first)
+            {
                 let stop = position.min(end);
                 mix(first..rows.len(), start, &values[start % BLOCK * width..][..(stop - start) * width]);
                 (start, first) = (stop, positions.partition_point(|&position| position <= stop));

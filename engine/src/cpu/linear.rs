@@ -11,8 +11,10 @@ use crate::{Matrix, Precision};
 /// The size of a panel, which is the weights of one task: enough to be worth a task, and small enough to stay in the L2
 /// cache.
 const PANEL_BYTES: usize = 128 * 1024;
+
 /// Panels hold whole kernel tiles and fill whole cache lines of the output.
 const PANEL_MULTIPLE: usize = 16;
+
 /// The most inputs in a task.
 pub(super) const BLOCK_ROWS: usize = 192;
 
@@ -32,7 +34,7 @@ impl Prepared {
     fn new(kernel: Kernel, inputs: &[&[f32]], weights: &[StoredRows], precision: Precision) -> Self {
         let (width, is_rounded) = (weights[0].width(), precision == Precision::Bf16);
         let pairs = weights.iter().map(|&weights| kernel.pairs_for(weights)).reduce(Option::and).flatten();
-        if let Some(pairs) = pairs.filter(|_| is_rounded) {
+        if is_rounded && let Some(pairs) = pairs {
             let pack = |&[low, high]: &[f32; 2]| f32::from_bits(bf16_bits(low) >> 16 | bf16_bits(high));
             let paired = copies(inputs, width / 2, Precision::F32, |input, copy| {
                 copy.iter_mut().zip(input.as_chunks().0).for_each(|(lane, pair)| *lane = pack(pair));

@@ -1,15 +1,16 @@
 //! CSV and TSV. The header is the first line that names the content's column, and it shows the delimiter.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use kengine_base::setting::TEXT_FIELD;
+use kengine_store::MAX_LINE_MIB;
 use serde_json::{Map, Value as Json};
 
 use super::cells::{Cell, NO_DELIMITER, Splitter};
 use super::{Lines, Sink};
 use crate::names::{CONTENT, is_content, plain};
-use kengine_base::setting::TEXT_FIELD;
-use kengine_store::MAX_LINE_MIB;
 
 const DELIMITERS: [char; 5] = ['|', ';', '\t', ',', NO_DELIMITER];
+
 /// The most title lines that may stand above the header.
 const MAX_TITLE_LINES: usize = 30;
 
@@ -74,7 +75,7 @@ fn find_header<'a>(lines: &mut Lines, sink: &mut Sink<'a>) -> Result<Option<Layo
             title.split(delimiter).count() == names.len() && title.split(delimiter).all(is_name)
         };
         let is_sure = names.len() == 1 || has_known_companion(&names) || text_field.is_some();
-        if let Some((rival, _)) = titles.first().filter(is_rival).filter(|_| !is_sure) {
+        if !is_sure && let Some((rival, _)) = titles.first().filter(is_rival) {
             let place = sink.at_line(*rival);
             bail!(
                 "{place}: this may be the header, but it has no column named {wanted}. If line {} is, remove this",

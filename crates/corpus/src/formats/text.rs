@@ -1,11 +1,11 @@
 //! Plain text: one document, or an item on each line.
 
 use anyhow::{Result, bail, ensure};
+use kengine_base::setting::INPUT_FORMAT;
+use kengine_store::MAX_LINE_MIB;
 use serde_json::{Map, Value as Json};
 
 use super::{Lines, Record, Sink, delimited};
-use kengine_base::setting::INPUT_FORMAT;
-use kengine_store::MAX_LINE_MIB;
 
 fn with_text(text: String) -> Map<String, Json> {
     Map::from_iter([("text".into(), text.into())])
@@ -25,7 +25,10 @@ pub(super) fn read_document(lines: &mut Lines, sink: &mut Sink) -> Result<()> {
         if text.is_empty() && line.trim().is_empty() {
             continue;
         }
-        if let Some(format) = other_format(&line).filter(|_| text.is_empty() && sink.reading.format.is_none()) {
+        if text.is_empty()
+            && sink.reading.format.is_none()
+            && let Some(format) = other_format(&line)
+        {
             bail!("{}: this looks like {format}: give {INPUT_FORMAT} {format}, or text", sink.at_line(lines.number()));
         }
         text.extend([&line, "\n"]);

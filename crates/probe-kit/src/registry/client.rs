@@ -87,7 +87,9 @@ impl Client {
         let has_body = ["PUT", "POST"].contains(&method);
         let mut request =
             Request::builder().method(method).uri(url).header(if has_body { "Content-Type" } else { "Accept" }, kind);
-        if let Some(authorization) = self.authorization.as_ref().filter(|_| self.is_own(url)) {
+        if self.is_own(url)
+            && let Some(authorization) = &self.authorization
+        {
             request = request.header("Authorization", authorization);
         }
         let response = if has_body { self.agent.run(request.body(body)?) } else { self.agent.run(request.body(())?) };
