@@ -8,6 +8,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 pub const MAX_LINE_MIB: usize = 64;
 const NOT_TEXT: &str = "this is not UTF-8 text: save the file as UTF-8";
+
 /// The characters that are trimmed from both ends of a line: the byte-order mark, which concatenated files can have at
 /// the start of any line, and DOS's end-of-file mark.
 const MARKS: [char; 2] = ['\u{feff}', '\u{1a}'];

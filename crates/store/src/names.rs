@@ -11,14 +11,19 @@ pub const PRUNING_FILE: &str = "pruning.json";
 
 /// This folder keeps the items, probes and option files that a rerun needs. No probe can have its name.
 pub const INPUTS_FOLDER: &str = "_inputs";
+
 /// This folder keeps what a merge needs of a shard.
 pub const SHARD_FOLDER: &str = "_shard";
+
 /// This folder keeps what a job needs to resume. It is removed when the job has finished.
 pub const PROGRESS_FOLDER: &str = "progress";
+
 /// This file holds the items: as they were read in [`INPUTS_FOLDER`], and tokenised in [`SHARD_FOLDER`].
 pub const ITEMS_FILE: &str = "items.jsonl";
+
 /// A score's shard keeps the sums of its items in this file.
 pub const TALLIES_FILE: &str = "tallies.jsonl";
+
 /// A sweep's shard says in this file what each row of its ledgers measured.
 pub const TARGETS_FILE: &str = "targets.jsonl";
 

@@ -16,6 +16,8 @@ use crate::{Format, RunFolder};
 
 /// The terminal shows this many lines of each probe's log. The log file has all of them.
 const SHOWN_LINES: usize = 40;
+
+/// The terminal shows this many characters of each line.
 const SHOWN_CHARACTERS: usize = 2000;
 
 pub struct ProbeFolders {

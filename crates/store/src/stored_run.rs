@@ -14,6 +14,7 @@ use crate::{Format, RunRecord, files_under, read_json};
 
 /// The fields of `run.json` that the manual offers to other engines. Any other fields that they write are ignored.
 const FOREIGN_FIELDS: [&str; 7] = ["format_version", "job", "finished", "precision", "engine", "model", "summary"];
+
 const FOREIGN_MODEL_FIELDS: [&str; 7] =
     ["name", "layers", "expert_layers", "experts", "top_k", "hidden_size", "vocab_size"];
 

@@ -19,6 +19,7 @@ const MAX_TENSORS: usize = 100_000;
 /// a time to two tensors in turn would leave a piece for each value, and joining the pieces would take far longer than
 /// the probe's time limit.
 const PENDING_BYTES: usize = 256 << 10;
+
 /// A file with many tensors waits for this many bytes per tensor, so that its pieces are not tiny either.
 const PENDING_BYTES_PER_TENSOR: usize = 256;
 

@@ -12,6 +12,7 @@ use crate::names::WORDS_FILE;
 use crate::{RunFolder, read_json};
 
 const FORMAT_VERSION: u32 = 1;
+
 /// A context has up to this many tokens before the position that it is for.
 const CONTEXT_TOKENS: usize = 16;
 

@@ -19,6 +19,7 @@ use crate::{Session, probes, run};
 
 /// The alias of the `stage-dump` probe that records the logits, after the probes under test have run.
 const WITNESS: &str = "kengine-check";
+
 const PROMPT_LENGTHS: [usize; 4] = [9, 4, 13, 6];
 const GENERATED: usize = 8;
 const SHOWN_LOG_LINES: usize = 10;
@@ -44,6 +45,7 @@ pub struct Summary {
     pub independent_of_batching: bool,
     /// The outputs that differ between two equal runs.
     pub unrepeated: Vec<String>,
+    /// The outputs that differ between batch sizes.
     pub batch_dependent: Vec<String>,
     /// The time in the hooks that are lent rows, with one token a step. The next field is the same time in batches.
     pub microseconds_per_token: f64,

@@ -18,6 +18,7 @@ use serde_json::{Value as Json, json};
 use crate::{Session, record, run, score, sweep};
 
 const JOBS: [Job; 4] = [Job::Run, Job::Score, Job::Sweep, Job::Record];
+
 /// These entries repeat the input or the tables, so they are not compared.
 const NO_RESULTS: [&str; 3] = [INPUTS_FOLDER, REPORT_FILE, SHARD_FOLDER];
 

@@ -11,6 +11,7 @@ use parquet::schema::types::Type;
 
 /// Rows are held until they take about this much memory, and then written as a row group.
 const GROUP_BYTES: usize = 16 << 20;
+
 /// The estimated memory that a cell takes beyond its value, for its levels.
 const CELL_BYTES: usize = 4;
 

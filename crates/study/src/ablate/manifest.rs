@@ -18,6 +18,7 @@ use crate::ablation::{check_expert, check_together};
 
 /// Our mode for each of colibri's mode numbers. colibri's mode 0 has no cells, so any of our modes will do for it.
 const MODES: [Mode; 4] = [Mode::Zero, Mode::Zero, Mode::RouteAround, Mode::Swap];
+
 const QUOTED_CHARACTERS: usize = 40;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

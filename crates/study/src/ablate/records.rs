@@ -5,11 +5,11 @@ use anyhow::{Result, ensure};
 use super::Schema;
 use super::manifest::{Entry, Totals};
 use super::printf::general;
-use crate::Cell;
-use crate::LoadedModel;
 use crate::measure::{Prediction, Scored};
+use crate::{Cell, LoadedModel};
 
 const TOP_K: usize = 32;
+
 /// The value that colibri writes for a logit that does not exist.
 const NO_LOGIT: f32 = -1e30;
 

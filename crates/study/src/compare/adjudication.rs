@@ -2,12 +2,12 @@
 
 use anyhow::{Result, ensure};
 use kengine_engine::{Distribution, Kernel, argmax, top};
+use kengine_recording::{Series, StageId};
 use kengine_store::plan::Rule;
 use serde::Serialize;
 
 use super::omissions::Omissions;
 use super::pair::SharedItem;
-use kengine_recording::{Series, StageId};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Flip {

@@ -14,6 +14,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 use kengine_base::Unit;
 use kengine_engine::{Kernel, Tokenizer};
+use kengine_recording::Float;
 use kengine_store::plan::{ComparePlan, Plan, Rule};
 use kengine_store::{Destination, Guard, RunFolder, RunRecord, Words};
 
@@ -30,7 +31,6 @@ pub(crate) use tables::{entries, tally_schema};
 use crate::Session;
 use crate::job::in_folder;
 use crate::model::kernel_named;
-use kengine_recording::Float;
 use pair::SharedItem;
 use routers::Routers;
 use stages::Stages;

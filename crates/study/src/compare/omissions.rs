@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::pair::SIDES;
 use kengine_base::counted;
+
+use super::pair::SIDES;
 
 /// The most lines that are kept. Omissions that would need a further line are only counted.
 const MAX_LINES: usize = 200;

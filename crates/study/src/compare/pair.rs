@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use kengine_engine::Kernel;
-use serde::Serialize;
-
 use kengine_base::setting::{FOLLOW, POSITIONS};
+use kengine_engine::Kernel;
 use kengine_recording::{Basis, EXPERTS, Hints, Positions, Run, Source, Trace, Walk, in_layer};
 use kengine_store::plan::Side;
+use serde::Serialize;
 
 pub(crate) const SIDES: [&str; 2] = ["reference", "candidate"];
 

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use kengine_engine::top;
+use kengine_recording::{EXPERTS, SCORES, Series, in_layer};
 use serde::Serialize;
 
 use super::omissions::Omissions;
 use super::pair::{Pair, SharedItem};
-use kengine_recording::{EXPERTS, SCORES, Series, in_layer};
 
 /// vllm.cpp's reports call a margin below this narrow.
 const NARROW: f64 = 0.05;

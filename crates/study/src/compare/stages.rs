@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use kengine_engine::Stage;
+use kengine_recording::{Float, Series, StageId, Trace};
 use serde::Serialize;
 
 use super::difference::{Difference, Digest};
 use super::omissions::Omissions;
 use super::pair::SharedItem;
-use kengine_recording::{Float, Series, StageId, Trace};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Divergence {

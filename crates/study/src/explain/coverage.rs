@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use kengine_engine::{ModelInfo, Stage};
+use kengine_recording::{EXPERTS, StageId, Trace, in_layer};
 
 use crate::compare::{Omissions, Pair, Summary};
-use kengine_recording::{EXPERTS, StageId, Trace, in_layer};
 
 pub(super) fn all_stage_ids(info: &ModelInfo) -> Vec<StageId> {
     let layers = info.layer_stages.iter().enumerate();

@@ -1,7 +1,6 @@
 //! How much of its own error an operation's precision explains. docs/diverging.md has the measurements.
 
 use kengine_engine::{Operation, Stage};
-
 use kengine_recording::{Float, Rounding, StageId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use anyhow::Result;
 use kengine_engine::{Operation, Stage};
 use kengine_host::{Discard, ProbeSet};
+use kengine_recording::{Rounding, StageId};
 use kengine_store::Schema;
 use serde::Serialize;
 
@@ -15,7 +16,6 @@ use super::replay::{Replayer, listed};
 use crate::LoadedModel;
 use crate::probes::OwnProbe;
 use crate::tap::Tap;
-use kengine_recording::{Rounding, StageId};
 
 const STAGE_NAMES: [&str; 14] = {
     let (mut names, mut index) = (["logits"; 14], 0);

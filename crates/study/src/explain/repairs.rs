@@ -9,6 +9,7 @@ use crate::compare::{Tally, tally_schema};
 use crate::statistics::{Interval, resample};
 
 pub(super) const ALL: &str = "all";
+
 /// Fewer decode positions than this give no interval and no verdict. Without a KL, as many flips are needed.
 pub(super) const MIN_POSITIONS: usize = 10;
 
@@ -23,6 +24,7 @@ pub struct RepairRow {
     pub remaining: Option<f64>,
     /// The lower end of the 95% interval of `remaining`.
     pub remaining_low: Option<f64>,
+    /// The upper end of that interval.
     pub remaining_high: Option<f64>,
     /// How many kinds of operation the row repairs, as far as its name says.
     #[serde(skip)]

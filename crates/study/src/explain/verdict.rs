@@ -13,12 +13,16 @@ use super::repairs::{ALL, MIN_POSITIONS, RepairRow, Share, name_of};
 
 /// A repair clears the divergence if it leaves no more than this share.
 const CLEARED: f64 = 0.2;
+
 /// A repair of more kinds than this localises nothing.
 const MAX_LOCAL_KINDS: usize = 2;
+
 /// A suspect is firm if this many of its rows are beyond the limit. Fewer may be chance, or an effect of another fault.
 const MIN_ROWS_BEYOND: usize = 5;
+
 /// The number of decode positions to suggest when there are too few to estimate how many are needed.
 const USUAL_POSITIONS: usize = 64;
+
 /// The largest factor by which to suggest more positions. A share right at the threshold would need infinitely many.
 const MAX_GROWTH: f64 = 32.0;
 

@@ -25,8 +25,10 @@ use choice::Evidence;
 
 /// The version of `pruning.json`.
 const FORMAT_VERSION: u32 = 1;
+
 /// A warning names this many cells.
 const NAMED: usize = 20;
+
 /// Two NLLs of one model may differ by this much, which leaves room for another version's rounding.
 const NLL_TOLERANCE: f64 = 1e-5;
 

@@ -3,8 +3,10 @@
 use super::{Draws, Use};
 
 const RESAMPLES: usize = 2000;
+
 /// The number of resampled figures that lie beyond each end of an interval.
 const TAIL: usize = RESAMPLES / 40;
+
 const MIN_ITEMS: usize = 5;
 
 /// The ends of a 95% interval.

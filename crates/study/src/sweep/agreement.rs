@@ -1,13 +1,12 @@
 //! How well each proxy ranks the experts as their measured effect does.
 
 use anyhow::Result;
-use kengine_store::Schema;
 use kengine_store::names::AGREEMENT;
+use kengine_store::{RunFolder, Schema};
 use serde::Serialize;
 
 use super::CellFigures;
 use crate::statistics::spearman;
-use kengine_store::RunFolder;
 
 type Measure = (&'static str, fn(&CellFigures) -> Option<f64>);
 

@@ -6,12 +6,11 @@ use std::ops::Range;
 use anyhow::{Context as _, Result};
 use kengine_engine::{Access, Batch, BatchRow, Cache, Context, Hooks, Matrix, Routing, Row, SavedState, Site, Slot};
 use kengine_host::{Pass, ProbeSet};
+use kengine_store::plan::Mode;
 
 use super::targets::Target;
-use crate::Cell;
-use crate::LoadedModel;
 use crate::measure::Untouched;
-use kengine_store::plan::Mode;
+use crate::{Cell, LoadedModel};
 
 /// The parts of the baseline run that must be kept for the ablations.
 #[derive(Default)]

@@ -1,15 +1,15 @@
 //! Writes a sweep's files and its summary from its full ledgers. This step needs no model.
 
 use anyhow::Result;
+use kengine_corpus::{Corpus, Group};
+use kengine_store::RunFolder;
+use kengine_store::plan::Design;
 
 use super::round::{Round, Size};
 use super::sums::Ledgers;
 use super::tables::Results;
 use super::targets::Work;
 use super::{CellFigures, Summary, Together, agreement, figures, stored, summary};
-use kengine_corpus::{Corpus, Group};
-use kengine_store::RunFolder;
-use kengine_store::plan::Design;
 
 /// The summary lists this many cells.
 const STRONGEST: usize = 10;

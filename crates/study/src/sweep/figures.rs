@@ -1,13 +1,12 @@
 //! Computes the figures of a cell or a set from its sums for each item, over the corpus or a part of it.
 
+use kengine_store::plan::{Mode, Scope};
 use serde::{Deserialize, Serialize};
 
 use super::round::Size;
 use super::sums::{Effect, Usage};
 use crate::Cell;
 use crate::statistics::{Interval, intervals};
-use kengine_store::plan::Mode;
-use kengine_store::plan::Scope;
 
 /// The effect of an ablation. Means are over all scored tokens, in nats, and `None` means not measured.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -46,6 +46,7 @@ use sums::Ledgers;
 use targets::Work;
 
 const FEW_SAMPLES: usize = 30;
+
 /// Costs are dealt to shards as whole numbers, and one plain run over the corpus costs this much.
 const COST_STEPS: f64 = 1e9;
 

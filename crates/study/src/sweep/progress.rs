@@ -11,6 +11,7 @@ use crate::pace::Pace;
 
 /// A token of a plain run counts as this many steps of progress, since an ablation may cost a fraction of a token.
 const STEPS: f64 = 1000.0;
+
 /// The ablations are timed for this long before the one note that says how long the sweep will take.
 const TRIAL: Duration = Duration::from_secs(10);
 

@@ -31,15 +31,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use anyhow::Result;
 use kengine_engine::{Batch, BatchRow, Cache, Context, Hooks, LogitsSink, Matrix, NoHooks, Row, SavedState};
 use kengine_host::{Pass, ProbeSet};
+use kengine_store::plan::Scope;
 use rayon::prelude::*;
 
 use super::baseline::Baseline;
 use super::cell_filter::CellFilter;
 use super::sums::Effect;
-use crate::Cell;
-use crate::LoadedModel;
 use crate::measure::{Change, Untouched};
-use kengine_store::plan::Scope;
+use crate::{Cell, LoadedModel};
 
 /// The most forks that begin in one batch. Each fork copies a block of its KV cache, however few rows it has.
 const MAX_FORKS: usize = 256;

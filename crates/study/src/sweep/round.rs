@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use kengine_corpus::Corpus;
+use kengine_store::Sequence;
+use kengine_store::plan::{Design, Scope};
 
 use super::baseline::Needs;
 use super::sums::{Effects, Ledgers};
 use super::targets::Target;
 use crate::LoadedModel;
-use kengine_corpus::Corpus;
-use kengine_store::Sequence;
-use kengine_store::plan::{Design, Scope};
 
 /// A batch has room for about this many groups' rows, so that it mixes several targets.
 const GROUPS_IN_BATCH: usize = 4;

@@ -4,7 +4,11 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::Result;
+use kengine_base::{Reporter, Unit};
+use kengine_corpus::{Corpus, Item};
 use kengine_host::{Discard, Pass, PassOption, Probe, ProbeSet};
+use kengine_store::Sequence;
+use kengine_store::plan::Design;
 
 use super::baseline::{Baseline, Needs};
 use super::progress::Progress;
@@ -12,15 +16,10 @@ use super::recompute::Recomputation;
 use super::round::{Round, Size};
 use super::sampler::Sampler;
 use super::sums::{Ledgers, Usage};
-use crate::Cell;
-use crate::LoadedModel;
 use crate::ablation::pass_options;
 use crate::measure::Untouched;
 use crate::tap::Tap;
-use kengine_base::{Reporter, Unit};
-use kengine_corpus::{Corpus, Item};
-use kengine_store::Sequence;
-use kengine_store::plan::Design;
+use crate::{Cell, LoadedModel};
 
 /// The built-in probes that do a sweep's work.
 pub(super) struct SweepProbes {

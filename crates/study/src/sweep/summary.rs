@@ -1,9 +1,9 @@
 //! What a sweep found, in brief.
 
+use kengine_store::plan::{Mode, Scope};
 use serde::Serialize;
 
 use super::{Agreement, CellFigures, SetFigures};
-use kengine_store::plan::{Mode, Scope};
 
 #[derive(Debug, Serialize)]
 pub struct Summary {

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use kengine_store::names::SHARD_FOLDER;
 
 use super::ledger::{Ledger, Storage};
-use kengine_store::names::SHARD_FOLDER;
 
 /// Defines a struct of doubles that a [`Ledger`] can hold.
 macro_rules! record {
@@ -58,6 +58,7 @@ record! {
 }
 
 pub(super) type Effects = Ledger<Effect, 8>;
+
 /// A ledger with a single number for each row and item.
 pub(super) type Numbers = Ledger<[f64; 1], 1>;
 
