@@ -14,11 +14,15 @@ def assert_same(whole, merged):
 
     def facts(folder):
         record = json.loads((folder / "run.json").read_text())
-        return [record["finished"], record["model"], record["probes"], record["summary"] | {"out": None}]
+        # The threads and the cache budget are those of whichever machine ran the job.
+        record["plan"]["model"] |= {"threads": None, "cache_bytes": None}
+        record["summary"]["out"] = None
+        return {key: record[key] for key in ("finished", "recipe", "plan", "model", "probes", "summary")}
 
     assert files(merged) == files(whole)
     assert (whole / "report.html").is_file()
     assert facts(merged) == facts(whole)
+    assert json.loads((merged / "run.json").read_text())["command"] == facts(whole)["recipe"]
     for name in files(whole):
         if len(name.parts) > 1 and name.suffix == ".parquet":
             assert rows(merged / name) == rows(whole / name), name

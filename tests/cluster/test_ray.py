@@ -163,13 +163,21 @@ def test_each_shard_gets_one_gpu(driver, nodes, out):
     # There is no GPU, so a stand-in notes what it is given and runs on the CPU.
     for node in nodes:
         shutil.copy(driver.binary, node.disk / "on-cpu")
-        script = '#!/bin/bash\necho "[$CUDA_VISIBLE_DEVICES] $*" >> ~/calls\nexec ~/on-cpu "${@/#cuda/cpu}"\n'
+        script = (
+            "#!/bin/bash\n"
+            'echo "[$CUDA_VISIBLE_DEVICES] $(cat "$2")" >> ~/calls\n'
+            'sed -i s/cuda:0/cpu/ "$2"\n'
+            'exec ~/on-cpu "$@"\n'
+        )
         (node.disk / "stand-in").write_text(script)
         (node.disk / "stand-in").chmod(0o755)
     driver.run("--node-kengine", driver.disk / "stand-in", "sweep", *SHORT, "--device", "cuda", "--out", out / "merged")
     calls = [line for node in nodes for calls in node.disk.glob("calls") for line in calls.read_text().splitlines()]
     assert len(calls) == 2
-    assert all(call.startswith("[0] sweep ") and " --device cuda " in call for call in calls)
+    for call in calls:
+        gpus, _, plan_file = call.partition(" ")
+        plan = json.loads(plan_file)["plan"]
+        assert (gpus, plan["job"], plan["model"]["device"]) == ("[0]", "sweep", "cuda:0")
 
 
 def test_bad_input_is_reported_at_once_in_the_users_terms(driver, nodes, out):

@@ -11,11 +11,11 @@ from types import FrameType
 
 from kengine._extras import require
 from kengine._terminal import fail, note
-from kengine.ray._binary import find_binary, merge
+from kengine.ray._binary import find_binary, merge, plan_job
 from kengine.ray._cluster import connected
-from kengine.ray._job import Job, JobError, read_job
-from kengine.ray._kept import MAX_SHARDS, Kept, check_out
-from kengine.ray._parcels import pack
+from kengine.ray._job import JobError
+from kengine.ray._shard_store import MAX_SHARDS, ShardStore, check_out
+from kengine.ray._staging import stage
 
 _EPILOG = """\
 The job is written as for kengine, and needs --out. Its --threads are the CPUs of each shard (default: all of the
@@ -64,22 +64,23 @@ def _stop(number: int, frame: FrameType | None) -> None:
     raise _Stopped(number)
 
 
-def _run(options: argparse.Namespace, job: Job) -> int:
+def _run(options: argparse.Namespace) -> int:
     require("ray")
     binary = find_binary(options.kengine)
+    job = plan_job(binary, options.job)
     check_out(job)
     with tempfile.TemporaryDirectory(prefix="kengine-ray-") as scratch:
-        order = pack(job, binary, options.node_kengine, Path(scratch))
-        with Kept(job, order.key, options.shards) as kept:
-            if kept.count is None or kept.missing():
+        staged = stage(job, binary, options.node_kengine, Path(scratch))
+        with ShardStore(job, staged.key, options.shards) as store:
+            if store.count is None or store.missing():
                 with connected(options.address or os.environ.get("RAY_ADDRESS")):
-                    # It imports Ray, which must not happen before `connected` has set its environment.
+                    # This module imports Ray, which must not happen before `connected` has set its environment.
                     from kengine.ray._shards import run_shards
 
-                    run_shards(job, order, kept, options.retries)
-            status = merge(binary, kept.folders(), job)
+                    run_shards(job, staged, store, options.retries)
+            status = merge(binary, store.folders(), job)
             if status == 0:
-                kept.remove()
+                store.remove()
             return status
 
 
@@ -88,7 +89,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
     try:
-        sys.exit(_run(options, read_job(options.job)))
+        sys.exit(_run(options))
     except (JobError, OSError, ImportError) as error:
         fail(error)
     except _Stopped as stop:

@@ -1,4 +1,4 @@
-"""What the driver asks of kengine on its own machine."""
+"""Runs kengine on the driver's own machine, to plan a job, build its probes and merge its shards."""
 
 import json
 import shutil
@@ -18,25 +18,38 @@ def find_binary(chosen: str | None) -> Path:
     return Path(found).absolute()
 
 
-def cause(stderr: str) -> str:
-    """kengine's last line."""
+def error_message(stderr: str) -> str:
+    """Returns kengine's error, which is the last line that it writes."""
     return stderr.strip().rpartition("\n")[2].removeprefix("error: ")
 
 
-def inspect(binary: Path, probe: str) -> list[dict[str, Any]]:
-    """Describes each probe that one --probe stands for."""
-    command = [str(binary), "probe", "inspect", "--json", "--", probe]
+def _query(binary: Path, *words: str) -> Any:
+    """Returns the JSON that a command prints. The command gets no stdin, which may hold the job's input."""
+    command = [str(binary), *words]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode != 0:
-        raise JobError(cause(done.stderr))
-    described = json.loads(done.stdout)
-    return list(described.get("probes", [described]))
+        raise JobError(error_message(done.stderr) or f"{binary} exited with {done.returncode}")
+    return json.loads(done.stdout)
+
+
+def plan_job(binary: Path, words: list[str]) -> Job:
+    """Has kengine parse and check `words`, which are all that follows the driver's own options."""
+    words = words[1:] if words[:1] == ["--"] else words
+    if words[:1] not in (["sweep"], ["score"]):
+        raise JobError("name the job, sweep or score, after the options of kengine-ray")
+    try:
+        return Job(**_query(binary, "plan", *words))
+    except JobError:
+        # A valid job may have these words too, as its prompt, so they ask for help only where there is no plan.
+        if "--help" in words or "-h" in words:
+            raise JobError(f"the job's flags are kengine's: see `kengine {words[0]} --help`") from None
+        raise
 
 
 def build_python_probe(binary: Path, source: str) -> bytes:
-    """The nodes need no toolchain then, and all run the same bytes, without which their shards would not merge."""
-    digest = inspect(binary, source)[0]["sha256"].encode()
-    # Inspecting has built it into the cache, where an entry is the digest and then the component.
+    """One build serves all nodes, so they need no toolchain. Shards merge only if their probes have the same bytes."""
+    digest = _query(binary, "probe", "inspect", "--json", "--", source)["sha256"].encode()
+    # Inspecting has built the probe into the cache, where an entry is the digest and then the component.
     for entry in (cache_folder() / "python").glob("*"):
         with entry.open("rb") as file:
             if file.read(len(digest)) == digest:

@@ -10,19 +10,19 @@ from unittest import mock
 
 from kengine.ray._job import JobError
 
-# Ray reads these as it is imported.
+# Ray reads these variables as it is imported.
 LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Despite its name, this keeps Ray on loopback on Linux too.
+    # Despite its name, this variable keeps Ray on loopback on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 
 
 @contextmanager
 def without_api_server() -> Iterator[None]:
-    """Even with the dashboard and usage statistics off, that process asks the clouds' metadata services where it is.
+    """Even with the dashboard and usage statistics off, Ray's API server asks the clouds' metadata services.
 
-    Ray has no setting for it. If a later Ray renames the method, this fails and nothing is started.
+    Ray has no setting to leave it out. If a later Ray renames the method, the patch fails and nothing is started.
     """
     with mock.patch("ray._private.node.Node.start_api_server"):
         yield
@@ -55,7 +55,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would go on trying for many minutes."""
+    """Fails at once on an address that Ray would go on trying for many minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition("://")[2].rpartition(":")

@@ -1,4 +1,4 @@
-"""Shares the cluster out among the shards, and runs each until it has come back or has failed too often."""
+"""Schedules the shards on the cluster, and retries each until it has finished or has failed too often."""
 
 import threading
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
@@ -10,16 +10,16 @@ from kengine._terminal import note
 from kengine.ray import _worker
 from kengine.ray._attempt import Attempt, ShardError
 from kengine.ray._job import Job, JobError
-from kengine.ray._kept import MAX_SHARDS, Kept
-from kengine.ray._parcels import Order
+from kengine.ray._shard_store import MAX_SHARDS, ShardStore
+from kengine.ray._staging import StagedJob
 
 # Each shard that runs, or waits for room, takes a thread of the driver.
 _MAX_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
-class _Share:
-    """What one shard takes of a node."""
+class _Resources:
+    """One shard reserves these resources on its node."""
 
     cpus: int
     gpus: int
@@ -27,45 +27,45 @@ class _Share:
     def __str__(self) -> str:
         return f"{self.cpus} CPU{'s' * (self.cpus > 1)}{' and a GPU' * self.gpus}"
 
-    def room(self) -> int:
-        """How many shards the cluster can run at once."""
+    def capacity(self) -> int:
+        """Returns how many shards the cluster can run at once."""
         return sum(min(cpus // self.cpus, gpus) if self.gpus else cpus // self.cpus for cpus, gpus in _nodes())
 
 
 def _nodes() -> list[tuple[int, int]]:
-    """The CPUs and GPUs of each living node that has CPUs."""
+    """Returns the CPUs and GPUs of each living node that has CPUs."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return [(int(node["CPU"]), int(node.get("GPU", 0))) for node in nodes if node.get("CPU", 0) >= 1]
 
 
-def _share(job: Job) -> _Share:
+def _shard_resources(job: Job) -> _Resources:
     offers = [cpus // gpus for cpus, gpus in _nodes() if gpus] if job.needs_gpu else [cpus for cpus, _ in _nodes()]
-    return _Share(job.threads or max(min(offers, default=1), 1), int(job.needs_gpu))
+    return _Resources(job.threads or max(min(offers, default=1), 1), int(job.needs_gpu))
 
 
-def run_shards(job: Job, order: Order, kept: Kept, retries: int) -> None:
-    share = _share(job)
-    if (room := share.room()) == 0:
-        raise JobError(f"no node of the cluster has {share}, which a shard needs")
-    count = kept.count or min(room, MAX_SHARDS)
-    kept.begin(count)
-    missing = kept.missing()
-    note(f"Running {len(missing)} of {count} shards, each on {share}. The cluster has room for {room}.")
+def run_shards(job: Job, staged: StagedJob, store: ShardStore, retries: int) -> None:
+    resources = _shard_resources(job)
+    if (capacity := resources.capacity()) == 0:
+        raise JobError(f"no node of the cluster has {resources}, which a shard needs")
+    count = store.count or min(capacity, MAX_SHARDS)
+    store.begin(count)
+    missing = store.missing()
+    note(f"Running {len(missing)} of {count} shards, each on {resources}. The cluster has room for {capacity}.")
 
-    # So that the nodes need not have this package.
+    # The worker's code is sent by value, so that the nodes need not have this package.
     ray.cloudpickle.register_pickle_by_value(_worker)
-    workers = ray.remote(num_cpus=share.cpus, num_gpus=share.gpus)(_worker.Worker)
+    workers = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus)(_worker.Worker)
     is_over = threading.Event()
 
     def run(index: int) -> None:
         for left in range(retries, -1, -1):
             worker = workers.remote()
-            attempt = Attempt(worker, order, is_over)
+            attempt = Attempt(worker, staged, is_over)
             try:
-                note(f"Shard {index}/{count} runs on {attempt.place(index, count)}.")
-                attempt.run(["--shard", f"{index}/{count}", "--threads", str(share.cpus)])
-                attempt.fetch(draft := kept.draft(index))
-                kept.accept(draft)
+                note(f"Shard {index}/{count} runs on {attempt.schedule(index, count)}.")
+                attempt.run(index, count, resources.cpus)
+                attempt.fetch(draft := store.draft(index))
+                store.accept(draft)
                 note(f"Shard {index}/{count} is done.")
                 return
             except ShardError as error:
@@ -82,9 +82,9 @@ def run_shards(job: Job, order: Order, kept: Kept, retries: int) -> None:
             ended, waiting = wait(waiting, timeout=5, return_when=FIRST_COMPLETED)
             for shard in ended:
                 shard.result()
-            had_room, room = room > 0, share.room()
-            if waiting and had_room and room == 0:
-                note(f"No node with {share} is left. Waiting for one to join.")
+            had_capacity, capacity = capacity > 0, resources.capacity()
+            if waiting and had_capacity and capacity == 0:
+                note(f"No node with {resources} is left. Waiting for one to join.")
     finally:
         is_over.set()
         pool.shutdown(cancel_futures=True)

@@ -1,4 +1,4 @@
-"""One attempt at one shard, on a node. Ray carries this code there, so it may import only the standard library."""
+"""Runs one attempt at a shard on a node. Ray sends this code there, so it may import only the standard library."""
 
 import fcntl
 import os
@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 _UNUSED_SECONDS = 7 * 24 * 3600
-_OUT, _LOG = "shard", "stderr"
-# Has Linux kill kengine when the worker dies, however that happens. Popen's preexec_fn is unsafe beside Ray's threads.
+SHARD_FOLDER, PLAN_FILE, _LOG = "shard", "plan.json", "stderr"
+# The launcher has Linux kill kengine when the worker dies. Popen's preexec_fn is unsafe beside Ray's threads.
 _LAUNCHER = """
 import ctypes, os, signal, sys
 PR_SET_PDEATHSIG = 1
@@ -28,13 +28,13 @@ if os.getppid() == int(sys.argv[1]):
 
 
 def cache_folder() -> Path:
-    """The same as kengine's."""
+    """Returns the folder that kengine itself uses as its cache."""
     user = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("KENGINE_CACHE") or Path(user, "kengine")).absolute()
 
 
 class Worker:
-    """The node's store has a folder for each parcel and each running shard, and beside it a lock that dates its use."""
+    """The node's store has a folder for each artifact and running shard, each with a lock that dates its last use."""
 
     def __init__(self) -> None:
         self._store = cache_folder() / "ray"
@@ -50,7 +50,7 @@ class Worker:
         return socket.gethostname()
 
     def lacks(self, key: str) -> bool:
-        """If so, the node's other workers wait until this one has sealed the parcel, or has died."""
+        """If the node lacks the artifact, its other workers wait until this one has committed it or has died."""
         self._lock(key)
         if (self._store / key).is_dir():
             self._locks[key].close()
@@ -67,23 +67,24 @@ class Worker:
             file.write(chunk)
         self._touch()
 
-    def seal(self, key: str) -> None:
+    def commit(self, key: str) -> None:
         self._draft(key).rename(self._store / key)
         self._locks[key].close()
 
-    def start(self, command: list[str], parcels: dict[str, str], stdin: str | None, variables: dict[str, str]) -> None:
-        for folder, key in parcels.items():
+    def start(self, command: list[str], plan: str, artifacts: dict[str, str], stdin: str | None) -> None:
+        """Starts `command` beside a file with the text `plan`. `artifacts` has the key of each folder that it reads."""
+        for folder, key in artifacts.items():
             (self._work / folder).unlink(missing_ok=True)
             (self._work / folder).symlink_to(self._store / key)
-        # --force lets a score start again, and does not keep a sweep from resuming.
-        launch = [sys.executable, "-I", "-c", _LAUNCHER, str(os.getpid()), *command, "--out", _OUT, "--force"]
+        (self._work / PLAN_FILE).write_text(plan, encoding="utf-8")
+        launch = [sys.executable, "-I", "-c", _LAUNCHER, str(os.getpid()), *command]
         with open(self._work / stdin if stdin else os.devnull, "rb") as source, (self._work / _LOG).open("wb") as log:
             self._process = subprocess.Popen(
-                launch, cwd=self._work, env=os.environ | variables, stdin=source, stdout=subprocess.DEVNULL, stderr=log
+                launch, cwd=self._work, stdin=source, stdout=subprocess.DEVNULL, stderr=log
             )
 
     def wait(self, seconds: float) -> tuple[int, str] | None:
-        """kengine's exit status and the end of its stderr, or None while it runs."""
+        """Returns kengine's exit status and the end of its stderr, or None while it runs."""
         self._touch()
         try:
             status = self._process.wait(seconds)
@@ -94,12 +95,12 @@ class Worker:
             return status, log.read().decode(errors="replace")
 
     def results(self) -> dict[str, int]:
-        """The size of each file that the shard wrote."""
-        out = self._work / _OUT
+        """Returns the size of each file that the shard wrote."""
+        out = self._work / SHARD_FOLDER
         return {path.relative_to(out).as_posix(): path.stat().st_size for path in out.rglob("*") if path.is_file()}
 
     def read(self, name: str, offset: int, size: int) -> bytes:
-        with (self._work / _OUT / name).open("rb") as file:
+        with (self._work / SHARD_FOLDER / name).open("rb") as file:
             file.seek(offset)
             return file.read(size)
 
@@ -125,7 +126,7 @@ class Worker:
                     continue
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(self._draft(lock.stem), ignore_errors=True)
-                # Renamed first, so that half a parcel is never taken for a whole one.
+                # The folder is renamed first, so that half an artifact is never taken for a whole one.
                 with suppress(FileNotFoundError):
                     shutil.rmtree(lock.with_suffix("").rename(self._draft(lock.stem)), ignore_errors=True)
                 lock.unlink()
