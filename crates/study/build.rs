@@ -4,7 +4,8 @@
 use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
 
-const SOURCES: [&str; 4] = ["../../engine/src", "src/measure", "src/statistics", "src/sweep"];
+const SOURCES: [&str; 7] =
+    ["../../engine/src", "src/ablation.rs", "src/measure", "src/shard", "src/statistics", "src/sweep", "src/tap.rs"];
 
 fn add(path: &Path, digest: &mut DefaultHasher) -> std::io::Result<()> {
     if path.is_file() {

@@ -182,7 +182,8 @@ impl<B: Backend> Model for OnBackend<B> {
         let layers = self.check(&batch)?;
         let ids: Vec<CacheId> =
             batch.rows.iter().map(|entry| entry.context.cache()).collect::<BTreeSet<_>>().into_iter().collect();
-        let mut sequences: Vec<_> = ids.iter().filter_map(|id| self.caches().sequences.remove(id)).collect();
+        let taken: Option<Vec<_>> = ids.iter().map(|id| self.caches().sequences.remove(id)).collect();
+        let mut sequences = taken.context("another thread closed a cache of the batch")?;
         let rows: Vec<Row> = batch.rows.iter().map(|entry| entry.row).collect();
         let slots: Vec<CacheSlot> = (batch.rows.iter())
             .map(|entry| CacheSlot {

@@ -109,6 +109,12 @@ fn logits_that_are_missing_or_nan_never_pass() {
     assert_eq!(pick(&summary, "kl band_gate free_divergences"), json!([null, null, 1]));
     assert!(summary["not_compared"].to_string().contains("decodes otherwise than it walks"));
 
+    // The reference has 5 + e in its denominator, and the candidate 6 + e, at one of the two positions.
+    let expected = ((6.0 + 1f64.exp()) / (5.0 + 1f64.exp())).ln() / 2.0;
+    scratch.write_recording("unmasked", line.clone(), &[1, 2], &[("logits", &[plain, plain])]);
+    scratch.write_recording("masked", line.clone(), &[1, 2], &[("logits", &[plain, masked])]);
+    assert_near(number(&scratch.compared("masked unmasked", "pass")["kl"]), expected, 1e-6, "kl");
+
     let row = [f32::NAN, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0];
     scratch.write_recording("nan", line, &[1, 2], &[("logits", &[&row, &row])]);
     let summary = scratch.compared("ref nan", "fail");
@@ -253,7 +259,7 @@ fn one_row_of_nan_makes_its_stage_infinitely_wrong_in_every_format() {
     assert_eq!(pick(row, "differing ulps error"), json!([1, "Infinity", "Infinity"]));
 
     scratch.kengine("compare ref port --out csv --format csv").succeeds();
-    assert_eq!(scratch.text("csv/stages.csv").matches("Infinity").count(), 2);
+    assert_eq!(scratch.text("csv/stages.csv").lines().filter(|line| line.contains("Infinity")).count(), 1);
     scratch.kengine("compare ref port --out parquet").succeeds();
     let reader =
         parquet::file::reader::SerializedFileReader::try_from(scratch.path("parquet/stages.parquet").as_path());

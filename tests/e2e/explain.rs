@@ -128,6 +128,12 @@ fn luck_and_stand_ins_give_no_finding() {
     for model in ["kolibri1-fused", "olmoe", "glm4_moe"] {
         let scratch = Scratch::with_reference(model);
         scratch.follow("rounded", &format!("--model {model} --precision bf16")).succeeds();
+        // On these 12 positions, some repairs leave next to nothing by luck.
+        assert_ne!(explain(&scratch, "ref rounded")["verdict"], "localised", "{model}");
+        scratch
+            .kengine(&format!("record --model {model} --input in.jsonl --max-tokens 32 --ignore-eos --out ref --force"))
+            .succeeds();
+        scratch.follow("rounded", &format!("--model {model} --precision bf16")).succeeds();
         assert_eq!(explain(&scratch, "ref rounded")["verdict"], "spread", "{model}");
     }
     // f32 is nothing like this reference, and the candidate cannot be rerun either.
@@ -175,8 +181,9 @@ fn a_few_positions_give_no_verdict_and_say_how_many_would() {
 fn one_suspect_row_localises_nothing() {
     let scratch = Scratch::with_reference("tiny");
     scratch.follow("port", "").succeeds();
-    scratch
-        .edit_json("port/run.json", |record| *record = json!({"format_version": 1, "job": "record", "finished": true}));
+    scratch.edit_json("port/run.json", |record| {
+        *record = json!({"format_version": 1, "job": "record", "finished": true, "precision": "f32"})
+    });
     scratch.edit_stages("port", 0, |tensors| tensors.get_mut("logits").unwrap()[2][7] += 0.5);
     let summary = explain(&scratch, "ref port");
     assert_eq!(pick(&summary["suspects"][0], "stage rows_beyond"), json!(["logits", 1]));

@@ -52,7 +52,7 @@ fn no_single_file_output_lands_on_an_input_however_it_is_spelt() {
     scratch.write("mine/mine.wasm", scratch.bytes("bare.wasm"));
     scratch.write("mine/probe.toml", "");
     symlink("mine/mine.wasm", scratch.path("mine.kprobe")).unwrap();
-    assert_refused_untouched(&scratch, "probe pack mine --out mine.kprobe", "would destroy");
+    assert_refused_untouched(&scratch, "probe pack mine --out mine.kprobe", "is no bundle");
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn no_run_folder_lands_on_an_input() {
     for name in ["items.jsonl", "cells.jsonl"] {
         scratch.write(&format!("home/{name}"), scratch.bytes("in.jsonl"));
     }
-    scratch.write("home/pruning.json", "[[1, 2]]");
+    scratch.write("home/pruning.json", "0:1,1:2,2:0");
     scratch.write("home/route-dump/probe.wasm", scratch.bytes("bare.wasm"));
     for line in [
         "run --model tiny --input home/items.jsonl --format jsonl --out home",

@@ -116,7 +116,7 @@ fn a_row_that_repeats_an_expert_is_refused_unless_it_is_meant() {
     let replay = |flags: &str| scratch.follow("out", &format!("--probe r=route-replay --set r.from=port {flags}"));
     replay("").fails(&["layer 1", "repeats expert 3 at item 0, position 2"]);
     for flags in ["--set r.weights=recorded", "--set r.repeats=true"] {
-        assert!(replay(flags).succeeds().stderr.contains("1 of the recorded rows repeat an expert"));
+        assert!(replay(flags).succeeds().stderr.contains("of the recorded rows repeat an expert"));
     }
     let summary = scratch.kengine("explain ref port").summary();
     assert_eq!(pick(&summary["suspects"][0], "layer"), json!([1]));

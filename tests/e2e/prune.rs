@@ -31,12 +31,14 @@ fn a_list_is_measured_jointly_and_the_checkpoint_scores_as_its_mask() {
     let (cells, text) = (&oracle.0["pruned"]["cells"], spell(&oracle.0["pruned"]["cells"]));
     scratch.write("cells.txt", format!("\u{feff}{}\r\n\r\n", text.replace(',', "\r\n")));
     scratch.write("cells.json", format!("{:#}", json!({"removed": cells})));
-    for list in [&text, "cells.txt", "cells.json", "small/pruning.json"] {
+    for list in [&text, "cells.txt", "cells.json", "earlier.json"] {
         let summary = prune(&scratch, &format!("--remove {list}")).summary();
         assert_eq!(summary["removed"], *cells);
         oracle.assert_effect(&summary, &oracle.0["pruned"]["sums"], &ALL, list);
         assert_scores_as_the_mask(&scratch, "tiny", &summary);
+        scratch.write("earlier.json", scratch.bytes("small/pruning.json"));
     }
+    prune(&scratch, "--remove small/pruning.json").fails(&["would destroy small/pruning.json"]);
     assert_eq!(scratch.json("small/config.json")["num_local_experts"], 5);
     assert_eq!(scratch.json("small/pruning.json")["kept"]["1"], json!([1, 2, 4, 5, 6]));
     let [weights, config] =

@@ -101,7 +101,7 @@ fn errors_have_kinds_name_no_flag_and_leave_the_session_usable() {
         (format!("run --model @tiny --input @in.jsonl --max-tokens 6 --ignore-eos {looping}"), ErrorKind::Probe),
         (SCORE.replace("in.jsonl", "bad.jsonl"), ErrorKind::Input),
         (SCORE.replace("tiny", "broken"), ErrorKind::Model),
-        ("record --model @tiny --follow @out".into(), ErrorKind::Output),
+        (SCORE.replace("in.jsonl", "out/tokens.jsonl"), ErrorKind::Output),
     ] {
         let error = scratch.perform(&session, &scratch.plan(&line)).unwrap_err();
         assert_eq!(ErrorKind::of(&error), kind, "{error:#}");

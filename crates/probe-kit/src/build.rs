@@ -1,9 +1,8 @@
 //! `kengine probe build`, and `--probe FILE.py`: runs a language's toolchain.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use kengine_base::{Reporter, cache_folder, sha256};
@@ -13,22 +12,10 @@ use serde_json::Value as Json;
 
 use crate::bundle::MAX_MIB;
 use crate::c_build;
-use crate::scaffold::{Language, PYTHON_SDK, WIT, probe_name, write_all};
+use crate::scaffold::{Language, PYTHON_SDK, WIT, folder_name, probe_name, write_all};
+use crate::tool::run;
 
 const RUST_TARGET: &str = "wasm32-wasip2";
-
-/// Only this many of the last lines of a toolchain's messages are shown.
-const SHOWN_LINES: usize = 200;
-
-pub(crate) fn folder_name(folder: &Path) -> Result<String> {
-    let whole =
-        if folder.file_name().is_some() { folder.to_owned() } else { folder.canonicalize().unwrap_or_default() };
-    Ok(whole
-        .file_name()
-        .and_then(|name| name.to_str())
-        .with_context(|| format!("{} has no name", folder.display()))?
-        .into())
-}
 
 pub(crate) fn component_path(folder: &Path) -> Result<PathBuf> {
     Ok(folder.join(format!("{}.wasm", folder_name(folder)?)))
@@ -54,24 +41,6 @@ pub fn build(folder: &Path, runtime: &Runtime, reporter: &dyn Reporter) -> Resul
     };
     let probe = Probe::load(runtime, Source { file: None, wasm: wasm.into() }, None).context("what was built")?;
     component.publish_bytes(&probe.wasm).map(|()| out)
-}
-
-/// Runs a tool and returns its stdout. If the tool is missing, the error ends with the advice in `install`.
-pub(crate) fn run(command: &mut Command, install: &str, reporter: &dyn Reporter) -> Result<String> {
-    let tool = command.get_program().to_string_lossy().into_owned();
-    let output = match command.stdin(Stdio::null()).env_remove("RUST_BACKTRACE").output() {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            bail!("{tool} is not on the PATH. Install it with: {install}")
-        }
-        output => output.with_context(|| format!("cannot run {tool}"))?,
-    };
-    let messages = String::from_utf8_lossy(&output.stderr);
-    if !output.status.success() || messages.contains("warning") {
-        let lines: Vec<&str> = messages.lines().collect();
-        lines[lines.len().saturating_sub(SHOWN_LINES)..].iter().for_each(|line| reporter.note(line));
-    }
-    ensure!(output.status.success(), "{tool} failed; its messages are above");
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 fn rust(folder: &Path, reporter: &dyn Reporter) -> Result<Vec<u8>> {

@@ -13,7 +13,7 @@ use wit_bindgen_core::Files;
 use wit_bindgen_core::wit_parser::Resolve;
 use wit_component::ComponentEncoder;
 
-use crate::build::run;
+use crate::tool::run;
 
 pub(crate) fn build(folder: &Path, scratch: &Path, reporter: &dyn Reporter) -> Result<Vec<u8>> {
     let generated = folder.join("build");

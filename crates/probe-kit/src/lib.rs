@@ -10,6 +10,7 @@ mod find;
 mod pack;
 mod registry;
 mod scaffold;
+mod tool;
 
 pub use build::build;
 pub use description::{BundleDescription, Description, HookDescription, Inspected, OptionDescription, inspect, list};

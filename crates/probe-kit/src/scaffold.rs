@@ -6,8 +6,6 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use kengine_host::check_probe_name;
 
-use crate::build::folder_name;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Language {
     Rust,
@@ -86,4 +84,14 @@ pub fn scaffold(folder: &Path, language: Language) -> Result<()> {
             .replace("../../wit/v0.1.0", "../wit/deps/kengine-probe")
             .replace("probe-name", &name)
     })
+}
+
+pub(crate) fn folder_name(folder: &Path) -> Result<String> {
+    let whole =
+        if folder.file_name().is_some() { folder.to_owned() } else { folder.canonicalize().unwrap_or_default() };
+    Ok(whole
+        .file_name()
+        .and_then(|name| name.to_str())
+        .with_context(|| format!("{} has no name", folder.display()))?
+        .into())
 }

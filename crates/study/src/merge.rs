@@ -126,7 +126,8 @@ fn join_logs(parts: &[StoredRun], folder: &RunFolder) -> Result<()> {
         .enumerate()
         .filter(|(index, path)| has_items(*index) && path.is_file())
     {
-        let text = std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let text = plain_file(&path).and_then(|file| Ok(std::io::read_to_string(file)?));
+        let text = text.with_context(|| format!("cannot read {}", path.display()))?;
         let lines: String = text.lines().map(|line| format!("[shard {index}] {line}\n")).collect();
         let mut file = log.take().map_or_else(|| folder.file(LOG_FILE), Ok)?;
         file.write_all(lines.as_bytes()).with_context(|| format!("cannot write {LOG_FILE}"))?;

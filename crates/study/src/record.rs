@@ -1,5 +1,7 @@
 //! `kengine record`: a greedy run, or a walk on another run's tokens, saved by `stage-dump` and `route-dump`.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, bail, ensure};
 use kengine_base::Unit;
 use kengine_base::setting::{GOLDENS, MAX_TOKENS};
@@ -47,8 +49,7 @@ pub fn record(session: &Session, plan: &RecordPlan, destination: &Destination) -
         }
         Tokens::Given(input) => (input.clone(), Purpose::Score),
     };
-    let goldens =
-        plan.goldens.as_deref().map(|path| OutputFile::claim_new(&guard, "goldens file", path, destination.force));
+    let goldens = plan.goldens.as_deref().map(|path| claim_goldens(&guard, path, destination));
     let goldens = goldens.transpose().context(GOLDENS)?;
 
     let mut stage_options = vec![("whole", "true".into()), ("stages", "all,logits".into())];
@@ -155,6 +156,13 @@ fn walk(
         file.publish_bytes(spell_goldens(&model, folder, &finished)?.as_bytes())?;
     }
     Ok(summary)
+}
+
+fn claim_goldens(guard: &Guard, path: &Path, destination: &Destination) -> Result<OutputFile> {
+    let is_in_out = destination.out.is_some() && destination.out.as_deref() == path.parent();
+    let has_folder = is_in_out || path.with_file_name(".").is_dir();
+    ensure!(has_folder && !path.is_dir(), "{} is a folder, or lies in none", path.display());
+    OutputFile::claim_new(guard, "goldens file", path, destination.force)
 }
 
 fn spell_goldens(model: &LoadedModel, folder: &RunFolder, items: &[Sequence]) -> Result<String> {

@@ -196,7 +196,10 @@ mod tests {
             let checkpoint = crate::Checkpoint::open(&path).unwrap();
             for (tensor, spec) in checkpoint.tensors.iter().zip(&checkpoint.architecture.tensors.specs) {
                 let (all, [.., height, width]) = (tensor.all(), &spec.shape[..]) else { continue };
-                if matches!(all, StoredRows::Plain(_)) || !formats.insert(tensor.format_name()) {
+                if matches!(all, StoredRows::Plain(_))
+                    || (height - 1) * width <= 2 * PANEL_VALUES
+                    || !formats.insert(tensor.format_name())
+                {
                     continue;
                 }
                 let identity = Tensor::eye(*width, DType::F32, &Device::Cpu).unwrap();
@@ -204,7 +207,7 @@ mod tests {
                 let product = stored.multiply(&identity, 1..*height, Precision::F32).unwrap();
                 let product = product.t().unwrap().flatten_all().unwrap().to_vec1::<f32>().unwrap();
                 let expected = all.slice(1..*height).to_f32();
-                assert!(expected.len() > 2 * PANEL_VALUES && product.len() == expected.len());
+                assert_eq!(product.len(), expected.len());
                 assert!(product.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-6), "{}", tensor.name);
             }
         }

@@ -118,11 +118,12 @@ impl Checkpoint {
 
     /// The paths of all files that belong to the checkpoint, which no job may replace. Some need not exist.
     pub fn files(&self) -> Vec<PathBuf> {
-        let mut files: Vec<PathBuf> = self.weight_files.paths().map(Path::to_owned).collect();
+        let mut files = Vec::new();
         if self.path().is_dir() {
             let names = [CONFIG_FILE, INDEX_FILE].into_iter().chain(accompanying_files());
             files.extend(names.map(|name| self.path().join(name)));
         }
+        files.extend(self.weight_files.paths().map(Path::to_owned));
         files
     }
 

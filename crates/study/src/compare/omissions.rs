@@ -51,7 +51,11 @@ impl Omissions {
                 if extent.layers.is_empty() { String::new() } else { format!(" of {}", layers(&extent.layers)) };
             format!("{what}{layers} ({}): {why}", counted(extent.count, noun))
         };
-        self.lines.iter().map(line).chain((self.more > 0).then(|| format!("and {} more", self.more))).collect()
+        self.lines
+            .iter()
+            .map(line)
+            .chain((self.more > 0).then(|| format!("and {} more omissions of other kinds", self.more)))
+            .collect()
     }
 }
 

@@ -21,8 +21,11 @@ pub(super) struct ExpertLoad {
 
 impl ExpertLoad {
     pub fn new(info: &ModelInfo) -> Self {
-        // Any probe can call itself `route-dump`, so the layer and the expert may be out of range.
+        // Any probe can call itself `route-dump`, so the layer and the expert may be null or out of range.
         let add = |counts: &mut Vec<Vec<u64>>, [layer, expert]: [f64; 2]| {
+            if layer.is_nan() || expert.is_nan() {
+                return;
+            }
             let count = counts.get_mut(layer as usize).and_then(|counts| counts.get_mut(expert as usize));
             count.into_iter().for_each(|count| *count += 1);
         };

@@ -6,7 +6,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result};
+use kengine_store::plain_file;
 
 const WORD: usize = 8;
 
@@ -29,11 +30,12 @@ pub(super) struct Ledger<T, const N: usize> {
 impl<T: Copy + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
     pub fn open(storage: Storage, items: usize) -> Result<Self> {
         let (file, path) = match storage {
-            Storage::Readable(path) => (File::open(&path), path),
-            Storage::Writable(path) => {
-                (File::options().read(true).write(true).create(true).truncate(false).open(&path), path)
-            }
-            Storage::TemporaryIn(folder) => (tempfile::tempfile_in(&folder), folder),
+            Storage::Readable(path) => (plain_file(&path), path),
+            Storage::Writable(path) => (
+                File::options().read(true).write(true).create(true).truncate(false).open(&path).map_err(Error::from),
+                path,
+            ),
+            Storage::TemporaryIn(folder) => (tempfile::tempfile_in(&folder).map_err(Error::from), folder),
         };
         Ok(Self {
             file: file.with_context(|| format!("cannot open {}", path.display()))?,

@@ -1,6 +1,5 @@
 //! What a sweep leaves for `prune`, whatever the format of its tables: `sweep.json` and `corpus.jsonl`.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
@@ -10,7 +9,7 @@ use kengine_corpus::{Corpus, check_token};
 use kengine_engine::ModelInfo;
 use kengine_store::names::{CORPUS_FILE, SWEEP_FILE};
 use kengine_store::plan::Job;
-use kengine_store::{RunFolder, RunRecord, Sequence, StoredRun};
+use kengine_store::{RunFolder, RunRecord, Sequence, StoredRun, plain_file};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -61,7 +60,7 @@ impl StoredSweep {
 
         let path = folder.join(SWEEP_FILE);
         let read = || {
-            let text = std::fs::read_to_string(&path)?;
+            let text = std::io::read_to_string(plain_file(&path)?)?;
             let contents: Contents = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
             ensure!(contents.format_version <= FORMAT_VERSION, "a later kengine wrote it");
             Ok(contents)
@@ -73,7 +72,7 @@ impl StoredSweep {
 
     pub fn sequences(&self) -> Result<impl Iterator<Item = Result<Sequence>>> {
         let failed = || format!("cannot read {}", self.corpus.display());
-        let lines = BufReader::new(File::open(&self.corpus).with_context(failed)?).lines();
+        let lines = BufReader::new(plain_file(&self.corpus).with_context(failed)?).lines();
         let parse =
             |line: std::io::Result<String>| anyhow::Ok(serde_json::from_str(line?.trim_start_matches('\u{feff}'))?);
         Ok(lines.map(move |line| parse(line).with_context(failed)))
