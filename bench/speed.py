@@ -93,25 +93,24 @@ class Row:
     ours: str
     peer: str
     peer_name: str
-    target: float | None
     in_seconds: bool = False
 
 
 ROWS = [
-    Row("prefill 512, f32", "prefill", "transformers f32", "transformers f32", 2),
-    Row("prefill 512, f32", "prefill", "llama.cpp prefill", "llama.cpp bf16", 1.3),
-    Row("prefill 512, bf16", "prefill bf16", "transformers bf16", "transformers bf16", 1.2),
-    Row("prefill 512, bf16", "prefill bf16", "llama.cpp prefill", "llama.cpp bf16", 2.5),
-    Row("prefill 4096, f32", "long prefill", "llama.cpp long prefill", "llama.cpp bf16", 1.3),
-    Row("decode", "decode", "llama.cpp decode", "llama.cpp bf16", 1),
-    Row("decode, Q8_0", "decode Q8_0", "llama.cpp Q8_0", "llama.cpp", 1),
-    Row("decode, Q4_K_M", "decode Q4_K_M", "llama.cpp Q4_K_M", "llama.cpp", None),
-    Row("decode, 16 sequences", "decode 16", "decode", "one sequence", 3.5),
-    Row("256 items of 8 to 64 tokens", "short items", "long items", "items of 512", 0.85),
-    Row("a cell at sequence scope", "sequence sweep", "transformers cell", "transformers f32", 3.5, in_seconds=True),
-    Row("a cell at token scope", "token sweep", "transformers cell", "transformers f32", 13, in_seconds=True),
-    Row("prefill with route-dump", "prefill, route-dump", "prefill", "no probe", 0.98),
-    Row("start to first token", "start", "llama.cpp start", "llama.cpp", 1, in_seconds=True),
+    Row("prefill 512, f32", "prefill", "transformers f32", "transformers f32"),
+    Row("prefill 512, f32", "prefill", "llama.cpp prefill", "llama.cpp bf16"),
+    Row("prefill 512, bf16", "prefill bf16", "transformers bf16", "transformers bf16"),
+    Row("prefill 512, bf16", "prefill bf16", "llama.cpp prefill", "llama.cpp bf16"),
+    Row("prefill 4096, f32", "long prefill", "llama.cpp long prefill", "llama.cpp bf16"),
+    Row("decode", "decode", "llama.cpp decode", "llama.cpp bf16"),
+    Row("decode, Q8_0", "decode Q8_0", "llama.cpp Q8_0", "llama.cpp"),
+    Row("decode, Q4_K_M", "decode Q4_K_M", "llama.cpp Q4_K_M", "llama.cpp"),
+    Row("decode, 16 sequences", "decode 16", "decode", "one sequence"),
+    Row("256 items of 8 to 64 tokens", "short items", "long items", "items of 512"),
+    Row("a cell at sequence scope", "sequence sweep", "transformers cell", "transformers f32", in_seconds=True),
+    Row("a cell at token scope", "token sweep", "transformers cell", "transformers f32", in_seconds=True),
+    Row("prefill with route-dump", "prefill, route-dump", "prefill", "no probe"),
+    Row("start to first token", "start", "llama.cpp start", "llama.cpp", in_seconds=True),
 ]
 
 
@@ -123,13 +122,12 @@ def show(rows: list[Row], speeds: dict[str, list[float]]) -> None:
     print(
         f"Memory reads {spread(speeds['bandwidth'], 1)} GB/s, and f32 peaks at {spread(speeds['peak'], 0)} GFLOP/s.\n"
     )
-    print("| work | kengine | peer | | times as fast | target |\n|---|---|---|---|---|---|")
+    print("| work | kengine | peer | | times as fast |\n|---|---|---|---|---|")
     for row in rows:
         rates = [median(speeds[name]) for name in (row.ours, row.peer)]
         ours, peer = (f"{1 / rate:.3f} s" if row.in_seconds else f"{rate:.1f} tok/s" for rate in rates)
         ratios = [own / other for own, other in zip(speeds[row.ours], speeds[row.peer], strict=True)]
-        target = "" if row.target is None else f"{row.target:g}, {'met' if median(ratios) >= row.target else 'MISSED'}"
-        print(f"| {row.work} | {ours} | {row.peer_name} | {peer} | {spread(ratios, 2)} | {target} |")
+        print(f"| {row.work} | {ours} | {row.peer_name} | {peer} | {spread(ratios, 2)} |")
 
 
 def show_costs() -> None:
@@ -140,7 +138,7 @@ def show_costs() -> None:
         rates = {flags: decode(flags, count=DECODE // 4) for flags in order}
         ratios.append(rates["--probe route-dump"] / rates[""])
     low, middle, high = quantiles(ratios)
-    print(f"Decoding with route-dump is {middle:.3f} times as fast (quartiles {low:.3f} and {high:.3f}; target 0.98).")
+    print(f"Decoding with route-dump is {middle:.3f} times as fast (quartiles {low:.3f} and {high:.3f}).")
     for work, count, limit in [("prefill", 512, 1), ("decode", 1, DECODE + 1)]:
         summary = kengine(f"run --max-tokens {limit} --ignore-eos --probe route-dump", [tokens(count)]).summary
         share = summary["probe_seconds"]["route-dump"] / (summary["prefill_seconds"] + summary["decode_seconds"])

@@ -10,7 +10,7 @@ use kengine_study::{ProbeFile, probe_files};
 use serde::{Deserialize, Serialize};
 
 use super::{Context, job, score, sweep};
-use crate::arguments::count;
+use crate::arguments::{count, kernel_from_environment};
 
 #[derive(clap::Args)]
 pub struct PlanArguments {
@@ -54,6 +54,7 @@ pub fn exec(ExecArguments { file, shard, threads }: ExecArguments, context: &Con
     *plan.shard_mut().context("only a sweep or a score has shards")? = Some(shard);
     if let Some(model) = plan.model_mut() {
         model.threads = threads.or(model.threads);
+        model.kernel = model.kernel.take().or_else(kernel_from_environment);
     }
     let Context { session, terminal, .. } = context;
     match plan {

@@ -28,7 +28,7 @@ pub fn run(
     Context { session, terminal, .. }: &Context,
 ) -> Result<Outcome> {
     let name = name.or(model).unwrap_or_else(|| DEFAULT_MODEL.into());
-    let inspection = inspect_model(session, &name)?;
+    let inspection = inspect_model(&name, session.reporter())?;
     match (&inspection.overview, &inspection.reason) {
         _ if json => terminal.print_json(&inspection)?,
         (Some(overview), _) => terminal.print(&format!("{} is supported.\n\n{}", printable(&name), describe(overview))),

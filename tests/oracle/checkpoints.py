@@ -81,5 +81,5 @@ def write(name, folder):
 
 def load(name_or_folder, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(
-        name_or_folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+        name_or_folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager", use_kernels=False
     ).eval()

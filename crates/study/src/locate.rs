@@ -13,8 +13,6 @@ use kengine_engine::files::{
 use kengine_hub::{Snapshot, is_plain_name};
 use serde::Serialize;
 
-use crate::Session;
-
 pub(crate) struct Located {
     /// The model's folder or GGUF file.
     pub path: PathBuf,
@@ -44,11 +42,11 @@ pub struct Inspection {
 }
 
 /// Describes a model without downloading its weights. An unsupported model is no error: the result gives the reason.
-pub fn inspect_model(session: &Session, model: &str) -> Result<Inspection> {
+pub fn inspect_model(model: &str, reporter: &dyn Reporter) -> Result<Inspection> {
     let (revision, overview) = if Path::new(model).exists() {
         (None, Overview::of_checkpoint(Path::new(model)))
     } else {
-        let mut remote = HubModel::find(model, session.reporter()).classify(ErrorKind::Model)?;
+        let mut remote = HubModel::find(model, reporter).classify(ErrorKind::Model)?;
         let preview = remote.preview().with_context(|| format!("the model {model}")).classify(ErrorKind::Model)?;
         (Some(remote.snapshot.commit), preview.overview())
     };

@@ -120,9 +120,16 @@ pub struct ProbeFile {
 /// say which of its options are files, since a value such as `logits` may be a file's name by chance.
 pub fn probe_files(session: &Session, plan: &ProbePlan) -> Result<Vec<ProbeFile>> {
     let mut files = Vec::new();
-    let mut probes = Vec::new();
     for (index, request) in plan.probes.iter().enumerate() {
         files.extend(probe_path(request).map(|path| ProbeFile { list: "probes", index, path: path.into() }));
+    }
+    // The driver's machine may have no access to a registry, so it downloads a probe only if an option may be a file.
+    let may_be_file = |option: &String| split_option(option).is_ok_and(|(_, _, value)| Path::new(value).exists());
+    if plan.probes.iter().any(|request| request.contains("oci://")) && !plan.options.iter().any(may_be_file) {
+        return Ok(files);
+    }
+    let mut probes = Vec::new();
+    for request in &plan.probes {
         let found = find(&session.runtime(plan.limits)?, request, session.reporter())?;
         probes.extend(found.into_iter().map(|found| found.probe));
     }
