@@ -160,15 +160,31 @@ fn routing(share: &RoutingShare) -> String {
 }
 
 fn repairs(repairs: &[RepairRow]) -> String {
-    let row = |row: &RepairRow| {
-        let interval = row.remaining_low.zip(row.remaining_high);
-        let interval =
-            interval.map_or(NOT_MEASURED.into(), |(low, high)| format!("{} to {}", percent(low), percent(high)));
-        [&[row.repair.clone()][..], &tally_cells(&row.tally), &[percent(row.remaining), interval]].concat()
+    let share = |value: Option<f64>, low: Option<f64>, high: Option<f64>| {
+        let interval = low.zip(high).map(|(low, high)| format!("{} to {}", percent(low), percent(high)));
+        [percent(value), interval.unwrap_or(NOT_MEASURED.into())]
     };
-    let titles = ["repaired", "flips", "near-ties", "hard", "worst gap", "KL", "remaining", "95% interval"]
-        .map(str::to_owned)
-        .to_vec();
+    let row = |row: &RepairRow| {
+        let shares = [
+            share(row.remaining, row.remaining_low, row.remaining_high),
+            share(row.median_remaining, row.median_remaining_low, row.median_remaining_high),
+        ];
+        [&[row.repair.clone()][..], &tally_cells(&row.tally), &shares.concat()].concat()
+    };
+    let titles = [
+        "repaired",
+        "flips",
+        "near-ties",
+        "hard",
+        "worst gap",
+        "KL",
+        "remaining",
+        "95% interval",
+        "of the median",
+        "95% interval",
+    ]
+    .map(str::to_owned)
+    .to_vec();
     let rows: Vec<_> = [titles].into_iter().chain(repairs.iter().map(row)).collect();
-    if repairs.len() > 1 { columns(&rows, "<>>>>>>>") } else { String::new() }
+    if repairs.len() > 1 { columns(&rows, "<>>>>>>>>>") } else { String::new() }
 }

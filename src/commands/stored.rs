@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use clap::Subcommand;
 use kengine_store::plan::{ModelPlan, Plan};
 use kengine_store::{Decoding, RunRecord, StoredRun};
 
@@ -72,11 +73,9 @@ fn restore_model(plan: &mut ModelPlan, record: &RunRecord) -> Result<()> {
     Ok(())
 }
 
-/// A stranger's record must not show the user one command and run another.
+/// The command is shown to the user, so it must not pass the run off as that of another of kengine's commands.
 pub fn check_command(record: &RunRecord) -> Result<()> {
-    ensure!(
-        record.command.get(1).is_none_or(|name| *name == record.job.to_string()),
-        "its command is not that of its job"
-    );
+    let is_other = |name: &String| *name != record.job.to_string() && super::Command::has_subcommand(name);
+    ensure!(!record.command.get(1).is_some_and(is_other), "its command is not that of its job");
     Ok(())
 }

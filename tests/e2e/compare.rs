@@ -268,5 +268,6 @@ fn one_row_of_nan_makes_its_stage_infinitely_wrong_in_every_format() {
 
     let explained = scratch.kengine("explain ref port --out out --force --format jsonl").summary();
     assert_eq!(pick(&explained["suspects"][0], "layer stage worst"), json!([1, "moe_out", "Infinity"]));
+    assert_ne!(explained["reason"], "the logits do not diverge");
     assert!(scratch.table("own-errors").iter().any(|row| row["worst"] == "Infinity"));
 }

@@ -49,6 +49,10 @@ fn no_single_file_output_lands_on_an_input_however_it_is_spelt() {
     {
         assert_refused_untouched(&scratch, &line, "would destroy");
     }
+    // A new file of this name would be read instead of the shards.
+    scratch.add_model("tiny-f16-shards");
+    let line = "ablate --model tiny-f16-shards --manifest manifest --out tiny-f16-shards/model.safetensors";
+    assert_refused_untouched(&scratch, line, "would destroy");
     scratch.write("mine/mine.wasm", scratch.bytes("bare.wasm"));
     scratch.write("mine/probe.toml", "");
     symlink("mine/mine.wasm", scratch.path("mine.kprobe")).unwrap();

@@ -92,6 +92,9 @@ fn the_plan_is_what_reruns_and_a_folder_without_one_keeps_its_own_defaults() {
     scratch.edit_json("first/run.json", |record| record["command"] = json!(["kengine", "run", "--no-such-flag"]));
     assert_eq!(scratch.kengine("rerun first").summary()["same"], true);
 
+    scratch.edit_json("first/run.json", |record| record["plan"]["max_tokens"] = json!(2));
+    assert!(scratch.kengine("rerun first").exits_with(1).stdout.contains("generation was"));
+
     // This is the record of a release that had no plans, and whose default was 3 tokens.
     scratch.edit_json("first/run.json", |record| {
         record.as_object_mut().unwrap().retain(|key, _| key != "plan" && key != "recipe");

@@ -145,3 +145,13 @@ fn shards_that_are_not_one_whole_job_are_refused() {
         scratch.job(&format!("score --input in.jsonl --shard {shard}")).fails(&["--shard"]);
     }
 }
+
+#[test]
+fn sums_are_not_merged_under_a_plan_that_did_not_make_them() {
+    let scratch = Scratch::with_reference("tiny");
+    for index in 0..2 {
+        scratch.kengine(&format!("sweep --model tiny --input in.jsonl --shard {index}/2 --out {index}")).succeeds();
+        scratch.edit_json(&format!("{index}/run.json"), |record| record["plan"]["design"]["mode"] = "mask".into());
+    }
+    scratch.kengine("merge 0 1").fails(&["its plan is not what the rest of its record says"]);
+}

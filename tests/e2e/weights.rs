@@ -20,6 +20,13 @@ fn overwrite(path: &Path) {
     file.write_all_at(&[0; 64], file.metadata().unwrap().len() - 64).unwrap();
 }
 
+fn overwrite_in_secret(path: &Path) {
+    let (modified, moved) = (path.metadata().unwrap().modified().unwrap(), path.with_extension("moved"));
+    fs::rename(path, &moved).unwrap();
+    overwrite(&moved);
+    File::options().write(true).open(moved).unwrap().set_modified(modified).unwrap();
+}
+
 fn truncate(path: &Path) {
     File::options().write(true).open(path).unwrap().set_len(0).unwrap();
 }
@@ -30,7 +37,9 @@ fn every_job_stops_and_names_the_file() {
     scratch.follow("port", "--precision bf16").succeeds();
     scratch.kengine("sweep --model tiny --input in.jsonl --out map").succeeds();
     scratch.write("manifest", "7 6 1 0 0 67 125 208 298 231 120\n");
-    for (damage, cause) in [(overwrite as fn(&Path), "was changed"), (truncate, "was truncated")] {
+    for (damage, cause) in
+        [(overwrite as fn(&Path), "was changed"), (overwrite_in_secret, "was changed"), (truncate, "was truncated")]
+    {
         let path = scratch.path(WEIGHTS);
         let session = Session::new(Arc::new(AtStart(move || damage(&path))), CancelToken::default());
         let check = |error: anyhow::Error| {
@@ -80,8 +89,11 @@ fn the_command_exits_with_2_and_a_file_that_is_only_replaced_does_no_harm() {
     let nll = scratch.job("score --input in.jsonl").summary()["nll"].clone();
     scratch.write("other", "other weights");
     let (other, weights) = (scratch.path("other"), scratch.path(WEIGHTS));
-    let session =
-        Session::new(Arc::new(AtStart(move || fs::rename(&other, &weights).unwrap())), CancelToken::default());
+    let replace = move || {
+        fs::set_permissions(&weights, weights.metadata().unwrap().permissions()).unwrap();
+        fs::rename(&other, &weights).unwrap();
+    };
+    let session = Session::new(Arc::new(AtStart(replace)), CancelToken::default());
     scratch.perform(&session, &scratch.plan("score --model @tiny --input @in.jsonl")).unwrap();
     assert_eq!(scratch.json("out/run.json")["summary"]["nll"], nll);
 }

@@ -116,7 +116,7 @@ impl RunFolder {
                 if !destination.restart && !destination.force {
                     return Err(ErrorKind::Output.error(format!(
                         "{} holds an unfinished {} of another model, input, settings or build of kengine: \
-                         run its command again to resume it, or add {RESTART} or {FORCE} to replace it",
+                         resume it with the command and the build that began it, or add {RESTART} or {FORCE} to replace it",
                         out.display(),
                         record.job
                     )));

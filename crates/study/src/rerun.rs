@@ -11,7 +11,7 @@ use kengine_engine::Kernel;
 use kengine_host::Limits;
 use kengine_store::names::{INPUTS_FOLDER, ITEMS_FILE, RECORD_FILE, REPORT_FILE, SHARD_FOLDER};
 use kengine_store::plan::{Input, InputSource, Job, ModelPlan, Plan, ProbePlan, Tokens};
-use kengine_store::{Destination, Guard, ParquetRows, RunRecord, StoredRun, files_under};
+use kengine_store::{Decoding, Destination, Generation, Guard, ParquetRows, RunRecord, StoredRun, files_under};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
@@ -150,9 +150,12 @@ fn compare(before: &StoredRun, now: &StoredRun) -> Result<Summary> {
     })
 }
 
-fn circumstances(record: &RunRecord) -> [(&'static str, Json); 7] {
+fn circumstances(record: &RunRecord) -> [(&'static str, Json); 10] {
     [
         ("kengine_version", json!(record.kengine_version)),
+        ("generation", json!(record.generation.as_ref().map(comparable))),
+        ("scoring", json!(record.scoring)),
+        ("sweep", json!(record.sweep)),
         ("precision", json!(record.precision)),
         ("device", json!(record.device)),
         ("kernel", json!(record.kernel)),
@@ -160,6 +163,12 @@ fn circumstances(record: &RunRecord) -> [(&'static str, Json); 7] {
         ("batch_tokens", json!(record.batch_tokens)),
         ("cache_bytes", json!(record.plan.as_ref().and_then(|plan| plan.model()?.cache_bytes))),
     ]
+}
+
+/// A rerun follows its own copy of the tokens, so the path that a recording followed is left out.
+fn comparable(generation: &Generation) -> Json {
+    let sampling = if let Decoding::Sampled(sampling) = generation.decoding { Some(sampling) } else { None };
+    json!({"max_tokens": generation.max_tokens, "sampling": sampling})
 }
 
 fn are_same(ours: &Path, theirs: &Path) -> Result<bool> {

@@ -19,7 +19,7 @@ pub use sample::write_sample;
 use crate::architecture::{Architecture, Operator};
 use crate::formats::gguf::Header;
 use crate::formats::{
-    self, CONFIG_FILE, Config, GENERATION_FILE, INDEX_FILE, Layout, MappedTensor, Shards, WeightFiles, fp8,
+    self, CONFIG_FILE, Config, GENERATION_FILE, INDEX_FILE, Layout, MappedTensor, SINGLE_FILE, Shards, WeightFiles, fp8,
 };
 use crate::text::TEXT_FILES;
 use crate::{ModelInfo, TextSource, families};
@@ -120,7 +120,7 @@ impl Checkpoint {
     pub fn files(&self) -> Vec<PathBuf> {
         let mut files = Vec::new();
         if self.path().is_dir() {
-            let names = [CONFIG_FILE, INDEX_FILE].into_iter().chain(accompanying_files());
+            let names = [CONFIG_FILE, INDEX_FILE, SINGLE_FILE].into_iter().chain(accompanying_files());
             files.extend(names.map(|name| self.path().join(name)));
         }
         files.extend(self.weight_files.paths().map(Path::to_owned));

@@ -347,6 +347,7 @@ function explainSections(report) {
     column("Remaining", "remaining", formatShare, "The share of the unrepaired KL, or of the flips if there is no KL"),
     column("Low", "remaining_low", formatShare, "The lower end of that share's 95% interval, over the positions"),
     column("High", "remaining_high", formatShare, "The upper end of that interval"),
+    column("Of the median", "median_remaining", formatShare, "The share of the median position's KL"),
     barColumn(repairs, "remaining"),
   ]);
   const replayed =

@@ -218,7 +218,7 @@ impl Inquiry<'_> {
 
         errors.retain(|error| error.suspect);
         let unchecked = coverage.unchecked.describe();
-        let finding = verdict::judge(&repairs, &errors, unchecked.is_empty(), unrepaired.compared);
+        let finding = verdict::judge(&repairs, &errors, unchecked.is_empty(), unrepaired);
         errors.dedup_by_key(|error| error.stage_id);
         let dump_whole = coverage.to_dump_whole(&self.comparison, !errors.is_empty(), self.model.info());
         Ok(Summary {

@@ -26,12 +26,13 @@ pub struct RepairRow {
     pub remaining_low: Option<f64>,
     /// The upper end of that interval.
     pub remaining_high: Option<f64>,
+    /// The share of the median position's KL that is left, and the ends of its 95% interval.
+    pub median_remaining: Option<f64>,
+    pub median_remaining_low: Option<f64>,
+    pub median_remaining_high: Option<f64>,
     /// How many kinds of operation the row repairs, as far as its name says.
     #[serde(skip)]
     pub(super) kinds: usize,
-    /// The share of the median position's KL that is left.
-    #[serde(skip)]
-    pub(super) median: Option<Share>,
 }
 
 /// The share of a figure that a repair leaves, with its interval.
@@ -69,7 +70,18 @@ impl RepairRow {
             _ => 1,
         };
         let (remaining_low, remaining_high) = mean.map(|mean| (mean.interval.low, mean.interval.high)).unzip();
-        Self { repair, source, tally, remaining, remaining_low, remaining_high, kinds, median }
+        Self {
+            repair,
+            source,
+            tally,
+            remaining,
+            remaining_low,
+            remaining_high,
+            median_remaining: median.map(|median| median.value),
+            median_remaining_low: median.map(|median| median.interval.low),
+            median_remaining_high: median.map(|median| median.interval.high),
+            kinds,
+        }
     }
 
     /// Returns the share that remains, if it has an interval.
@@ -77,6 +89,13 @@ impl RepairRow {
         Some(Share {
             value: self.remaining?,
             interval: Interval { low: self.remaining_low?, high: self.remaining_high? },
+        })
+    }
+
+    pub(super) fn median(&self) -> Option<Share> {
+        Some(Share {
+            value: self.median_remaining?,
+            interval: Interval { low: self.median_remaining_low?, high: self.median_remaining_high? },
         })
     }
 
@@ -89,6 +108,9 @@ impl RepairRow {
             .column("remaining", |row| row.remaining)
             .column("remaining_low", |row| row.remaining_low)
             .column("remaining_high", |row| row.remaining_high)
+            .column("median_remaining", |row| row.median_remaining)
+            .column("median_remaining_low", |row| row.median_remaining_low)
+            .column("median_remaining_high", |row| row.median_remaining_high)
     }
 }
 

@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::OwnError;
 use super::limits::operation;
 use super::repairs::{ALL, MIN_POSITIONS, RepairRow, Share, name_of};
+use crate::compare::Tally;
 
 /// A repair clears the divergence if it leaves no more than this share.
 const CLEARED: f64 = 0.2;
@@ -28,7 +29,7 @@ const MAX_GROWTH: f64 = 32.0;
 
 pub(super) const RULE: &str = "localised: a repair of one or two kinds, or a patched build, leaves at most 20% of the KL, \
     and without a firm suspect of the median KL too; or no repair was tried, every stage was checked, and all suspects are \
-    of one kind and one is firm. spread: every kind was repaired alone and each leaves more, though all together clear it. \
+    of one kind and one is firm. spread: every kind was repaired alone and each leaves more of the one or of the other, though all together clear it. \
     a share counts only if its whole 95% interval is on one side of 20%, and a suspect is firm if its median row or 5 rows \
     are beyond the limit. undetermined: anything else";
 
@@ -92,7 +93,7 @@ fn outcome(row: &RepairRow, has_firm_suspect: bool) -> Outcome {
     // A row has no share if its own KL is infinite.
     let Some(mean) = row.mean() else { return Outcome::Fails };
     let shares: Vec<Share> =
-        [Some(mean), if has_firm_suspect { None } else { row.median }].into_iter().flatten().collect();
+        [Some(mean), if has_firm_suspect { None } else { row.median() }].into_iter().flatten().collect();
     if shares.iter().any(|share| share.outcome() == Outcome::Fails) {
         return Outcome::Fails;
     }
@@ -116,16 +117,23 @@ fn percent(share: f64) -> String {
 
 /// Gives the verdict. `suspects` has every check that failed, and `positions` is the number of decode positions that
 /// were judged.
-pub(super) fn judge(rows: &[RepairRow], suspects: &[OwnError], is_all_checked: bool, positions: usize) -> Finding {
+pub(super) fn judge(rows: &[RepairRow], suspects: &[OwnError], is_all_checked: bool, recorded: &Tally) -> Finding {
+    let (positions, has_diverged) = (recorded.compared, recorded.kl != Some(0.0));
     let undetermined = |why: &str| Finding::new(Verdict::Undetermined, why);
     let unrepaired = rows.iter().find(|row| row.repair == Repair::NONE);
     let kinds: BTreeSet<Operation> = suspects.iter().map(|suspect| operation(suspect.stage_id)).collect();
-    let has_repairs = rows.iter().any(|row| row.kinds > 0);
+    // A rerun that does not diverge lacks the candidate's fault, so its repairs say nothing of that fault.
+    let is_rerun_exact = unrepaired.is_some_and(|none| none.source == "rerun" && none.tally.kl == Some(0.0));
+    let misses_fault = is_rerun_exact && (has_diverged || !suspects.is_empty());
+    let has_repairs = rows.iter().any(|row| row.kinds > 0 && !(misses_fault && row.source == "rerun"));
     if !has_repairs && kinds.len() == 1 && is_all_checked {
         return by_suspects(suspects, &name_of(&Vec::from_iter(kinds)), positions);
     }
     match unrepaired {
-        Some(none) if none.tally.kl == Some(0.0) => undetermined("the logits do not diverge"),
+        _ if misses_fault && !has_repairs => {
+            undetermined("kengine's rerun of the candidate does not diverge as its recording does")
+        }
+        Some(none) if !misses_fault && none.tally.kl == Some(0.0) => undetermined("the logits do not diverge"),
         Some(none) if has_repairs => match none.mean() {
             Some(_) => by_repairs(rows, suspects.iter().any(is_firm), positions),
             None if positions < MIN_POSITIONS => Finding::too_few(

@@ -7,7 +7,7 @@ use kengine_base::setting::{
 };
 use kengine_engine::Device;
 use kengine_store::plan::{Design, Plan, Shard};
-use kengine_store::{ProbeRecord, ShardRecord, StoredRun};
+use kengine_store::{ProbeRecord, RunRecord, ShardRecord, StoredRun};
 use serde_json::{Value as Json, json};
 
 /// Fails unless the run is a shard that is complete and has arrived whole.
@@ -29,6 +29,12 @@ fn settings(run: &StoredRun, shard: Shard) -> Result<Vec<(String, Json)>> {
     let (record, plan) = (&run.record, run.plan()?);
     let model = plan.model().zip(record.model.as_ref());
     let (model, identity) = model.with_context(|| format!("{} records no model", run.folder.display()))?;
+    let stated = |record: &RunRecord| json!([record.precision, record.scoring, record.sweep]);
+    ensure!(
+        stated(record) == stated(&RunRecord::new(plan.clone())),
+        "{}: its plan is not what the rest of its record says that it ran",
+        run.folder.display()
+    );
     let is_cpu = model.device == Device::Cpu;
     let uses_bf16_products =
         model.precision != kengine_engine::Precisions::F32 && record.kernel.as_deref() == Some("avx512-bf16");
