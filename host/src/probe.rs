@@ -1,7 +1,7 @@
 //! A compiled probe with the user's options for it. It has not met a model yet.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,53 +11,11 @@ use kengine_base::{Classify, ErrorKind, sha256};
 use serde_json::{Map, Value as Json, json};
 use wasmtime::component::InstancePre;
 
-use crate::instance::Instance;
 use crate::manifest::check_probe_name;
+use crate::sandbox;
+use crate::settings::Settings;
 use crate::state::State;
 use crate::{Limits, Manifest, Pass, PassOption, RecordingOpener, Runtime, Source, Value};
-
-/// All that an instance of the probe may ask about its options.
-#[derive(Clone, Default)]
-pub(crate) struct Settings {
-    /// The alias, or else the declared name.
-    pub name: String,
-    pub manifest: Manifest,
-    values: BTreeMap<String, Value>,
-    pub files: BTreeMap<String, Arc<Vec<u8>>>,
-    pub recordings: BTreeMap<String, RecordingOpener>,
-    /// The options that some pass sets.
-    pub varying: BTreeSet<String>,
-}
-
-impl Settings {
-    /// The pass's own value, or the run's, or the fallback.
-    pub fn value<'a>(&'a self, key: &str, pass: Option<&'a Pass>) -> Result<Option<&'a Value>> {
-        let spec = self.manifest.option(key)?;
-        let own =
-            pass.and_then(|pass| pass.options.iter().find(|option| option.probe == self.name && option.key == key));
-        Ok(own.map(|option| &option.value).or(self.values.get(key)).or(spec.fallback.as_ref()))
-    }
-
-    /// Without a pass, the options that passes set are left for them.
-    pub fn check_required(&self, pass: Option<&Pass>) -> Result<()> {
-        let due = |key: &String| pass.is_some() || !self.varying.contains(key);
-        for key in self
-            .manifest
-            .options
-            .iter()
-            .filter(|option| option.required)
-            .map(|option| &option.name)
-            .filter(|key| due(key))
-        {
-            ensure!(
-                self.value(key, pass)?.is_some(),
-                "probe {0} needs its option {key}: {SET} {0}.{key}=VALUE",
-                self.name
-            );
-        }
-        Ok(())
-    }
-}
 
 pub struct Probe {
     /// The path as the user gave it, or `None` for a built-in probe.
@@ -76,7 +34,7 @@ impl Probe {
         alias.map_or(Ok(()), check_probe_name)?;
         let sha256 = sha256(&source.wasm);
         let component = runtime.compile(&source.wasm, &sha256).classify(ErrorKind::Probe)?;
-        let manifest = Instance::describe(&component, runtime.limits)?;
+        let manifest = sandbox::describe(&component, runtime.limits)?;
         let name = alias.unwrap_or(&manifest.name).to_owned();
         let settings = Settings { name, manifest, ..Settings::default() };
         Ok(Self {

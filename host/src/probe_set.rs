@@ -1,23 +1,14 @@
 //! The running probes of a job, as the engine's hooks.
 
 use std::mem::take;
-use std::sync::Arc;
 
 use anyhow::Result;
-use kengine_engine::{Access, Hooks, Lens, Matrix, ModelInfo, Routing, Row, Scores, Site, Tokenizer};
+use kengine_engine::{Access, Hooks, Matrix, Routing, Row, Scores, Site};
 
 use crate::instance::Instance;
 use crate::state::Lent;
 use crate::subscriptions::Place;
-use crate::{Outputs, Pass, Probe};
-
-/// What a probe may ask about the model.
-#[derive(Clone)]
-pub struct ModelView {
-    pub info: ModelInfo,
-    pub tokenizer: Option<Arc<Tokenizer>>,
-    pub lens: Arc<Lens>,
-}
+use crate::{ModelView, Outputs, Pass, Probe};
 
 /// Probes are called in the order given, and each sees the edits of those before it.
 /// Dropping the set closes their outputs without calling them again.

@@ -9,7 +9,7 @@ use wasmtime::{Config, Engine};
 
 use crate::bindings::{Full, WIT_VERSION};
 use crate::state::State;
-use crate::{Limits, component_cache, wasi};
+use crate::{Limits, api, component_cache};
 
 /// How often running probes are checked against their time limit.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
@@ -44,7 +44,7 @@ impl Runtime {
         })?;
 
         let mut linker = Linker::new(&engine);
-        wasi::link(&mut linker)?;
+        api::wasi::link(&mut linker)?;
         Full::add_to_linker::<_, HasSelf<_>>(&mut linker, |state| state)?;
         Ok(Self { linker: Arc::new(linker), limits })
     }

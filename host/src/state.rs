@@ -8,10 +8,10 @@ use kengine_engine::{Access, Matrix, Routing, Row, Scores};
 use wasmtime::component::ResourceTable;
 use wasmtime_wasi::WasiCtx;
 
-use crate::api::OpenOutputs;
 use crate::limits::{Deadline, Quota};
 use crate::log::Log;
-use crate::probe::Settings;
+use crate::open_outputs::OpenOutputs;
+use crate::settings::Settings;
 use crate::subscriptions::Subscriptions;
 use crate::{Limits, ModelView, Outputs, Pass, Recording, wasi};
 

@@ -8,8 +8,7 @@ mod recordings;
 mod routing;
 mod setup;
 mod tensor;
-
-pub(crate) use output::OpenOutputs;
+pub(crate) mod wasi;
 
 use crate::bindings::{host, types};
 use crate::state::State;

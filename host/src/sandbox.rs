@@ -1,0 +1,137 @@
+//! A probe's store and exports: the one way into it, and what a failed call is reported as.
+
+use anyhow::{Context, Result, anyhow, bail};
+use kengine_base::{Classify, ErrorKind};
+use wasmtime::component::InstancePre;
+use wasmtime::{Store, Trap, format_err};
+
+use crate::bindings::hooks::{
+    contribution_hook, lifecycle, logits_hook, pass_hook, routing_hook, scores_hook, stage_hook,
+};
+use crate::limits::Deadline;
+use crate::runtime::TICK;
+use crate::settings::Settings;
+use crate::state::State;
+use crate::{Discard, Hook, Limits, Manifest};
+
+/// An error message quotes at most this much of a probe's own text.
+const QUOTED_CHARACTERS: usize = 600;
+
+/// What a probe's exported function returns, unless it traps.
+type Reply<T = ()> = wasmtime::Result<Result<T, String>>;
+
+pub(crate) struct Exports {
+    pub lifecycle: lifecycle::Guest,
+    pub pass: Option<pass_hook::Guest>,
+    pub scores: Option<scores_hook::Guest>,
+    pub routing: Option<routing_hook::Guest>,
+    pub contribution: Option<contribution_hook::Guest>,
+    pub stage: Option<stage_hook::Guest>,
+    pub logits: Option<logits_hook::Guest>,
+}
+
+impl Exports {
+    /// Looks each hook up by itself, since the generated `instantiate` would demand them all.
+    fn instantiate(component: &InstancePre<State>, store: &mut Store<State>) -> wasmtime::Result<Self> {
+        let instance = component.instantiate(&mut *store)?;
+        macro_rules! load {
+            ($interface:ident) => {
+                $interface::GuestIndices::new(component)
+                    .ok()
+                    .map(|found| found.load(&mut *store, &instance))
+                    .transpose()?
+            };
+        }
+        Ok(Self {
+            lifecycle: load!(lifecycle).ok_or_else(|| format_err!("its lifecycle interface lacks a function"))?,
+            pass: load!(pass_hook),
+            scores: load!(scores_hook),
+            routing: load!(routing_hook),
+            contribution: load!(contribution_hook),
+            stage: load!(stage_hook),
+            logits: load!(logits_hook),
+        })
+    }
+
+    fn has(&self, hook: Hook) -> bool {
+        match hook {
+            Hook::Pass => self.pass.is_some(),
+            Hook::Scores => self.scores.is_some(),
+            Hook::Routing => self.routing.is_some(),
+            Hook::Contribution => self.contribution.is_some(),
+            Hook::Stage => self.stage.is_some(),
+            Hook::Logits => self.logits.is_some(),
+        }
+    }
+}
+
+/// A store, entered only through [`Sandbox::call`].
+pub(crate) struct Sandbox {
+    pub store: Store<State>,
+    limits: Limits,
+}
+
+impl Sandbox {
+    pub fn start(component: &InstancePre<State>, limits: Limits, state: State) -> Result<(Self, Exports)> {
+        let mut sandbox = Self { store: Store::new(component.engine(), state), limits };
+        sandbox.store.limiter(|state| &mut state.memory);
+        let exports =
+            sandbox.call(|store| Exports::instantiate(component, store).map(Ok)).context("cannot start it")?;
+        Ok((sandbox, exports))
+    }
+
+    pub fn call<T>(&mut self, function: impl FnOnce(&mut Store<State>) -> Reply<T>) -> Result<T> {
+        // The tick that is under way does not count.
+        self.store.set_epoch_deadline(self.limits.time.div_duration_f64(TICK).ceil() as u32 as u64 + 1);
+        self.store.data_mut().deadline = Deadline::after(self.limits.time);
+        let reply = function(&mut self.store);
+        let state = self.store.data_mut();
+        let printed = state.log.take();
+        let logged = printed.lines().try_for_each(|line| state.outputs.sink.log(line));
+        match reply {
+            Ok(Ok(value)) => logged.map(|()| value),
+            Ok(Err(message)) => Err(anyhow!(message.chars().take(QUOTED_CHARACTERS).collect::<String>())),
+            Err(error) => Err(self.explain(error, &printed)),
+        }
+        .classify(ErrorKind::Probe)
+    }
+
+    fn explain(&self, error: wasmtime::Error, printed: &str) -> anyhow::Error {
+        match error.downcast_ref::<Trap>() {
+            Some(Trap::Interrupt) => self.store.data().deadline.missed(),
+            Some(Trap::StackOverflow) => anyhow!("it overflowed its stack"),
+            // A panic's message is only in what the probe printed.
+            Some(trap) => anyhow!("it crashed ({trap}) {}", last_words(printed)),
+            None if error.is::<wasmtime_wasi::I32Exit>() => anyhow!("it called exit {}", last_words(printed)),
+            None if format!("{error:#}").contains("handle index") => {
+                anyhow!("it used a handle after the call that lent it, or after dropping it")
+            }
+            None if format!("{error:#}").contains("borrow handles still remain") => {
+                anyhow!("it kept a handle past the call that lent it")
+            }
+            None => error.into(),
+        }
+    }
+}
+
+fn last_words(printed: &str) -> String {
+    let lines: Vec<&str> =
+        printed.lines().map(str::trim).filter(|line| !line.is_empty() && !line.contains("RUST_BACKTRACE")).collect();
+    let text = lines[lines.len().saturating_sub(3)..].join(" ");
+    if text.is_empty() {
+        return "without a message".into();
+    }
+    format!("after printing: {}", text.chars().take(QUOTED_CHARACTERS).collect::<String>())
+}
+
+/// Asks a throwaway instance of the probe for its manifest.
+pub(crate) fn describe(component: &InstancePre<State>, limits: Limits) -> Result<Manifest> {
+    let state = State::new(limits, Settings::default(), None, Box::new(Discard));
+    let (mut sandbox, exports) = Sandbox::start(component, limits, state)?;
+    let declared = sandbox.call(|store| exports.lifecycle.call_describe(store).map(Ok)).context("in describe")?;
+    let manifest = Manifest::check(declared).context("its manifest is wrong")?;
+    if let Some(hook) = manifest.hooks.keys().find(|&&hook| !exports.has(hook)) {
+        bail!("its manifest names the {0} hook, but it does not export kengine:probe/{0}-hook", hook.name());
+    }
+    Ok(manifest)
+}
