@@ -20,6 +20,9 @@ const MAX_LOCAL_KINDS: usize = 2;
 
 /// A suspect is firm if this many of its rows are beyond the limit. Fewer may be chance, or an effect of another fault.
 const MIN_ROWS_BEYOND: usize = 5;
+/// A fault in a router shows only where it tips a choice, so fewer rows do if the worst is [`GROSS`] times its limit.
+const MIN_GROSS_ROWS: usize = 3;
+const GROSS: f64 = 100.0;
 
 /// The number of decode positions to suggest when there are too few to estimate how many are needed.
 const USUAL_POSITIONS: usize = 64;
@@ -31,7 +34,7 @@ pub(super) const RULE: &str = "localised: a repair of one or two kinds, or a pat
     and without a firm suspect of the median KL too; or no repair was tried, every stage was checked, and all suspects are \
     of one kind and one is firm. spread: every kind was repaired alone and each leaves more of the one or of the other, though all together clear it. \
     a share counts only if its whole 95% interval is on one side of 20%, and a suspect is firm if its median row or 5 rows \
-    are beyond the limit. undetermined: anything else";
+    are beyond the limit, or 3 rows with one 100 times beyond. undetermined: anything else";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -106,9 +109,10 @@ fn outcome(row: &RepairRow, has_firm_suspect: bool) -> Outcome {
 }
 
 fn is_firm(suspect: &OwnError) -> bool {
+    let is_gross = suspect.rows_beyond >= MIN_GROSS_ROWS && suspect.worst > GROSS * suspect.worst_limit;
     let is_typical = suspect.rows >= MIN_POSITIONS && suspect.median > suspect.median_limit;
     // A NaN is firm by itself: chance does not produce one, and only the first in each item is counted.
-    is_typical || suspect.rows_beyond >= MIN_ROWS_BEYOND || !suspect.worst.is_finite()
+    is_typical || is_gross || suspect.rows_beyond >= MIN_ROWS_BEYOND || !suspect.worst.is_finite()
 }
 
 fn percent(share: f64) -> String {
