@@ -119,8 +119,7 @@ fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
 }
 
-/// Gives the verdict. `suspects` has every check that failed, and `positions` is the number of decode positions that
-/// were judged.
+/// Gives the verdict. `suspects` has every check that failed, and `recorded` compares the two recordings.
 pub(super) fn judge(rows: &[RepairRow], suspects: &[OwnError], is_all_checked: bool, recorded: &Tally) -> Finding {
     let (positions, has_diverged) = (recorded.compared, recorded.kl != Some(0.0));
     let undetermined = |why: &str| Finding::new(Verdict::Undetermined, why);
