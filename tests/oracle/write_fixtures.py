@@ -1,6 +1,6 @@
 """Has transformers write the tests' checkpoints and expected values. It never runs kengine.
 
-pip install -r tests/oracle/requirements.txt
+pip install -r tests/oracle/requirements.txt pyarrow
 python tests/oracle/write_fixtures.py [PART ...]
 
 The part `gguf` also needs the llama.cpp that bench/setup builds.
@@ -8,6 +8,7 @@ The part `gguf` also needs the llama.cpp that bench/setup builds.
 
 import sys
 
+import chats
 import families
 import generation
 import llama_cpp
@@ -19,6 +20,7 @@ PARTS = {
     "checkpoints": generation.write_checkpoints,
     "hooks": generation.write_hooks,
     "text": generation.write_text,
+    "chats": chats.write_chats,
     "granite": generation.write_granite,
     "scores": measurement.write_scores,
     "manifest": measurement.write_manifest,
