@@ -33,6 +33,7 @@ def record(
     """Records a greedy run of `model` in the folder `out`, with its logits, routes and whole stages.
 
     A prompt is a text, token ids, or a mapping with an optional `id` and a `text`, `prompt`, `input_ids` or `messages`.
+    A chat's `tools`, `documents` and `chat_template_kwargs` go to its template.
     Text needs `tokenizer`. With `follow`, a recording or a goldens file, the model walks those tokens instead,
     and also runs free on their prompts. `max_tokens` is 32 by default, or all that are followed.
     """
@@ -141,7 +142,13 @@ def _item(prompt: Prompt, tokenizer: Any, chat: bool) -> Item:
     messages = content if given == ["messages"] else [{"role": "user", "content": content}]
     if messages and messages[-1].get("role") == "assistant":
         messages = messages[:-1]
-    encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
+    variables = fields.get("chat_template_kwargs") or {}
+    if not isinstance(variables, Mapping):
+        raise ValueError("an item's chat_template_kwargs is not a mapping")
+    extras = {key: fields[key] for key in ("tools", "documents") if fields.get(key) is not None}
+    encoded = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=True, **{**variables, **extras}
+    )
     return Item(fields.get("id"), encoded["input_ids"])
 
 

@@ -1,10 +1,12 @@
 import json
+import shutil
 import sys
 
 import pytest
 import torch
 from conftest import MODELS, PROMPTS
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 import kengine
 from kengine.__main__ import main
@@ -70,6 +72,21 @@ def test_the_command_records_text_that_kengine_can_follow(bench, monkeypatch):
     for pair in ["theirs ours", "theirs followed", "goldens.json rounded"]:
         assert bench.run(f"compare {pair}")["compared"] == 10
     assert [line["id"] for line in lines(bench.folder / "followed")] == ["a", 1]
+
+
+def test_a_chats_tools_documents_and_variables_reach_its_template(bench):
+    bench = bench("tiny")
+    model = shutil.copytree(bench.checkpoint, bench.folder / "model")
+    (model / "chat_template.jinja").write_text("{{ tools | tojson }} {{ documents | tojson }} {{ tone }}")
+    chat = {"messages": [{"role": "user", "content": "why?"}]}
+    extras = {"tools": [{"name": "tide"}], "documents": [{"text": "sea"}], "chat_template_kwargs": {"tone": "dry"}}
+    items, tokenizer = [chat | extras, chat | dict.fromkeys(extras)], AutoTokenizer.from_pretrained(model)
+    theirs = kengine.record(bench.load(), bench.folder / "theirs", items, tokenizer=tokenizer, max_tokens=1)
+    ids = [line["input_ids"] for line in lines(theirs)]
+    assert tokenizer.batch_decode(ids) == ['[{"name": "tide"}] [{"text": "sea"}] dry', "null null "]
+    (bench.folder / "chats.jsonl").write_text("".join(json.dumps(item) + "\n" for item in items))
+    bench.run("record --model model --input chats.jsonl --max-tokens 1 --out ours")
+    assert [line["input_ids"] for line in lines(bench.folder / "ours")] == ids
 
 
 @pytest.mark.parametrize(
