@@ -79,7 +79,7 @@ def test_every_spelling_of_a_flag_is_understood(here, joint, prompt):
     assert (str(job.out), job.force, job.json, job.threads, job.needs_gpu) == ("x", False, True, 3, True)
     staged = staged_of(here, line)
     assert staged.artifacts == {}
-    assert staged.plan["input"]["source"] == {"prompt": prompt}
+    assert staged.plan["input"]["sources"] == [{"contents": {"prompt": prompt}, "label": None}]
     assert (staged.plan["model"]["name"], staged.plan["probes"]["probes"]) == ("owner/name", ["a=ablate"])
 
 
@@ -146,6 +146,19 @@ def test_a_folder_is_walked_as_kengine_walks_it(here):
     (here / "texts/loop").symlink_to(here / "texts")
     with pytest.raises(JobError, match="links to folders are not followed"):
         staged_of(here, "score --input texts --out x")
+
+
+def test_every_input_is_sent_and_keeps_its_label(here):
+    (here / "sums.jsonl").write_text('{"prompt": "2 + 2 =", "continuation": " 4"}\n')
+    line = "score --input in.jsonl --input sums.jsonl --out x"
+    staged = staged_of(here, line)
+    assert files_of(staged) == [["in.jsonl"], ["sums.jsonl"]]
+    sources, (first, second) = staged.plan["input"]["sources"], staged.artifacts
+    assert [source["contents"]["file"] for source in sources] == [f"{first}/in.jsonl", f"{second}/sums.jsonl"]
+    labels = [source["label"] for source in job_of(line).plan["input"]["sources"]]
+    assert [source["label"] for source in sources] == labels and len(set(labels)) == 2
+    (here / "sums.jsonl").write_text('{"text": "2 + 2 = 5"}\n')
+    assert staged_of(here, line).key != staged.key
 
 
 def test_a_pipe_is_read_once(here):

@@ -19,9 +19,14 @@ class ModelPlan(TypedDict):
     cache_bytes: int | None
 
 
+class Source(TypedDict):
+    contents: Literal["stdin"] | dict[str, str]
+    """Any other contents have one key, such as `file` or `prompt`."""
+    label: str | None
+
+
 class Input(TypedDict):
-    source: Literal["stdin"] | dict[str, str]
-    """Any other source has one key, such as `file` or `prompt`."""
+    sources: list[Source]
 
 
 class ProbePlan(TypedDict):

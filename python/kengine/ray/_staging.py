@@ -67,10 +67,11 @@ def stage(job: Job, binary: Path, node_binary: str | None, scratch: Path) -> Sta
     """Streams and built probes are saved in `scratch`, which must last until the shards have run."""
     stager, plan, stdin = _Stager(job.out, binary, scratch), copy.deepcopy(job.plan), None
     plan["model"]["name"] = stager.model(plan["model"]["name"])
-    if (source := plan["input"]["source"]) == "stdin":
-        stdin = stager.stdin()
-    elif "file" in source:
-        source["file"] = stager.path(source["file"])
+    for source in plan["input"]["sources"]:
+        if (contents := source["contents"]) == "stdin":
+            stdin = stdin or stager.stdin()
+        elif "file" in contents:
+            contents["file"] = stager.path(contents["file"])
     for file in job.probe_files:
         entries, index, path = plan["probes"][file["list"]], file["index"], file["path"]
         staged = stager.probe(path) if file["list"] == "probes" else stager.option_file(path)
