@@ -5,8 +5,10 @@ use clap::Command;
 /// Each is shown for every command on its path.
 const EXAMPLES: &[&str] = &[
     "run --chat --prompt 'Name three rivers.' --probe route-dump",
-    "run --input prompts.csv --text-field question --probe ablate --set ablate.cells=5:4",
+    "run --input prompts.csv --field prompt=question --probe ablate --set ablate.cells=5:4",
     "score --input corpus.jsonl --probe ablate --set ablate.cells=5:4",
+    "score --input mmlu.parquet --field prompt=question --join ' ' --limit 200 --shuffle",
+    "score --input chats.json --field messages=conversations --show-tokens",
     "score --input book.txt --window 1024",
     "ablate --manifest manifest.txt --out logits.jsonl",
     "sweep --input corpus.jsonl --layers 22 --by domain",

@@ -55,6 +55,10 @@ impl Inventory {
         Weight { tensor: self.specs.len() - 1, rows: 0..shape[..shape.len() - 1].iter().product() }
     }
 
+    pub fn skips(&self, name: &str) -> bool {
+        self.skipped.iter().any(|start| name.starts_with(start))
+    }
+
     /// The number of values in `weight`.
     pub fn size(&self, weight: &Weight) -> usize {
         weight.rows.len() * self.specs[weight.tensor].shape.last().unwrap_or(&1)

@@ -38,7 +38,7 @@ mod visit;
 pub use architecture::ModelInfo;
 pub use backend::Transfers;
 pub use batch::{Batch, BatchRow, Cache, CacheId, Context, LogitsSink, Row, SavedState};
-pub use checkpoint::{Checkpoint, Identity, Pruned, write_sample};
+pub use checkpoint::{Checkpoint, Description, Identity, Pruned, write_sample};
 pub use cpu::Kernel;
 pub use distribution::Distribution;
 pub use formats::WeightFiles;
@@ -52,11 +52,14 @@ pub use precision::{Operation, Precision, Precisions};
 pub use ranking::{argmax, largest, top};
 pub use routing::{Routing, Scores, Slot};
 pub use sampling::{Sampler, Sampling};
-pub use text::{ChatTemplate, TextSource, TextStream, Tokenizer};
+pub use text::{ChatTemplate, TextSource, TextStream, TokenStream, Tokenizer};
 
 /// What a caller must know about a checkpoint's files to fetch them.
 pub mod files {
+    pub use crate::checkpoint::companion_files;
     pub use crate::formats::gguf::{Header as GgufHeader, part_names as gguf_part_names};
-    pub use crate::formats::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, SINGLE_FILE, indexed_bytes, shard_names};
-    pub use crate::text::TEXT_FILES;
+    pub use crate::formats::{
+        CONFIG_FILE, GENERATION_FILE, INDEX_FILE, QUANTISATION_FILE, SINGLE_FILE, indexed_bytes, shard_names,
+    };
+    pub use crate::text::{TEXT_FILES, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE};
 }

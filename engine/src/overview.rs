@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use crate::architecture::{Architecture, Gating, Layer, Linear, Mlp, Projections};
-use crate::formats::gguf::{self, Header};
+
 use crate::inventory::Weight;
-use crate::{Checkpoint, Stage, checkpoint, cpu};
+use crate::{Checkpoint, Description, Stage, cpu};
 
 #[derive(Serialize)]
 pub struct Overview {
@@ -56,20 +56,13 @@ pub struct TensorGroup {
     pub count: usize,
 }
 
-/// Each constructor fails unless kengine can run the model, as far as its argument shows.
 impl Overview {
     pub fn of_checkpoint(path: &Path) -> Result<Self> {
         with_tensors(&Checkpoint::open(path)?)
     }
 
-    /// Describes a model from its config. `folder` need hold only `config.json`.
-    pub fn of_config(folder: &Path, weights_bytes: Option<usize>) -> Result<Self> {
-        overview(&checkpoint::describe_folder(folder)?, weights_bytes)
-    }
-
-    /// Describes a GGUF model from `parts`, the headers of its files. There must be at least one.
-    pub fn of_gguf(parts: Vec<Header>, weights_bytes: usize) -> Result<Self> {
-        overview(&checkpoint::describe_gguf(&gguf::join(parts)?)?, Some(weights_bytes))
+    pub fn of_description(description: &Description, weights_bytes: Option<usize>) -> Result<Self> {
+        overview(&description.architecture, weights_bytes)
     }
 }
 

@@ -1,7 +1,7 @@
 //! From the words of a job's command to its plan, without running it.
 
-use anyhow::{Result, anyhow};
-use clap::{CommandFactory, FromArgMatches, Parser};
+use anyhow::{Result, anyhow, ensure};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use kengine_store::Destination;
 use kengine_store::plan::Plan;
 
@@ -32,6 +32,8 @@ pub struct ParsedJob {
 pub fn parse(words: &[String]) -> Result<ParsedJob> {
     let (mut definition, explained) = (Job::command(), |error| anyhow!(one_line(&error)));
     let matches = definition.try_get_matches_from_mut(words).map_err(explained)?;
+    let asks_for_tokens = |(_, own): (&str, &ArgMatches)| matches!(own.try_get_one("show_tokens"), Ok(Some(&true)));
+    ensure!(!matches.subcommand().is_some_and(asks_for_tokens), "--show-tokens is no job: give it to kengine itself");
     let (folder, plan, restart) = match Job::from_arg_matches(&matches).map_err(explained)? {
         Job::Run(arguments) => (arguments.folder(), Plan::Run(arguments.settle()), false),
         Job::Score(arguments) => (arguments.folder(), Plan::Score(arguments.settle()?), false),

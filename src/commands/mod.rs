@@ -17,6 +17,7 @@ mod run;
 mod score;
 mod stored;
 mod sweep;
+mod tokens;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};

@@ -3,11 +3,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::ValueEnum;
 use kengine_base::{Reporter, counted};
-use kengine_store::plan::{RecordPlan, Tokens};
+use kengine_store::plan::{Plan, RecordPlan, Tokens};
 use kengine_study::record;
 
 use super::Context;
-use crate::arguments::{FolderArguments, JobArguments, PromptArguments, count};
+use crate::arguments::{FolderArguments, InputArguments, JobArguments, count};
 
 const DEFAULT_MAX_TOKENS: usize = 32;
 
@@ -19,10 +19,8 @@ enum Stages {
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[command(flatten)]
-    prompts: PromptArguments,
     /// Walk the tokens of a recording or a vllm.cpp goldens file, besides running free on its prompts
-    #[arg(long, value_name = "RECORDING", conflicts_with_all = ["prompt", "input", "chat", "goldens"])]
+    #[arg(long, value_name = "RECORDING", conflicts_with_all = ["prompt", "input", "chat", "join", "template_var", "add_bos", "show_tokens", "goldens"])]
     follow: Option<PathBuf>,
     /// The most tokens after each prompt [default: 32, or all that are followed]
     #[arg(long, value_name = "N", value_parser = count(1..=1 << 32))]
@@ -39,6 +37,11 @@ pub struct Arguments {
     /// Also write a vllm.cpp goldens file
     #[arg(long, value_name = "FILE")]
     goldens: Option<PathBuf>,
+    /// The seed of --shuffle
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "shuffle")]
+    seed: u64,
+    #[command(flatten)]
+    prompts: InputArguments,
     #[command(flatten)]
     job: JobArguments,
 }
@@ -49,10 +52,10 @@ impl Arguments {
     }
 
     pub fn settle(self) -> RecordPlan {
-        let Self { prompts, follow, max_tokens, ignore_eos, stages, whole_layers, goldens, job } = self;
+        let Self { prompts, follow, max_tokens, ignore_eos, stages, whole_layers, goldens, seed, job } = self;
         let (tokens, max_tokens) = match follow {
             Some(path) => (Tokens::Followed(path), max_tokens),
-            None => (Tokens::Own(prompts.settle()), max_tokens.or(Some(DEFAULT_MAX_TOKENS))),
+            None => (Tokens::Own(prompts.settle(seed)), max_tokens.or(Some(DEFAULT_MAX_TOKENS))),
         };
         let whole_layers = whole_layers.or((stages == Stages::Digests).then(String::new));
         let (model, probes, format) = job.settle();
@@ -60,7 +63,11 @@ impl Arguments {
     }
 }
 
-pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation }: &Context) -> Result<()> {
+    if arguments.prompts.show_tokens {
+        let json = arguments.folder().json;
+        return super::tokens::show(&Plan::Record(arguments.settle()), json, context);
+    }
     let (folder, plan) = (arguments.folder(), arguments.settle());
     let summary = record::record(session, &plan, &folder.destination(invocation))?;
     if folder.json {

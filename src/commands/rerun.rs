@@ -39,7 +39,8 @@ pub fn run(
             0 => format!("The results are the same, in all {files}."),
             count => list(&format!("The results are DIFFERENT, in {count} of {files}:"), &summary.different),
         };
-        terminal.print(&paragraphs(&[finding, list("Not as before:", &summary.changes)]));
+        let corrections = list("kengine has been corrected since that run, so that now:", &summary.corrections);
+        terminal.print(&paragraphs(&[finding, corrections, list("Not as before:", &summary.changes)]));
         terminal.note_results(&summary.out);
     }
     Ok(Outcome::of_gate(summary.same))

@@ -1,11 +1,11 @@
 use anyhow::Result;
 use kengine_base::{Reporter, printable};
 use kengine_engine::Sampling;
-use kengine_store::plan::RunPlan;
+use kengine_store::plan::{Plan, RunPlan};
 use kengine_study::run::{self, LayerLoad, Summary, TextSink};
 
 use super::Context;
-use crate::arguments::{FolderArguments, JobArguments, PromptArguments};
+use crate::arguments::{FolderArguments, InputArguments, JobArguments};
 use crate::terminal::numbers::{BARS, MAX_BARS};
 use crate::terminal::{Terminal, columns};
 
@@ -13,14 +13,14 @@ const DEFAULT_MAX_TOKENS: usize = 256;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[command(flatten)]
-    prompts: PromptArguments,
     /// The most tokens to generate for an item; 0 only reads the prompt [default: 256]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
     /// Go on past an end token
     #[arg(long)]
     ignore_eos: bool,
+    #[command(flatten)]
+    prompts: InputArguments,
     /// Sample at this temperature; 0 is greedy
     #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true, help_heading = "Sampling")]
     temperature: f64,
@@ -30,7 +30,7 @@ pub struct Arguments {
     /// Sample among the likeliest tokens whose probabilities add up to P
     #[arg(long, value_name = "P", help_heading = "Sampling")]
     top_p: Option<f64>,
-    /// The same seed gives the same samples
+    /// The same seed gives the same samples, and the same items under --shuffle
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Sampling")]
     seed: u64,
     #[command(flatten)]
@@ -47,7 +47,7 @@ impl Arguments {
         let sampling = Sampling { temperature, top_k, top_p, seed };
         let (model, probes, format) = job.settle();
         let (needs_room, max_tokens) = (max_tokens.is_some(), max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
-        RunPlan { model, input: prompts.settle(), probes, format, max_tokens, needs_room, ignore_eos, sampling }
+        RunPlan { model, input: prompts.settle(seed), probes, format, max_tokens, needs_room, ignore_eos, sampling }
     }
 }
 
@@ -63,7 +63,11 @@ impl TextSink for Answers<'_> {
     }
 }
 
-pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation }: &Context) -> Result<()> {
+    if arguments.prompts.show_tokens {
+        let json = arguments.folder().json;
+        return super::tokens::show(&Plan::Run(arguments.settle()), json, context);
+    }
     let (folder, plan) = (arguments.folder(), arguments.settle());
     let sink: Option<&mut dyn TextSink> = if folder.json { None } else { Some(&mut Answers(terminal)) };
     let summary = run::run(session, &plan, &folder.destination(invocation), sink)?;

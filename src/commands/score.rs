@@ -1,11 +1,11 @@
 use anyhow::Result;
-use kengine_store::plan::ScorePlan;
+use kengine_store::plan::{Plan, ScorePlan};
 use kengine_study::score::{self, Figures, Summary};
 
 use super::Context;
 use crate::arguments::{CorpusArguments, FolderArguments, JobArguments};
 use crate::terminal::numbers::{figure, interval, percent};
-use crate::terminal::{Terminal, columns};
+use crate::terminal::{Terminal, columns, group_name};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,7 +27,11 @@ impl Arguments {
     }
 }
 
-pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation }: &Context) -> Result<()> {
+    if arguments.corpus.items.show_tokens {
+        let json = arguments.folder().json;
+        return super::tokens::show(&Plan::Score(arguments.settle()?), json, context);
+    }
     let (folder, plan) = (arguments.folder(), arguments.settle()?);
     show(&score::score(session, &plan, &folder.destination(invocation))?, folder.json, terminal)
 }
@@ -62,10 +66,7 @@ fn table(Summary { figures: all, labels, .. }: &Summary) -> String {
     let row = |name: String, of: &Figures| [name].into_iter().chain(shown.iter().map(|column| column.2(of))).collect();
     let titles = [""].into_iter().chain(shown.iter().map(|column| column.0)).map(str::to_owned).collect();
     let mut rows: Vec<Vec<String>> = vec![titles, row("all".into(), all)];
-    rows.extend(labels.iter().map(|part| match &part.value {
-        Some(value) => row(format!("{}={value}", part.label), &part.figures),
-        None => row(format!("no {}", part.label), &part.figures),
-    }));
+    rows.extend(labels.iter().map(|part| row(group_name(&part.label, part.value.as_deref()), &part.figures)));
     columns(&rows, &format!("<{}", ">".repeat(shown.len())))
 }
 

@@ -8,10 +8,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kengine_base::{Reporter, Unit, printable};
+use kengine_base::{Reporter, Unit, printable, shortened};
 use unicode_width::UnicodeWidthStr;
 
 use progress::Task;
+
+const MAX_LABEL_CHARACTERS: usize = 40;
 
 #[derive(Default)]
 struct State {
@@ -128,6 +130,12 @@ impl Reporter for Terminal {
     fn task_ends(&self) {
         self.state().task = None;
     }
+}
+
+/// Names a group of items for a table's cell. A long value is cut, and stands whole in the run folder.
+pub fn group_name(label: &str, value: Option<&str>) -> String {
+    let label = shortened(label, MAX_LABEL_CHARACTERS);
+    value.map_or(format!("no {label}"), |value| format!("{label}={}", shortened(value, MAX_LABEL_CHARACTERS)))
 }
 
 /// Lays out rows of cells. `alignment` has a `<` or a `>` for each column.

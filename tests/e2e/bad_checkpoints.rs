@@ -100,3 +100,30 @@ fn no_damage_to_a_header_crashes() {
         assert!(matches!(output.status.code(), Some(0 | 2)), "round {round}: {output:?}");
     }
 }
+
+#[test]
+fn a_tied_table_may_be_stored_as_the_head_and_a_config_may_hold_infinity() {
+    let scratch = Scratch::new();
+    let nll = |model: &str| scratch.job(&format!("score --model {model} --input in.jsonl")).summary()["nll"].take();
+    scratch.add_model("olmoe");
+    scratch.write_lines("in.jsonl", &[json!({"input_ids": [1, 5, 9, 2]})]);
+    let expected = nll("tiny");
+    let (mut weights, old) = (scratch.bytes("tiny/model.safetensors"), b"\"model.embed_tokens.weight\"");
+    let at = weights.windows(old.len()).position(|window| window == old).unwrap();
+    weights[at..at + old.len()].copy_from_slice(format!("{:1$}", "\"lm_head.weight\"", old.len()).as_bytes());
+    scratch.write("tiny/model.safetensors", weights);
+    assert_eq!(nll("tiny"), expected);
+
+    let set = |key: &str, value: &str| {
+        scratch.edit_json("olmoe/config.json", |config| config[key] = "VALUE".into());
+        scratch.write("olmoe/config.json", scratch.text("olmoe/config.json").replace("\"VALUE\"", value));
+    };
+    let config = scratch.text("olmoe/config.json");
+    set("clip_qkv", "null");
+    let unclipped = nll("olmoe");
+    set("clip_qkv", "Infinity, \"time_step_limit\": [0.0, Infinity]");
+    assert_eq!(nll("olmoe"), unclipped);
+    scratch.write("olmoe/config.json", config);
+    set("rms_norm_eps", "Infinity");
+    scratch.job("score --model olmoe --input in.jsonl").fails(&["rms_norm_eps is Infinity"]);
+}

@@ -69,6 +69,14 @@ fn a_file_brings_its_tokenizer_and_template() {
 }
 
 #[test]
+fn sentence_piece_puts_a_space_after_a_special_token_as_at_the_start() {
+    let ((scratch, _), facts) = (files(), fixtures::facts("gguf"));
+    let (text, alone) = (facts["texts"][0].as_str().unwrap(), list(&facts["models"]["mixtral"]["input_ids"][0]));
+    scratch.job("run --model gguf/mixtral.gguf --max-tokens 0").arg(&format!("--prompt=<s>{text}")).succeeds();
+    assert_eq!(list(&scratch.table("generations")[0]["input_ids"])[1..], *alone);
+}
+
+#[test]
 fn a_faulty_file_is_refused_with_the_cause() {
     let (scratch, _) = files();
     let whole = scratch.bytes("gguf/olmoe.gguf");

@@ -47,7 +47,7 @@ fn every_table_format_gives_the_same_result() {
         ("a.csv", CSV.into(), ""),
         ("a.tsv", with("\t").into(), ""),
         ("A.CSV", format!("\u{feff}Corpus, second draft;;;\n\n{};;;\n", with(";")).replace('\n', "\r\n").into(), ""),
-        ("a.csv", CSV.replace("id,domain,year,text", "ID, Domain ,Year,TEXT ").into(), "--by Domain --by year"),
+        ("a.csv", CSV.replace("id,domain,year,text", "ID, Domain ,Year,TEXT ").into(), ""),
         ("a.csv", CSV.chars().map(in_1252).collect(), ""),
         ("a.txt", utf16(&format!("\u{feff}{}", with("\t"))), "--input-format tsv"),
         ("a.csv", utf16(CSV), ""),
@@ -111,7 +111,7 @@ fn a_damaged_parquet_or_gzip_file_gets_one_line() {
 
 #[test]
 fn running_text_is_cut_into_windows_that_lose_no_token() {
-    let (scratch, text) = (Scratch::new(), "the river runs to the sea\n\n".repeat(9) + "a heron");
+    let (scratch, text) = (Scratch::new(), format!(" \n{}a heron", "the river runs to the sea\n\n".repeat(9)));
     scratch.write_lines("whole.jsonl", &[json!({"text": text})]);
     scratch.job("run --input whole.jsonl --max-tokens 0").succeeds();
     let whole = scratch.table("generations")[0]["input_ids"].as_array().unwrap().clone();
@@ -120,10 +120,10 @@ fn running_text_is_cut_into_windows_that_lose_no_token() {
         whole[1..].chunks(15).map(|part| json!({"input_ids": ([&whole[..1], part].concat())})).collect();
     assert!(windows.len() > 3);
 
-    scratch.write("book.txt", format!("\u{feff}\n{text}\n\n").replace('\n', "\r\n"));
+    scratch.write("book.txt", format!("\u{feff}{text}\n\n").replace('\n', "\r\n"));
     assert_eq!(scored(&scratch, "book.txt --window 16"), scored_lines(&scratch, &windows));
     assert_eq!(scored(&scratch, "book.txt"), scored(&scratch, "whole.jsonl"));
-    let lines: Vec<Json> = text.split("\n\n").map(|line| json!({"text": line})).collect();
+    let lines: Vec<Json> = text.trim().split("\n\n").map(|line| json!({"text": line})).collect();
     assert_eq!(scored(&scratch, "book.txt --input-format lines"), scored_lines(&scratch, &lines));
     scratch.job("score --input whole.jsonl --window 16").fails(&["--window applies only to plain text"]);
     scratch.job("run --input book.txt --window 16 --chat").fails(&["--input-format lines"]);
@@ -147,6 +147,6 @@ fn a_folder_gives_an_item_for_each_file() {
 #[test]
 fn a_line_past_the_limit_is_refused() {
     let scratch = Scratch::new();
-    scratch.write("a.txt.gz", gzip(&vec![b'a'; 1 << 20]).repeat(4000));
-    scratch.job("score --input a.txt.gz").fails(&["line 1", "64 MiB"]);
+    scratch.write("a.gz", gzip(&vec![b'a'; 1 << 20]).repeat(4000));
+    scratch.job("score --input a.gz").fails(&["line 1", "64 MiB"]);
 }

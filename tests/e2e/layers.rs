@@ -69,8 +69,8 @@ fn no_library_names_a_flag_of_the_command_line() {
     // The probe kit runs other programs, and passes them their own flags.
     for source in libraries().iter().filter(|source| !source.ends_with("probe-kit/src")) {
         let code = code_of(source);
-        let named: Vec<&str> =
-            code.lines().filter(|line| flag.is_match(line) && !line.contains("--features cuda")).collect();
+        let is_foreign = |line: &str| line.contains("--features cuda") || line.contains("`hf download ");
+        let named: Vec<&str> = code.lines().filter(|line| flag.is_match(line) && !is_foreign(line)).collect();
         assert!(named.is_empty(), "{}: {named:#?}", source.display());
     }
 }

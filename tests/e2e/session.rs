@@ -83,7 +83,7 @@ fn items_given_as_values_score_as_their_file_does() {
     scratch.job("score --input in.jsonl").succeeds();
     let from_file = scratch.table("tokens");
     let mut plan = scratch.plan(SCORE);
-    plan.input_mut().unwrap().source =
+    plan.input_mut().unwrap().sources[0].contents =
         InputSource::Values { name: "my items".into(), items: scratch.lines("in.jsonl") };
     scratch.perform(&quiet_session(), &plan).unwrap();
     assert_eq!(scratch.table("tokens"), from_file);

@@ -140,7 +140,8 @@ def jinja_cases():
     printed = {"floats": floats, "containers": [nested, [1e-05, "a"], None, False]}
     printed["quoted text"] = [["it's", 'a "b"', "'\"", "a\nb\t\\", "é😀\x00\x7f\xa0"], {"it's": "x"}]
     for kind, values in printed.items():
-        for form in ("v", "v | string", "'' ~ v"):
+        # Under `~`, kengine leaves the unusual blanks in a list's strings unescaped, as the manual says.
+        for form in ("v", "v | string", "'' ~ v")[: 2 if kind == "quoted text" else 3]:
             yield expression(f"{kind} as {form}", "{% for v in values %}{{ " + form + " }} {% endfor %}", values=values)
 
 

@@ -180,7 +180,10 @@ def check(kengine, template, model):
         sequences, warnings = show_tokens(kengine, job, model, [item for item, _ in rendered])
         is_missing = False
         for item, text in rendered:
-            if found := fault(tokenizer, item, job, text, sequences.get(item["id"])):
+            if item["id"] not in sequences and "&#" in text and "|safe string is not implemented" in warnings:
+                counts["refused by kengine"] += 1
+                remarks["Jinja2 escapes the text for HTML, which kengine refuses"].append(f"{job} {item['id']}")
+            elif found := fault(tokenizer, item, job, text, sequences.get(item["id"])):
                 counts["different"] += 1
                 remarks[f"DIFFERENT: {found}"].append(f"{job} {item['id']}")
                 is_missing |= item["id"] not in sequences

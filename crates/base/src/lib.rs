@@ -7,6 +7,7 @@ mod cancel;
 mod digest;
 mod error;
 mod printable;
+mod python_json;
 mod reporter;
 pub mod setting;
 
@@ -14,7 +15,8 @@ pub use cache::{cache_folder, path_variable, user_cache, variable};
 pub use cancel::CancelToken;
 pub use digest::{hex, sha256};
 pub use error::{Classify, ErrorKind};
-pub use printable::{NOT_MEASURED, counted, figure, percent, printable};
+pub use printable::{NOT_MEASURED, counted, figure, percent, printable, shortened};
+pub use python_json::replace_non_finite;
 pub use reporter::{Reporter, Silent, Unit};
 
 /// Lets a type with `Display` and `FromStr` be stored as its text, with `#[serde(into = "String", try_from =

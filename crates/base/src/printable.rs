@@ -16,6 +16,14 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// Cuts a text to `most` characters, and marks the cut.
+pub fn shortened(text: &str, most: usize) -> String {
+    match text.char_indices().nth(most) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
 /// Puts a count before its noun, as in "1 item" or "2 items".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

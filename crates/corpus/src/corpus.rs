@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
+use kengine_base::Reporter;
 use kengine_host::{Pass, PassKind, Probe};
 use kengine_store::plan::Input;
-use kengine_store::{Sequence, Spool, label_text};
+use kengine_store::{Correction, Sequence, Spool, label_text};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
@@ -70,6 +71,9 @@ pub struct Corpus {
     pub original: Original,
     /// The input as it was read, with the defaults that depend on the model filled in.
     pub input: Option<Input>,
+    /// The corrections that bore on these items.
+    pub corrections: BTreeSet<Correction>,
+    pub(crate) notes: Vec<String>,
 }
 
 impl Corpus {
@@ -82,7 +86,15 @@ impl Corpus {
             labels: LabelColumns::default(),
             original,
             input: None,
+            corrections: BTreeSet::new(),
+            notes: Vec::new(),
         })
+    }
+
+    /// Tells the user what was noticed in the input. A job does so once it has passed its checks, so that an error
+    /// stands alone.
+    pub fn report_notes(&self, reporter: &dyn Reporter) {
+        self.notes.iter().for_each(|note| reporter.note(note));
     }
 
     pub fn len(&self) -> u32 {

@@ -3,13 +3,13 @@
 use std::cell::OnceCell;
 
 use anyhow::{Context, Result};
-use kengine_engine::{ChatTemplate, Checkpoint, ModelInfo, Tokenizer};
+use kengine_engine::{ChatTemplate, ModelInfo, TextSource, Tokenizer};
 use kengine_store::plan::ModelPlan;
-use serde_json::Value as Json;
 
 pub struct Encoder<'a> {
-    plan: &'a ModelPlan,
-    checkpoint: &'a Checkpoint,
+    pub(crate) plan: &'a ModelPlan,
+    pub info: &'a ModelInfo,
+    pub(crate) text: &'a TextSource,
     tokenizer: Option<&'a Tokenizer>,
     /// The chat template is read on first use, so that a template that we cannot parse stops only the jobs that need
     /// it.
@@ -17,31 +17,43 @@ pub struct Encoder<'a> {
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(plan: &'a ModelPlan, checkpoint: &'a Checkpoint, tokenizer: Option<&'a Tokenizer>) -> Self {
-        Self { plan, checkpoint, tokenizer, template: OnceCell::new() }
+    pub fn new(
+        plan: &'a ModelPlan,
+        info: &'a ModelInfo,
+        text: &'a TextSource,
+        tokenizer: Option<&'a Tokenizer>,
+    ) -> Self {
+        Self { plan, info, text, tokenizer, template: OnceCell::new() }
     }
 
-    pub(crate) fn info(&self) -> &ModelInfo {
-        self.checkpoint.info()
-    }
-
-    pub(crate) fn tokenizer(&self) -> Result<&Tokenizer> {
-        let lack = || self.checkpoint.text().instead_of_tokenizer();
+    pub fn tokenizer(&self) -> Result<&'a Tokenizer> {
+        let lack = || self.text.instead_of_tokenizer();
         self.tokenizer.with_context(|| format!("{} has {}, so it takes only input_ids", self.plan.name, lack()))
     }
 
-    pub(crate) fn template(&self) -> Result<Option<&ChatTemplate>> {
+    /// The special tokens before and after a plain text. With `add_bos`, they begin with one BOS.
+    pub(crate) fn frame(&self, add_bos: bool) -> Result<[Vec<u32>; 2]> {
+        let tokenizer = self.tokenizer()?;
+        let [mut before, after] = tokenizer.frame()?;
+        if add_bos {
+            let bos =
+                tokenizer.bos().with_context(|| format!("the tokenizer of {} names no BOS to add", self.plan.name))?;
+            if !before.contains(&bos) {
+                before.insert(0, bos);
+            }
+        }
+        Ok([before, after])
+    }
+
+    pub(crate) fn template_if_any(&self) -> Result<Option<&ChatTemplate>> {
         if let Some(template) = self.template.get() {
             return Ok(template.as_ref());
         }
-        let template = self.checkpoint.text().template(self.plan.date)?;
+        let template = self.text.template(self.plan.date)?;
         Ok(self.template.get_or_init(|| template).as_ref())
     }
 
-    /// Applies the chat template. With `open_answer`, the text ends where the assistant's next message begins.
-    pub(crate) fn render_chat(&self, messages: &[Json], open_answer: bool) -> Result<String> {
-        self.template()?
-            .with_context(|| format!("{} has no chat template", self.plan.name))?
-            .render(messages, open_answer)
+    pub(crate) fn template(&self) -> Result<&ChatTemplate> {
+        self.template_if_any()?.with_context(|| format!("{} has no chat template", self.plan.name))
     }
 }

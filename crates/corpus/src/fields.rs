@@ -1,19 +1,25 @@
 //! A record's fields, sorted into an item's id, content, probe options and labels.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, Result, bail, ensure};
-use kengine_base::setting::TEXT_FIELD;
+use kengine_base::setting::FIELD;
+use kengine_base::shortened;
 use kengine_host::Probe;
+use kengine_store::Correction;
 use serde_json::{Map, Value as Json};
 
 use crate::names::{CONTENT, listed};
+use crate::remarks::Remarks;
+use crate::values::{list, string, whole_number};
+use crate::{Purpose, chat, choices};
 
 /// Above this magnitude, a JSON number that was parsed as a float may have lost digits.
 const EXACT_FLOATS: f64 = (1u64 << 53) as f64;
 
 /// The field that splits `input_ids` into a prompt and its continuation.
 const PROMPT_LENGTH: &str = "kengine.prompt_length";
+
+/// The field that exempts an item from the chat template, if it is false.
+pub(crate) const IS_CHAT: &str = "kengine.chat";
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Content {
@@ -26,7 +32,7 @@ pub(crate) enum Content {
         ids: Vec<u64>,
         prompt_length: Option<usize>,
     },
-    /// A prompt with its `choices`. A `continuation` is stored as a single ending with no answer.
+    /// A prompt with its `choices`. A `continuation` is stored as a single ending.  Choices may lack their answer if they are not scored.
     Endings {
         prompt: String,
         endings: Vec<String>,
@@ -39,6 +45,10 @@ pub(crate) enum Content {
 pub(crate) struct Fields {
     pub id: Option<Json>,
     pub content: Content,
+    /// Whether a text or a prompt is a user's message.
+    pub is_chat: bool,
+    /// The variables that the item sets in the chat template.
+    pub variables: Map<String, Json>,
     pub labels: Map<String, Json>,
     /// The probe options that the item sets, keyed by `PROBE.KEY` and checked against the probe.
     pub options: Map<String, Json>,
@@ -46,9 +56,18 @@ pub(crate) struct Fields {
 
 impl Fields {
     /// Sorts a record's fields by their role. The caller must have removed the null ones.
-    pub fn sort(mut fields: Map<String, Json>, probes: &mut [Probe], notes: &mut BTreeSet<String>) -> Result<Self> {
+    pub fn sort(
+        mut fields: Map<String, Json>,
+        purpose: Purpose,
+        chat: bool,
+        probes: &mut [Probe],
+        remarks: &mut Remarks,
+    ) -> Result<Self> {
         let id = fields.shift_remove("id").map(check_id).transpose()?;
-        let content = take_content(&mut fields)?;
+        let is_chat = fields.shift_remove(IS_CHAT) != Some(false.into()) && chat;
+        let content = take_content(&mut fields, purpose, remarks)?;
+        let has_template = is_chat || matches!(content, Content::Messages(_));
+        let variables = if has_template { chat::take_variables(&mut fields, remarks)? } else { Map::new() };
 
         let (mut labels, mut options) = (Map::new(), Map::new());
         for (name, value) in fields {
@@ -60,11 +79,11 @@ impl Fields {
                     options.insert(name, value);
                     continue;
                 }
-                notes.insert(format!("the field {name} is only a label, because this run has no probe named {owner}"));
+                remarks.note(format!("the field {name} is only a label, because this run has no probe named {owner}"));
             }
             labels.insert(name, value);
         }
-        Ok(Self { id, content, labels, options })
+        Ok(Self { id, content, is_chat, variables, labels, options })
     }
 }
 
@@ -75,26 +94,33 @@ fn check_id(id: Json) -> Result<Json> {
     Ok(id)
 }
 
-fn take_content(fields: &mut Map<String, Json>) -> Result<Content> {
+fn take_content(fields: &mut Map<String, Json>, purpose: Purpose, remarks: &mut Remarks) -> Result<Content> {
     let present: Vec<&str> = CONTENT.into_iter().filter(|name| fields.contains_key(*name)).collect();
     let name = match present[..] {
         [name] => name,
         [] => bail!(
-            "the item has none of the fields {} ({TEXT_FIELD} names another). {}",
+            "the item has none of the fields {}. {}. Give each its role with {FIELD}, as in {}",
             CONTENT.join(", "),
-            listed(fields)
+            listed(fields),
+            example(fields)
         ),
-        [first, second, ..] => bail!("the item has both {first} and {second}: keep one, or name it with {TEXT_FIELD}"),
+        [first, second, ..] => bail!("the item has both {first} and {second}: keep one, or name it with {FIELD}"),
     };
     let value = fields.shift_remove(name).unwrap_or_default();
     if name == "prompt" {
-        return with_prompt(string(value, name)?, fields);
+        return with_prompt(string(value, name)?, fields, purpose, remarks);
     }
     ensure!(!fields.contains_key("continuation"), "continuation goes with prompt, not with {name}");
     ensure!(
         !(fields.contains_key("choices") && fields.contains_key("answer")),
         "choices go with prompt, not with {name}"
     );
+    let is_texts =
+        |value: &Json| value.as_array().is_some_and(|list| list.len() > 1 && list.iter().all(Json::is_string));
+    if name == "text" && purpose == Purpose::Score {
+        let named = ["choices", "endings", "options"].into_iter().find(|name| fields.get(*name).is_some_and(is_texts));
+        remarks.notes.extend(named.map(|name| format!("warning: only the text is scored, and {name} is a label. To score them, give {FIELD} prompt=COLUMN and {FIELD} choices={name}")));
+    }
     Ok(match name {
         "text" => Content::Text { text: string(value, name)?, is_prompt: false },
         "input_ids" => {
@@ -112,11 +138,31 @@ fn take_content(fields: &mut Map<String, Json>) -> Result<Content> {
             let prompt_length = fields.shift_remove(PROMPT_LENGTH).map(within).transpose()?;
             Content::Tokens { ids, prompt_length: prompt_length.map(|length| length as usize) }
         }
-        _ => Content::Messages(list(value, name)?.into_iter().map(check_message).collect::<Result<_>>()?),
+        _ => Content::Messages(chat::messages(value)?),
     })
 }
 
-fn with_prompt(prompt: String, fields: &mut Map<String, Json>) -> Result<Content> {
+/// Spells the setting for one of the item's own columns, for an error message.
+fn example(fields: &Map<String, Json>) -> String {
+    let is_conversation = |value: &Json| value[0].get("role").or(value[0].get("from")).is_some();
+    let conversation = fields.iter().find(|(_, value)| is_conversation(value)).map(|(name, _)| ("messages", name));
+    let text = || {
+        fields
+            .iter()
+            .find(|(_, value)| value.as_str().is_some_and(|text| text.contains(' ')))
+            .map(|(name, _)| ("prompt", name))
+    };
+    let (role, column) =
+        conversation.or_else(text).map_or(("text", "COLUMN".into()), |(role, name)| (role, shortened(name, 40)));
+    format!("{FIELD} {role}={column}")
+}
+
+fn with_prompt(
+    prompt: String,
+    fields: &mut Map<String, Json>,
+    purpose: Purpose,
+    remarks: &mut Remarks,
+) -> Result<Content> {
     match (fields.shift_remove("continuation"), fields.shift_remove("choices")) {
         (None, None) => Ok(Content::Text { text: prompt, is_prompt: true }),
         (Some(ending), None) => {
@@ -127,45 +173,16 @@ fn with_prompt(prompt: String, fields: &mut Map<String, Json>) -> Result<Content
                 .into_iter()
                 .map(|choice| string(choice, "a choice"))
                 .collect::<Result<_>>()?;
-            let answer =
-                fields.shift_remove("answer").context("choices need an answer, which is the right one's index")?;
-            let index = whole_number(&answer).filter(|&index| index < endings.len() as u64);
-            let index = index
-                .with_context(|| format!("answer is {answer}, but must be an index from 0 to {}", endings.len() - 1))?;
-            Ok(Content::Endings { prompt, endings, answer: Some(index as usize) })
+            let (answer, labels) = (fields.shift_remove("answer"), fields.shift_remove("choice_labels"));
+            remarks.correct_if(labels.is_some(), Correction::ChoiceLabels);
+            // A test split has a blank answer or none, and can still be continued.
+            let answer = answer.filter(|answer| answer != "");
+            let is_needed = purpose == Purpose::Score || answer.is_some();
+            let right = is_needed.then(|| choices::right_choice(answer, labels, endings.len()));
+            Ok(Content::Endings { prompt, endings, answer: right.transpose()? })
         }
         (Some(_), Some(_)) => bail!("the item has both continuation and choices: keep one"),
     }
-}
-
-/// Checks that a chat message has a role and a content. A template would silently print nothing for a missing field,
-/// and Python's notation for a list.
-fn check_message(mut message: Json) -> Result<Json> {
-    if let Some(fields) = message.as_object_mut() {
-        fields.retain(|_, value| !value.is_null());
-    }
-    let has_content =
-        message["content"].is_string() || (message["content"].is_null() && message["tool_calls"].is_array());
-    ensure!(message["role"].is_string() && has_content, "each of messages needs a role and a content, both strings");
-    Ok(message)
-}
-
-fn string(value: Json, what: &str) -> Result<String> {
-    let Json::String(text) = value else { bail!("{what} must be a string") };
-    Ok(text)
-}
-
-fn list(value: Json, what: &str) -> Result<Vec<Json>> {
-    let Json::Array(elements) = value else { bail!("{what} must be a list") };
-    ensure!(!elements.is_empty(), "{what} is empty");
-    Ok(elements)
-}
-
-/// Reads a non-negative integer. `3.0` counts, because data frames write an integer column with gaps as floats.
-fn whole_number(value: &Json) -> Option<u64> {
-    value
-        .as_u64()
-        .or_else(|| value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0).map(|number| number as u64))
 }
 
 #[cfg(test)]
@@ -201,7 +218,9 @@ mod tests {
             let object: Map<String, Json> =
                 (0..1 + below(4)).map(|_| (names[below(10)].into(), values[below(10)].clone())).collect();
             let settled = crate::names::settle(object.clone(), None).unwrap();
-            let Ok(fields) = Fields::sort(settled, &mut [], &mut BTreeSet::new()) else { continue };
+            let Ok(fields) = Fields::sort(settled, Purpose::Score, false, &mut [], &mut Remarks::default()) else {
+                continue;
+            };
             let in_content = match fields.content {
                 Content::Endings { answer, .. } => 2 + answer.iter().count(),
                 _ => 1,

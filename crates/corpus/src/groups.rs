@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Result, bail, ensure};
 use kengine_base::setting::BY;
-use kengine_store::label_text;
+use kengine_store::{Correction, label_text};
 
 use crate::Corpus;
 
@@ -45,7 +45,12 @@ impl Corpus {
     /// Groups the items by every label that looks like a category.
     pub fn groups(&mut self) -> Result<Vec<Group>> {
         let labels = self.label_names();
-        Ok(self.sort(&labels, MAX_VALUES_UNASKED)?.into_iter().flatten().flatten().collect())
+        let sorted = self.sort(&labels, MAX_VALUES_UNASKED)?.into_iter().flatten();
+        // A label that differs for every item would only repeat the table of items.
+        let (unique, categories): (Vec<_>, Vec<_>) =
+            sorted.partition(|groups| groups.len() > 1 && groups.len() == self.len() as usize);
+        self.corrections.extend(unique.first().map(|_| Correction::UniqueLabels));
+        Ok(categories.into_iter().flatten().collect())
     }
 
     fn label_names(&self) -> Vec<String> {

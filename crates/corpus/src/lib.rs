@@ -2,6 +2,9 @@
 //!
 //! This crate is internal to kengine and its API is not stable.
 
+mod chat;
+mod choices;
+mod collector;
 mod corpus;
 mod encoder;
 mod fields;
@@ -9,9 +12,16 @@ mod formats;
 mod groups;
 mod input;
 mod labels;
+mod mapping;
 mod names;
 mod original;
+mod purpose;
+mod remarks;
+mod sample;
+mod source_reader;
 mod tokenise;
+mod turn;
+mod values;
 mod windows;
 
 pub use corpus::{Corpus, Item};
@@ -19,4 +29,5 @@ pub use encoder::Encoder;
 pub use groups::Group;
 pub use input::{OpenInput, open_lines};
 pub use original::Original;
-pub use tokenise::{Purpose, check_token};
+pub use purpose::Purpose;
+pub use tokenise::check_token;

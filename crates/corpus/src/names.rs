@@ -2,18 +2,20 @@
 
 use anyhow::{Result, ensure};
 use kengine_base::setting::TEXT_FIELD;
+use kengine_base::shortened;
 use serde_json::{Map, Value as Json};
 
 /// The fields that can hold an item's content. An item has exactly one of them.
 pub(crate) const CONTENT: [&str; 4] = ["text", "input_ids", "prompt", "messages"];
+
+const MAX_LISTED: usize = 30;
 
 /// Normalises a field name to lower case, with an underscore for each run of spaces.
 pub(crate) fn plain(name: &str) -> String {
     name.split_whitespace().collect::<Vec<_>>().join("_").to_lowercase()
 }
 
-/// Whether a column of this name holds the content.
-pub(crate) fn is_content(name: &str, text_field: Option<&str>) -> bool {
+fn is_content(name: &str, text_field: Option<&str>) -> bool {
     text_field.map_or_else(|| CONTENT.contains(&&plain(name)[..]), |field| plain(field) == plain(name))
 }
 
@@ -39,7 +41,7 @@ pub(crate) fn settle(mut fields: Map<String, Json>, text_field: Option<&str>) ->
     })
 }
 
-fn renamed(fields: Map<String, Json>, rename: impl Fn(&str) -> String) -> Result<Map<String, Json>> {
+pub(crate) fn renamed(fields: Map<String, Json>, rename: impl Fn(&str) -> String) -> Result<Map<String, Json>> {
     let mut renamed = Map::new();
     for (name, value) in fields {
         ensure!(renamed.insert(rename(&name), value).is_none(), "two fields have the name {}", rename(&name));
@@ -47,8 +49,17 @@ fn renamed(fields: Map<String, Json>, rename: impl Fn(&str) -> String) -> Result
     Ok(renamed)
 }
 
-/// Lists an item's field names for an error message.
+/// Lists an item's columns for an error message, with the paths into those that hold objects.
 pub(crate) fn listed(fields: &Map<String, Json>) -> String {
-    let names: Vec<String> = fields.keys().take(12).map(|name| name.chars().take(40).collect()).collect();
+    let names: Vec<String> = paths(fields, 2).iter().take(MAX_LISTED).map(|name| shortened(name, 40)).collect();
     if names.is_empty() { "It is empty".into() } else { format!("It has {}", names.join(", ")) }
+}
+
+fn paths(fields: &Map<String, Json>, depth: usize) -> Vec<String> {
+    let of_field =
+        |(name, value): (&String, &Json)| match value.as_object().filter(|inner| depth > 0 && !inner.is_empty()) {
+            Some(inner) => paths(inner, depth - 1).into_iter().map(|path| format!("{name}.{path}")).collect(),
+            None => vec![name.clone()],
+        };
+    fields.iter().filter(|(_, value)| !value.is_null()).take(MAX_LISTED).flat_map(of_field).collect()
 }

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, Seek, Write};
 
 use anyhow::{Context, Result};
-use serde_json::{Map, Value as Json};
 
 const FAILED: &str = "cannot keep the input in a temporary file (TMPDIR says where)";
 
@@ -15,8 +14,8 @@ impl Original {
         tempfile::tempfile().context(FAILED).map(Self)
     }
 
-    pub(crate) fn push(&mut self, fields: &Map<String, Json>) -> Result<()> {
-        self.0.write_all((serde_json::to_string(fields)? + "\n").as_bytes()).context(FAILED)
+    pub(crate) fn push(&mut self, line: &str) -> Result<()> {
+        self.0.write_all(format!("{line}\n").as_bytes()).context(FAILED)
     }
 
     pub fn copy_to(&self, to: &mut impl Write) -> io::Result<()> {

@@ -1,98 +1,97 @@
 //! Turns an item's content into the token ids that a job feeds to the model.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, Result, bail, ensure};
-use kengine_base::setting::{CHAT, MAX_TOKENS};
-use kengine_engine::ModelInfo;
-use kengine_store::Sequence;
-use serde_json::{Value as Json, json};
+use kengine_base::setting::{ADD_BOS, CHAT, FIELD, JOIN, MAX_TOKENS};
+use kengine_engine::{ModelInfo, Tokenizer};
+use kengine_store::plan::Prompting;
+use kengine_store::{Correction, Sequence};
+use serde_json::{Map, Value as Json, json};
 
-use crate::Encoder;
 use crate::fields::Content;
+use crate::remarks::Remarks;
+use crate::turn::FinishedTurn;
+use crate::{Encoder, Purpose, chat};
 
 /// A bound on bytes per token that is far above real text. It lets a huge item be refused without tokenising it.
 const MAX_BYTES_PER_POSITION: usize = 32;
 
-#[derive(Clone, Copy, Debug)]
-pub enum Purpose {
-    /// The item is a prompt, and the context must have `room` for that many generated tokens.
-    Generate {
-        room: usize,
-    },
-    Score,
+/// The scripts from here on, such as Chinese and Japanese, put no spaces between words.
+const FIRST_UNSPACED_SCRIPT: char = '\u{2e80}';
+
+/// Tokenises one item.
+pub(crate) struct Tokeniser<'a> {
+    pub encoder: &'a Encoder<'a>,
+    pub prompting: &'a Prompting,
+    /// Whether a text or a prompt is a user's message.
+    pub is_chat: bool,
+    /// The chat template's variables for this item.
+    pub variables: Map<String, Json>,
+    pub remarks: &'a mut Remarks,
 }
 
-/// Returns an item's sequences, and the index of the right one if the item is a multiple-choice question.
-pub(crate) fn tokenise(
-    content: Content,
-    encoder: &Encoder,
-    purpose: Purpose,
-    chat: bool,
-    notes: &mut BTreeSet<String>,
-) -> Result<(Vec<Sequence>, Option<usize>)> {
-    let reader = Reader { encoder, chat };
-    let Purpose::Generate { room } = purpose else {
-        let (sequences, answer) = reader.scored(content)?;
-        sequences.iter().try_for_each(|sequence| reader.check(&sequence.tokens, 0))?;
-        return Ok((sequences, answer));
-    };
-    let tokens = reader.prompt(content, notes)?;
-    ensure!(!tokens.is_empty(), "the prompt is empty");
-    reader.check(&tokens, room)?;
-    Ok((vec![Sequence { prompt_length: tokens.len(), tokens }], None))
-}
+impl<'a> Tokeniser<'a> {
+    /// Returns the item's sequences, and the index of the right one if the item is a multiple-choice question.
+    pub fn tokenise(mut self, content: Content, purpose: Purpose) -> Result<(Vec<Sequence>, Option<usize>)> {
+        let Purpose::Generate { room } = purpose else {
+            let (sequences, answer) = self.scored(content)?;
+            sequences.iter().try_for_each(|sequence| self.check(&sequence.tokens, 0))?;
+            return Ok((sequences, answer));
+        };
+        let tokens = self.prompt(content)?;
+        ensure!(!tokens.is_empty(), "the prompt is empty");
+        self.check(&tokens, room)?;
+        self.remarks.correct_if(self.encoder.text.is_gguf(), Correction::GgufEndTokens);
+        Ok((vec![Sequence { prompt_length: tokens.len(), tokens }], None))
+    }
 
-struct Reader<'a> {
-    encoder: &'a Encoder<'a>,
-    chat: bool,
-}
-
-impl Reader<'_> {
-    fn prompt(&self, content: Content, notes: &mut BTreeSet<String>) -> Result<Vec<u32>> {
+    fn prompt(&mut self, content: Content) -> Result<Vec<u32>> {
         let text = match content {
             Content::Tokens { ids, prompt_length } => {
                 return self.given_tokens(&ids[..prompt_length.unwrap_or(ids.len())]);
             }
             Content::Messages(mut messages) => {
                 if messages.pop_if(|last| last["role"] == "assistant").is_some() {
-                    notes.insert("a final assistant message is left out, because the model writes that turn".into());
+                    self.remarks.note("a final assistant message is left out, because the model writes that turn");
                 }
-                return self.conversation(&messages);
+                return self.question(&messages);
             }
             Content::Endings { prompt, .. } => {
-                notes.insert("continuations and choices are left out, because the model continues the prompt".into());
+                self.remarks.note("continuations and choices are left out, because the model continues the prompt");
                 prompt
             }
             Content::Text { text, .. } => text,
         };
-        if self.chat {
-            return self.conversation(&[user_message(&text)]);
+        if self.is_chat {
+            return self.question(&[message("user", &text)]);
         }
-        self.encoder.tokenizer()?.encode(self.not_huge(&text)?)
+        self.plain(&text)
     }
 
-    fn scored(&self, content: Content) -> Result<(Vec<Sequence>, Option<usize>)> {
+    fn scored(&mut self, content: Content) -> Result<(Vec<Sequence>, Option<usize>)> {
         let tokens = match content {
             Content::Tokens { ids, prompt_length: None } => self.given_tokens(&ids)?,
             Content::Tokens { ids, prompt_length: Some(prompt_length) } => {
                 return Ok((vec![Sequence { tokens: self.given_tokens(&ids)?, prompt_length }], None));
             }
-            Content::Text { is_prompt: true, .. } => {
-                bail!("a prompt alone has nothing to score: add a continuation or choices, or call the field text")
-            }
+            Content::Text { is_prompt: true, .. } => bail!(
+                "a prompt alone has nothing to score: add a continuation or choices ({FIELD} names their columns), or call the field text"
+            ),
             Content::Text { text, .. } => {
                 ensure!(!text.is_empty(), "the text is empty, but scoring needs 2 tokens or more");
-                ensure!(!self.chat, "{CHAT} needs an answer to score: give a prompt and a continuation, or messages");
-                self.encoder.tokenizer()?.encode(self.not_huge(&text)?)?
+                ensure!(
+                    !self.is_chat,
+                    "{CHAT} needs an answer to score: give a prompt and a continuation, or messages"
+                );
+                self.plain(&text)?
             }
             Content::Endings { prompt, endings, answer } => {
-                let prompt = if self.chat { self.question(&[user_message(&prompt)])? } else { prompt };
-                let ended = |(index, ending): (usize, String)| {
+                let ended = |(index, ending): (usize, &String)| {
                     let name = || answer.map_or("the continuation".into(), |_| format!("choice {index}"));
-                    self.split(&format!("{prompt}{ending}"), prompt.len(), self.chat).with_context(name)
+                    ensure!(!ending.is_empty(), "{}: it has no tokens to score", name());
+                    if self.is_chat { self.replied(&prompt, ending) } else { self.continued(&prompt, ending) }
+                        .with_context(name)
                 };
-                return Ok((endings.into_iter().enumerate().map(ended).collect::<Result<_>>()?, answer));
+                return Ok((endings.iter().enumerate().map(ended).collect::<Result<_>>()?, answer));
             }
             Content::Messages(messages) => return Ok((vec![self.answered(&messages)?], None)),
         };
@@ -100,57 +99,102 @@ impl Reader<'_> {
         Ok((vec![Sequence { tokens, prompt_length: 1 }], None))
     }
 
-    /// Tokenises a conversation for scoring. The final message is scored, with whatever the template writes to end it.
-    fn answered(&self, messages: &[Json]) -> Result<Sequence> {
+    fn plain(&mut self, text: &str) -> Result<Vec<u32>> {
+        let [before, after] = frame(self.encoder, self.prompting, self.remarks)?;
+        Ok([before, self.tokenizer_for(text)?.encode_bare(text)?, after].concat())
+    }
+
+    /// Tokenises a prompt and its ending as one text. White space at the end of the join is scored with the ending. Some endings
+    /// share a token with it and others do not, and they could otherwise not be compared.
+    fn continued(&mut self, prompt: &str, ending: &str) -> Result<Sequence> {
+        let ends_word = prompt.ends_with(|last: char| is_spaced_letter(last) || ".,:;?!".contains(last));
+        if self.prompting.join.is_none() && ends_word && ending.starts_with(is_spaced_letter) {
+            let last_word = prompt.split_whitespace().next_back().unwrap_or_default();
+            self.remarks
+                .glued
+                .get_or_insert_with(|| format!("{last_word}{}", ending.split_whitespace().next().unwrap_or_default()));
+        }
+        let join = self.prompting.join.as_deref().unwrap_or_default();
+        let frame = frame(self.encoder, self.prompting, self.remarks)?;
+        self.split(&format!("{prompt}{join}{ending}"), prompt.len() + join.trim_end().len(), frame)
+    }
+
+    /// Tokenises a prompt as a user's message, and an ending as the assistant's, without the end of the turn.
+    fn replied(&mut self, prompt: &str, ending: &str) -> Result<Sequence> {
+        if self.prompting.join.is_some() {
+            self.remarks.note(format!("{JOIN} is not used in a chat, where the template stands before the answer"));
+        }
+        let FinishedTurn { text, answer } = self.finished(&[message("user", prompt)], &message("assistant", ending))?;
+        self.remarks.correct_if(text[answer.clone()] != *ending, Correction::ScoredAnswer);
+        self.split(&text[..answer.end], answer.start, Default::default())
+    }
+
+    /// Tokenises a conversation for scoring. The final answer is scored, with whatever the template writes to end it.
+    fn answered(&mut self, messages: &[Json]) -> Result<Sequence> {
         let (answer, earlier) = (messages.split_last())
             .filter(|(last, _)| last["role"] == "assistant")
             .context("messages must end with the assistant's message, which is the one scored")?;
-        let (question, whole) = (self.question(earlier)?, self.encoder.render_chat(messages, false)?);
-        // In some templates the generation prompt differs from the opening of a finished answer.
-        let content = answer["content"].as_str().map(str::trim).filter(|content| !content.is_empty());
-        let join =
-            if whole.starts_with(&question) { Some(question.len()) } else { content.and_then(|c| whole.rfind(c)) };
-        let join = join.context("the final assistant message cannot be found in the chat template's output")?;
-        self.split(&whole, join, true).context("the final assistant message")
+        let FinishedTurn { text, answer } = self.finished(earlier, answer)?;
+        self.split(&text, answer.start, Default::default()).context("the final assistant message")
     }
 
-    /// Tokenises `text` so that the tokens that end after the byte offset `join` are scored.
-    fn split(&self, text: &str, join: usize, templated: bool) -> Result<Sequence> {
-        let (tokens, prompt_length) = self.encoder.tokenizer()?.encode_split(self.not_huge(text)?, join, templated)?;
-        ensure!(prompt_length < tokens.len(), "it has no tokens to score");
-        ensure!(prompt_length > 0, "no whole token comes before it, so its first cannot be predicted");
-        Ok(Sequence { tokens, prompt_length })
+    fn finished(&mut self, earlier: &[Json], answer: &Json) -> Result<FinishedTurn> {
+        let question = self.open_turn(earlier)?;
+        let template = self.encoder.template()?;
+        let turn = FinishedTurn::render(earlier, answer, |messages| template.render(messages, &self.variables, false))?;
+        self.remarks.correct_if(turn.text[..turn.answer.start] != question, Correction::ScoredAnswer);
+        Ok(turn)
     }
 
-    fn conversation(&self, messages: &[Json]) -> Result<Vec<u32>> {
-        self.encoder.tokenizer()?.encode_templated(self.not_huge(&self.question(messages)?)?)
+    fn question(&mut self, messages: &[Json]) -> Result<Vec<u32>> {
+        let text = self.open_turn(messages)?;
+        self.tokenizer_for(&text)?.encode_bare(&text)
     }
 
     /// Renders the conversation up to where the assistant's answer begins.
-    fn question(&self, messages: &[Json]) -> Result<String> {
+    fn open_turn(&mut self, messages: &[Json]) -> Result<String> {
         ensure!(!messages.is_empty(), "messages holds nothing before the assistant's answer");
-        self.encoder.render_chat(messages, true)
+        chat::check_variables(&self.variables)?;
+        let template = self.encoder.template()?;
+        for name in template.unused(&self.variables)? {
+            self.remarks.note(format!("warning: the chat template does not use {name}"));
+        }
+        self.remarks.corrections.insert(Correction::ChatRendering);
+        template.render(messages, &self.variables, true)
+    }
+
+    /// Tokenises `text` within a frame of special tokens, so that the tokens that end after the byte offset `start` are
+    /// scored.
+    fn split(&mut self, text: &str, start: usize, [before, after]: [Vec<u32>; 2]) -> Result<Sequence> {
+        let (tokens, unscored) = self.tokenizer_for(text)?.encode_split(text, start)?;
+        let prompt_length = before.len() + unscored;
+        ensure!(unscored < tokens.len(), "it has no tokens to score");
+        ensure!(prompt_length > 0, "no whole token comes before it, so its first cannot be predicted");
+        Ok(Sequence { tokens: [before, tokens, after].concat(), prompt_length })
     }
 
     fn given_tokens(&self, ids: &[u64]) -> Result<Vec<u32>> {
-        ensure!(!self.chat, "{CHAT} applies to text, but the item has input_ids");
-        ids.iter().map(|&id| check_token(id.into(), self.encoder.info())).collect()
+        ensure!(!self.is_chat, "{CHAT} applies to text, but the item has input_ids");
+        ids.iter().map(|&id| check_token(id.into(), self.encoder.info)).collect()
     }
 
-    fn not_huge<'t>(&self, text: &'t str) -> Result<&'t str> {
-        let context = self.encoder.info().context_length;
+    /// Returns the tokenizer, unless the text is so long that tokenising it would only waste memory.
+    fn tokenizer_for(&mut self, text: &str) -> Result<&'a Tokenizer> {
+        let (tokenizer, context) = (self.encoder.tokenizer()?, self.encoder.info.context_length);
         ensure!(
             text.len() <= context * MAX_BYTES_PER_POSITION,
             "a text of {} bytes is too long for the model's context of {context} tokens",
             text.len()
         );
-        Ok(text)
+        self.remarks.correct_if(tokenizer.is_amended(), Correction::AddedTokens);
+        self.remarks.correct_if(self.encoder.text.is_gguf_sentence_piece(), Correction::GgufSpaces);
+        Ok(tokenizer)
     }
 
     /// Checks that the tokens fit the context with `room` to spare, and are in the model's vocabulary, which may be
     /// smaller than the tokenizer's.
     fn check(&self, tokens: &[u32], room: usize) -> Result<()> {
-        let (count, context) = (tokens.len(), self.encoder.info().context_length);
+        let (count, context) = (tokens.len(), self.encoder.info.context_length);
         ensure!(count <= context, "{count} tokens are too long for the model's context of {context}");
         if room > context - count {
             bail!(
@@ -159,7 +203,7 @@ impl Reader<'_> {
                 context - count
             );
         }
-        tokens.iter().try_for_each(|&token| check_token(token.into(), self.encoder.info()).map(drop))
+        tokens.iter().try_for_each(|&token| check_token(token.into(), self.encoder.info).map(drop))
     }
 }
 
@@ -168,6 +212,22 @@ pub fn check_token(id: i128, info: &ModelInfo) -> Result<u32> {
     known.with_context(|| format!("token {id} is out of range: the vocabulary has ids 0 to {}", info.vocab_size - 1))
 }
 
-fn user_message(text: &str) -> Json {
-    json!({"role": "user", "content": text})
+/// Returns the special tokens around a plain text, and warns if they lack a BOS that the publisher asks for.
+pub(crate) fn frame(encoder: &Encoder, prompting: &Prompting, remarks: &mut Remarks) -> Result<[Vec<u32>; 2]> {
+    let (frame, tokenizer) = (encoder.frame(prompting.add_bos)?, encoder.tokenizer()?);
+    if tokenizer.asks_for_bos() && tokenizer.bos().is_some_and(|bos| !frame[0].contains(&bos)) {
+        remarks.note(format!(
+            "warning: tokenizer_config.json asks for a BOS before each text, but tokenizer.json adds none, so neither \
+             transformers nor kengine does. Give {ADD_BOS} to add it"
+        ));
+    }
+    Ok(frame)
+}
+
+fn is_spaced_letter(letter: char) -> bool {
+    letter.is_alphanumeric() && letter < FIRST_UNSPACED_SCRIPT
+}
+
+fn message(role: &str, text: &str) -> Json {
+    json!({"role": role, "content": text})
 }

@@ -1,9 +1,11 @@
-//! Cuts a document into items that fit the context.
+//! Cuts running text into items that fit the context.
 
 use anyhow::{Result, ensure};
 use kengine_base::setting::WINDOW;
-use serde_json::{Map, Value as Json};
+use kengine_engine::TokenStream;
+use serde_json::Value as Json;
 
+use crate::formats::Pieces;
 use crate::{Encoder, Purpose};
 
 const DEFAULT_WINDOW: usize = 512;
@@ -14,37 +16,67 @@ pub(crate) fn default_window(encoder: &Encoder, purpose: Purpose) -> usize {
         Purpose::Generate { room } => room,
         Purpose::Score => 0,
     };
-    DEFAULT_WINDOW.min(encoder.info().context_length.saturating_sub(room).max(2))
+    DEFAULT_WINDOW.min(encoder.info.context_length.saturating_sub(room).max(2))
 }
 
-/// Cuts a document into windows of token ids. The windows do not overlap, and each has the special tokens that any text
-/// gets. A document that fits one window stays text.
-pub(crate) fn cut(
-    document: Map<String, Json>,
+/// Cuts a document into windows of token ids as it is read. The windows do not overlap, and each has the special tokens
+/// that any text gets. A document that fits one window stays text.
+pub(crate) struct Windows<'a> {
+    pieces: Pieces<'a>,
+    /// The stream is gone once the document has ended.
+    stream: Option<TokenStream<'a>>,
+    /// The tokens that are in no window yet.
+    waiting: Vec<u32>,
+    /// The text so far, for as long as it may be all of a document that fits one window.
+    whole: Option<String>,
+    frame: [Vec<u32>; 2],
     window: usize,
-    encoder: &Encoder,
+    context: usize,
     purpose: Purpose,
-) -> Result<Vec<Map<String, Json>>> {
-    let least = match purpose {
-        Purpose::Generate { .. } => 1,
-        Purpose::Score => 2,
-    };
-    let (tokens, [before, after]) = encoder.tokenizer()?.encode_bare(document["text"].as_str().unwrap_or_default())?;
-    let own = window.saturating_sub(before.len() + after.len());
-    ensure!(own > 0, "{WINDOW} {window} leaves no room beside the special tokens");
-    if tokens.len() <= own {
-        return Ok(vec![document]);
+}
+
+impl<'a> Windows<'a> {
+    pub fn new(
+        pieces: Pieces<'a>,
+        window: usize,
+        frame: [Vec<u32>; 2],
+        encoder: &Encoder<'a>,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        ensure!(window > frame.concat().len(), "{WINDOW} {window} leaves no room beside the special tokens");
+        let (stream, context) = (Some(TokenStream::new(encoder.tokenizer()?)), encoder.info.context_length);
+        Ok(Self { pieces, stream, waiting: Vec::new(), whole: Some(String::new()), frame, window, context, purpose })
     }
-    let context = encoder.info().context_length;
-    ensure!(window <= context, "{WINDOW} {window} is longer than the model's context of {context}");
-    let labels: Vec<_> = document.into_iter().filter(|(name, _)| name != "text").collect();
-    let item =
-        |ids: Vec<u32>| [("input_ids".to_owned(), ids.into())].into_iter().chain(labels.iter().cloned()).collect();
-    // A window's first token is never scored, so a last window of one token loses nothing.
-    Ok(tokens
-        .chunks(own)
-        .map(|part| [&before, part, &after].concat())
-        .filter(|ids| ids.len() >= least)
-        .map(item)
-        .collect())
+
+    /// Returns the name and the value of the field that holds the next window.
+    pub fn next(&mut self) -> Result<Option<(&'static str, Json)>> {
+        let (window, context, [before, after]) = (self.window, self.context, self.frame.clone());
+        let own = window - before.len() - after.len();
+        while self.waiting.len() <= own.min(context) && self.read_more()? {}
+        if let Some(text) = self.whole.take().filter(|_| self.stream.is_none() && self.waiting.len() <= own) {
+            self.waiting.clear();
+            return Ok(Some(("text", text.into())));
+        }
+        if self.waiting.is_empty() {
+            return Ok(None);
+        }
+        ensure!(window <= context, "{WINDOW} {window} is longer than the model's context of {context}");
+        let ids = [before, self.waiting.drain(..own.min(self.waiting.len())).collect(), after].concat();
+        // A window's first token is never scored, so a last window of one token loses nothing.
+        Ok((ids.len() > 1 || self.purpose != Purpose::Score).then(|| ("input_ids", ids.into())))
+    }
+
+    /// Returns false if the document had ended already.
+    fn read_more(&mut self) -> Result<bool> {
+        let Some(mut stream) = self.stream.take() else { return Ok(false) };
+        match self.pieces.next().transpose()? {
+            Some(piece) => {
+                self.whole.iter_mut().for_each(|whole| whole.push_str(&piece));
+                self.waiting.extend(stream.push(&piece)?);
+                self.stream = Some(stream);
+            }
+            None => self.waiting.extend(stream.finish()?),
+        }
+        Ok(true)
+    }
 }

@@ -1,5 +1,6 @@
 //! One repository's folder in the Hugging Face cache, in the layout that other clients share.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -49,9 +50,30 @@ impl RepoCache {
         self.missing_marker(commit, file).exists()
     }
 
-    pub fn remember_missing(&self, commit: &str, file: &str) {
-        // In a read-only cache this fails, which only means asking the hub again next time.
-        let _ = create(&self.missing_marker(commit, file), |path| fs::write(path, ""));
+    pub fn remember_missing(&self, commit: &str, file: &str) -> Result<()> {
+        create(&self.missing_marker(commit, file), |path| fs::write(path, ""))
+    }
+
+    /// The names of all of a commit's files, if `hf download` has left its listing.
+    pub fn listing(&self, commit: &str) -> Option<BTreeSet<String>> {
+        let text = fs::read(self.folder.join("trees").join(format!("{commit}.json"))).ok()?;
+        let tree: serde_json::Value = serde_json::from_slice(&text).ok()?;
+        let files = tree["files"].as_object().filter(|_| tree["format_version"] == 1)?;
+        Some(files.keys().cloned().collect())
+    }
+
+    /// This marker stands among the locks, where other clients take no notice of it.
+    fn unexplained_marker(&self, commit: &str, file: &str) -> PathBuf {
+        self.locks.join("unexplained").join(commit).join(file)
+    }
+
+    /// Whether the hub once refused the file without saying that it is missing, so that it is worth asking again.
+    pub fn was_unexplained(&self, commit: &str, file: &str) -> bool {
+        self.unexplained_marker(commit, file).exists()
+    }
+
+    pub fn remember_unexplained(&self, commit: &str, file: &str) -> Result<()> {
+        create(&self.unexplained_marker(commit, file), |path| fs::write(path, ""))
     }
 
     /// Takes the lock on a blob, waiting for any other process that is downloading it.

@@ -3,18 +3,20 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use kengine_base::{Reporter, hex};
 use sha1::Sha1;
 use sha2::Sha256;
 use sha2::digest::DynDigest;
+use ureq::Body;
 
 use crate::cache::create;
 use crate::client::{Client, RemoteFile};
 
 /// The download fails after this many attempts in a row that bring no new byte.
-const FRUITLESS_ATTEMPTS: usize = 3;
+const FRUITLESS_ATTEMPTS: u64 = 3;
 
 pub(crate) fn download(client: &Client, remote: &RemoteFile, blob: &Path, reporter: &dyn Reporter) -> Result<()> {
     let partial = blob.with_extension("incomplete");
@@ -22,7 +24,16 @@ pub(crate) fn download(client: &Client, remote: &RemoteFile, blob: &Path, report
     let mut furthest = file.metadata()?.len();
     let mut fruitless = 0;
     while furthest < remote.size {
-        let outcome = append_rest(client, remote, &mut file, reporter);
+        let offset = file.metadata()?.len();
+        // A refusal is final, since a busy server has been waited for already. A broken connection is tried again.
+        let outcome = match client.get(remote, offset) {
+            Ok(response) => {
+                let (body, is_partial) = client.body(response)?;
+                append(body, if is_partial { offset } else { 0 }, remote, &mut file, reporter)
+            }
+            Err(error) if error.is::<ureq::Error>() => Err(error),
+            Err(error) => return Err(error),
+        };
         let length = file.metadata()?.len();
         fruitless = if length > furthest { 0 } else { fruitless + 1 };
         furthest = furthest.max(length);
@@ -30,6 +41,7 @@ pub(crate) fn download(client: &Client, remote: &RemoteFile, blob: &Path, report
             let truncated = format!("truncated at {length} of {} bytes (the same command resumes it)", remote.size);
             return outcome.and_then(|()| bail!("the connection closed")).context(truncated);
         }
+        std::thread::sleep(Duration::from_secs(fruitless));
     }
     if digest(&partial, remote)? != remote.etag {
         fs::remove_file(&partial)?;
@@ -38,8 +50,8 @@ pub(crate) fn download(client: &Client, remote: &RemoteFile, blob: &Path, report
     create(blob, |blob| file.sync_all().and_then(|()| fs::rename(&partial, blob)))
 }
 
-fn append_rest(client: &Client, remote: &RemoteFile, file: &mut File, reporter: &dyn Reporter) -> Result<()> {
-    let (body, mut length) = client.get(remote, file.metadata()?.len())?;
+/// Writes `body` to the file, after its first `length` bytes.
+fn append(body: Body, mut length: u64, remote: &RemoteFile, file: &mut File, reporter: &dyn Reporter) -> Result<()> {
     file.set_len(length)?;
     reporter.task_reaches(length);
     each_chunk(body.into_reader().take(remote.size - length), |chunk| {

@@ -3,6 +3,7 @@
 //!
 //! This crate is internal to kengine and its API is not stable. The formats that it writes are.
 
+mod correction;
 mod files;
 mod folder;
 mod guard;
@@ -20,11 +21,12 @@ mod table;
 mod tensors;
 mod words;
 
+pub use correction::Correction;
 pub use files::{files_under, plain_file, write_atomically};
 pub use folder::{Destination, RunFolder};
 pub use guard::Guard;
 pub use json::{Figure, label_text, read_json, to_json};
-pub use lines::{Lines, MAX_LINE_MIB};
+pub use lines::{Lines, MAX_LINE_MIB, Piece};
 pub use output_file::OutputFile;
 pub use probe_outputs::ProbeFolders;
 pub use record::{Decoding, Generation, Merged, ModelRecord, ProbeRecord, RunRecord, Scoring, ShardRecord};

@@ -13,10 +13,21 @@ const NOT_TEXT: &str = "this is not UTF-8 text: save the file as UTF-8";
 /// the start of any line, and DOS's end-of-file mark.
 const MARKS: [char; 2] = ['\u{feff}', '\u{1a}'];
 
+/// A long line is handed out in pieces of about this size.
+const PIECE_BYTES: usize = 1 << 16;
+
+/// A whole line or a part of one, without the line ending.
+pub struct Piece {
+    pub text: String,
+    pub ends_line: bool,
+}
+
 pub struct Lines {
     reader: Box<dyn BufRead>,
     number: u64,
     after_carriage_return: bool,
+    /// Whether the last piece left its line unfinished.
+    is_within_line: bool,
     /// The number of the first line that is UTF-8 beyond ASCII.
     first_utf8: Option<u64>,
     /// The number of the first line that is Windows-1252.
@@ -28,7 +39,14 @@ impl Lines {
         // UTF-8 is passed through, so that `next_line` sees invalid bytes and not replacement characters.
         let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader);
         let reader = Box::new(BufReader::new(decoded));
-        Self { reader, number: 0, after_carriage_return: false, first_utf8: None, first_windows_1252: None }
+        Self {
+            reader,
+            number: 0,
+            after_carriage_return: false,
+            is_within_line: false,
+            first_utf8: None,
+            first_windows_1252: None,
+        }
     }
 
     /// Returns the number of the line last read, counting from 1.
@@ -42,7 +60,22 @@ impl Lines {
 
     /// Returns the next line, with its white space but without its line ending.
     pub fn next_line(&mut self) -> Result<Option<String>> {
-        let Some(bytes) = self.next_bytes()? else { return Ok(None) };
+        let mut line = None::<String>;
+        while let Some(Piece { text, ends_line }) = self.next_piece()? {
+            let so_far = line.get_or_insert_default();
+            so_far.push_str(&text);
+            check_length(so_far.len())?;
+            if ends_line {
+                break;
+            }
+        }
+        Ok(line)
+    }
+
+    /// Returns the next piece of the text, for a caller that takes lines of any length.
+    pub fn next_piece(&mut self) -> Result<Option<Piece>> {
+        let begins_line = !self.is_within_line;
+        let Some(bytes) = self.next_bytes(PIECE_BYTES)? else { return Ok(None) };
         ensure!(!bytes.contains(&0), NOT_TEXT);
         let (line, is_legacy) = match String::from_utf8(bytes) {
             Ok(line) => (line, false),
@@ -55,11 +88,9 @@ impl Lines {
         if let (Some(modern), Some(legacy)) = (self.first_utf8, self.first_windows_1252) {
             bail!("line {modern} is UTF-8, but line {legacy} is not UTF-8 text: save the whole file as UTF-8");
         }
-        Ok(Some(if line.starts_with(MARKS) || line.ends_with(MARKS) {
-            line.trim_matches(MARKS).to_owned()
-        } else {
-            line
-        }))
+        let ends_line = !self.is_within_line;
+        let text = if begins_line { line.trim_start_matches(MARKS) } else { &line };
+        Ok(Some(Piece { text: if ends_line { text.trim_end_matches(MARKS) } else { text }.to_owned(), ends_line }))
     }
 
     /// Returns the next line that is not blank, without the white space around it.
@@ -82,7 +113,9 @@ impl Lines {
     /// Returns the next line that is not blank, with invalid UTF-8 replaced. This suits a log, in which other programs'
     /// output may be any bytes.
     pub fn next_lossy(&mut self) -> Result<Option<String>> {
-        self.next_trimmed(|lines| Ok(lines.next_bytes()?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned())))
+        self.next_trimmed(|lines| {
+            Ok(lines.next_bytes(usize::MAX)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+        })
     }
 
     fn next_trimmed(&mut self, next: fn(&mut Self) -> Result<Option<String>>) -> Result<Option<String>> {
@@ -95,8 +128,11 @@ impl Lines {
         Ok(None)
     }
 
-    fn next_bytes(&mut self) -> Result<Option<Vec<u8>>> {
-        self.number += 1;
+    /// Reads to the end of the line, or to the first place after `enough` bytes where a character begins.
+    fn next_bytes(&mut self, enough: usize) -> Result<Option<Vec<u8>>> {
+        if !std::mem::take(&mut self.is_within_line) {
+            self.number += 1;
+        }
         let mut line = Vec::new();
         loop {
             let buffer = self.reader.fill_buf().context("cannot read it")?;
@@ -107,9 +143,16 @@ impl Lines {
                 self.reader.consume(1);
                 continue;
             }
+            // A character of UTF-8 has at most three bytes after its first.
+            let is_continuation = |byte: &u8| (0x80..0xc0).contains(byte);
+            if line.len() >= enough && (!is_continuation(&buffer[0]) || line.len() - enough > 3) {
+                self.is_within_line = true;
+                return Ok(Some(line));
+            }
+            let buffer = &buffer[..enough.saturating_sub(line.len()).clamp(1, buffer.len())];
             let end = buffer.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
             line.extend_from_slice(&buffer[..end.unwrap_or(buffer.len())]);
-            ensure!(line.len() <= MAX_LINE_MIB << 20, "the line is longer than the limit of {MAX_LINE_MIB} MiB");
+            check_length(line.len())?;
             self.after_carriage_return = end.is_some_and(|end| buffer[end] == b'\r');
             let used = end.map_or(buffer.len(), |end| end + 1);
             self.reader.consume(used);
@@ -118,6 +161,11 @@ impl Lines {
             }
         }
     }
+}
+
+fn check_length(bytes: usize) -> Result<()> {
+    ensure!(bytes <= MAX_LINE_MIB << 20, "the line is longer than the limit of {MAX_LINE_MIB} MiB");
+    Ok(())
 }
 
 /// Decodes Windows-1252. Any bytes would decode, so this returns `None` for those that look like damaged UTF-8 or like
@@ -152,9 +200,9 @@ mod tests {
         let mut random = ChaCha8Rng::seed_from_u64(3);
         let mut below = |limit: u32| (random.next_u32() % limit) as usize;
         for _ in 0..300 {
-            // Some lines are longer than the reader's buffer.
+            // Some lines are longer than the reader's buffer, and than a piece.
             let lines: Vec<String> =
-                (0..below(6)).map(|_| ["é", "x", "😀"][below(3)].repeat([0, 1, 8191][below(3)])).collect();
+                (0..below(6)).map(|_| ["é", "x", "x😀"][below(3)].repeat([0, 1, 8191, 65_536][below(4)])).collect();
             let expected: Vec<_> = (1..).zip(lines.clone()).filter(|(_, line)| !line.is_empty()).collect();
             let ending = ["\n", "\r\n", "\r"][below(3)];
             let text = lines.join(ending) + ["", ending][below(2)];

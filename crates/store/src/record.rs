@@ -1,6 +1,6 @@
 //! `run.json`, which says what a run was and explains the rest of its folder.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -9,6 +9,7 @@ use kengine_host::Probe;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
+use crate::Correction;
 use crate::plan::{Design, Job, Plan, Rule, Shard};
 
 /// The version of `run.json` and of everything that it lists.
@@ -43,6 +44,8 @@ pub struct RunRecord {
     /// The first release stored neither the recipe nor the plan. The command line makes both from `command`.
     pub recipe: Option<Vec<String>>,
     pub plan: Option<Plan>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub corrections: BTreeSet<Correction>,
 
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<ModelRecord>,
@@ -141,6 +144,7 @@ impl RunRecord {
             outputs: Vec::new(),
             summary: None,
             plan: Some(plan),
+            corrections: BTreeSet::new(),
         }
     }
 

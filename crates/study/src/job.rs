@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use kengine_corpus::{Corpus, OpenInput, Purpose};
+use kengine_corpus::{Corpus, Encoder, OpenInput, Purpose};
 use kengine_host::{Discard, PassKind, Probe, ProbeSet};
 use kengine_store::names::{INPUTS_FOLDER, ITEMS, LOG_FILE, PASSES, WORDS_FILE};
 use kengine_store::plan::{Input, ModelPlan, Plan, ProbePlan};
@@ -70,8 +70,9 @@ impl Prepared {
         let input = OpenInput::open(outline.input, guard)?;
         destination.check(guard, &entries)?;
 
-        let model = session.load_guarded(outline.model, guard)?;
-        let corpus = input.read(&model.encoder(), outline.purpose, &mut probes, session.reporter())?;
+        let read = |encoder: &Encoder| input.read(encoder, outline.purpose, &mut probes);
+        let (model, corpus) = session.load_after(outline.model, read)?;
+        model.protect(guard)?;
         let mut prepared = Self { model, probes, corpus, entries };
         prepared.rehearse(outline.purpose)?;
         Ok(prepared)
@@ -89,6 +90,7 @@ impl Prepared {
         record: RunRecord,
         work: impl FnOnce(Self, &RunFolder) -> Result<S>,
     ) -> Result<S> {
+        self.corpus.report_notes(session.reporter());
         let (model, entries) = (self.model.clone(), self.entries.clone());
         in_folder(session, guard, destination, &entries, record, |folder| {
             kept::keep(folder, &self.corpus, &self.probes)?;
@@ -126,5 +128,5 @@ pub(crate) fn record_with_items(
     if let Some((planned, read)) = plan.input_mut().zip(corpus.input.as_ref()) {
         planned.clone_from(read);
     }
-    Ok(RunRecord { probes: probes::record(probes)?, ..model.run_record(plan) })
+    Ok(RunRecord { probes: probes::record(probes)?, corrections: corpus.corrections.clone(), ..model.run_record(plan) })
 }

@@ -17,6 +17,7 @@ pub mod merge;
 mod model;
 mod pace;
 mod passes;
+pub mod preview;
 mod probes;
 pub mod prune;
 pub mod record;

@@ -1,34 +1,88 @@
 //! From a model's name to its files, which may have to be fetched from the hub.
 
+use std::collections::BTreeSet;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use kengine_base::{Classify, ErrorKind, Reporter};
-use kengine_engine::Overview;
 use kengine_engine::files::{
-    CONFIG_FILE, GENERATION_FILE, GgufHeader, INDEX_FILE, SINGLE_FILE, TEXT_FILES, gguf_part_names, indexed_bytes,
-    shard_names,
+    CONFIG_FILE, GENERATION_FILE, GgufHeader, INDEX_FILE, QUANTISATION_FILE, SINGLE_FILE, TEXT_FILES,
+    TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, companion_files, gguf_part_names, indexed_bytes, shard_names,
 };
+use kengine_engine::{Checkpoint, Description, ModelInfo, Overview, TextSource};
 use kengine_hub::{Snapshot, is_plain_name};
 use serde::Serialize;
 
-pub(crate) struct Located {
-    /// The model's folder or GGUF file.
-    pub path: PathBuf,
+/// A model whose small files are at hand, so that a job can check its input before any weights are downloaded.
+pub(crate) struct Located<'a> {
     /// The commit, for a model from the hub.
     pub revision: Option<String>,
+    state: State<'a>,
 }
 
-/// Finds a model's files, and downloads them if necessary. `model` is a path, or `owner/name` or `owner/name/file.gguf`
-/// with an optional `@revision`.
-pub(crate) fn locate(model: &str, reporter: &dyn Reporter) -> Result<Located> {
-    if Path::new(model).exists() {
-        return Ok(Located { path: model.into(), revision: None });
+enum State<'a> {
+    Whole(Checkpoint),
+    Remote(Description, Box<HubModel<'a>>),
+}
+
+impl<'a> Located<'a> {
+    /// `model` is a path, or `owner/name` or `owner/name/file.gguf` with an optional `@revision`.
+    pub fn find(model: &'a str, reporter: &'a dyn Reporter) -> Result<Self> {
+        if Path::new(model).exists() {
+            return Ok(Self { revision: None, state: State::Whole(Checkpoint::open(Path::new(model))?) });
+        }
+        let remote = HubModel::find(model, reporter)?;
+        let revision = Some(remote.snapshot.commit.clone());
+        let state = match remote.fetch_small_files().with_context(|| format!("the model {model}"))? {
+            Some(description) => State::Remote(description, Box::new(remote)),
+            None => State::Whole(Checkpoint::open(&remote.path())?),
+        };
+        Ok(Self { revision, state })
     }
-    let mut remote = HubModel::find(model, reporter)?;
-    let path = remote.fetch().with_context(|| format!("the model {model}"))?;
-    Ok(Located { path, revision: Some(remote.snapshot.commit) })
+
+    pub fn info(&self) -> &ModelInfo {
+        match &self.state {
+            State::Whole(checkpoint) => checkpoint.info(),
+            State::Remote(description, _) => description.info(),
+        }
+    }
+
+    pub fn text(&self) -> &TextSource {
+        match &self.state {
+            State::Whole(checkpoint) => checkpoint.text(),
+            State::Remote(description, _) => &description.text,
+        }
+    }
+
+    /// Downloads the weights if necessary.
+    pub fn into_checkpoint(self) -> Result<Checkpoint> {
+        match self.state {
+            State::Whole(checkpoint) => Ok(checkpoint),
+            State::Remote(_, remote) => {
+                let fetched = remote.weight_files().and_then(|files| remote.snapshot.require(&files));
+                fetched.with_context(|| format!("the model {}", remote.name))?;
+                Checkpoint::open(&remote.path())
+            }
+        }
+    }
+}
+
+/// Fetches the licence, the code and the other files that must go with a copy of a model from the hub.
+pub(crate) fn fetch_companions(model: &str, reporter: &dyn Reporter) -> Result<()> {
+    if Path::new(model).exists() {
+        return Ok(());
+    }
+    let (HubModel { snapshot, gguf, .. }, mut asked) = (HubModel::find(model, reporter)?, BTreeSet::new());
+    // A file of code can import further ones.
+    while gguf.is_none() {
+        let new: Vec<String> =
+            companion_files(&snapshot.folder()).into_iter().filter(|name| asked.insert(name.clone())).collect();
+        if new.is_empty() || !snapshot.fetch_if_possible(&new) {
+            break;
+        }
+    }
+    Ok(())
 }
 
 #[derive(Serialize)]
@@ -46,32 +100,16 @@ pub fn inspect_model(model: &str, reporter: &dyn Reporter) -> Result<Inspection>
     let (revision, overview) = if Path::new(model).exists() {
         (None, Overview::of_checkpoint(Path::new(model)))
     } else {
-        let mut remote = HubModel::find(model, reporter).classify(ErrorKind::Model)?;
-        let preview = remote.preview().with_context(|| format!("the model {model}")).classify(ErrorKind::Model)?;
-        (Some(remote.snapshot.commit), preview.overview())
+        let remote = HubModel::find(model, reporter).classify(ErrorKind::Model)?;
+        let overview = remote.overview().with_context(|| format!("the model {model}")).classify(ErrorKind::Model)?;
+        (Some(remote.snapshot.commit), overview)
     };
     let reason = overview.as_ref().err().map(|error| format!("{error:#}"));
     Ok(Inspection { revision, supported: reason.is_none(), reason, overview: overview.ok() })
 }
 
-/// The parts of a model that are at hand without downloading its weights.
-enum Preview {
-    Whole(PathBuf),
-    Config { folder: PathBuf, weights_bytes: Option<usize> },
-    Gguf { parts: Vec<GgufHeader>, weights_bytes: usize },
-}
-
-impl Preview {
-    fn overview(self) -> Result<Overview> {
-        match self {
-            Self::Whole(path) => Overview::of_checkpoint(&path),
-            Self::Config { folder, weights_bytes } => Overview::of_config(&folder, weights_bytes),
-            Self::Gguf { parts, weights_bytes } => Overview::of_gguf(parts, weights_bytes),
-        }
-    }
-}
-
 struct HubModel<'a> {
+    name: &'a str,
     snapshot: Snapshot<'a>,
     /// The GGUF file's path in the repository, if the model is such a file.
     gguf: Option<&'a str>,
@@ -90,72 +128,87 @@ impl<'a> HubModel<'a> {
         let snapshot = Snapshot::find(repo, revision, name, reporter)
             .with_context(|| format!("the model {model} is no {kind} and is not cached"))?
             .with_context(|| format!("the model {model} is no {kind}, and the hub has no {name} for it"))?;
-        Ok(Self { snapshot, gguf })
+        Ok(Self { name: model, snapshot, gguf })
     }
 
-    /// Fetches all of the model, and returns its path. An unsupported model is refused before its weights are fetched.
-    fn fetch(&mut self) -> Result<PathBuf> {
-        let folder = self.snapshot.folder();
-        if let Some(file) = self.gguf {
-            if let preview @ Preview::Gguf { .. } = self.preview_gguf(file)? {
-                preview.overview()?;
-            }
-            gguf_part_names(file).iter().try_for_each(|part| self.snapshot.require(part))?;
-            return Ok(folder.join(file));
-        }
-        let snapshot = &mut self.snapshot;
-        snapshot.require(CONFIG_FILE)?;
-        Overview::of_config(&folder, None)?;
-        for file in [GENERATION_FILE].iter().chain(&TEXT_FILES) {
-            snapshot.fetch_if_reachable(file)?;
-        }
-        let is_sharded =
-            !folder.join(SINGLE_FILE).exists() && (folder.join(INDEX_FILE).exists() || !snapshot.fetch(SINGLE_FILE)?);
-        if is_sharded {
-            ensure!(snapshot.fetch(INDEX_FILE)?, "the hub has neither {SINGLE_FILE} nor {INDEX_FILE} for it");
-            shard_names(&folder.join(INDEX_FILE))?.iter().try_for_each(|shard| snapshot.require(shard))?;
-        }
-        Ok(folder)
+    fn path(&self) -> PathBuf {
+        self.gguf.map_or(self.snapshot.folder(), |file| self.snapshot.folder().join(file))
     }
 
-    fn preview(&mut self) -> Result<Preview> {
-        if let Some(file) = self.gguf {
-            return self.preview_gguf(file);
+    /// Names the files of the weights, as far as the cache shows them.
+    fn weight_files(&self) -> Result<Vec<String>> {
+        Ok(match self.gguf {
+            Some(file) => gguf_part_names(file),
+            None if self.snapshot.has(SINGLE_FILE) || !self.snapshot.has(INDEX_FILE) => vec![SINGLE_FILE.into()],
+            None => shard_names(&self.snapshot.folder().join(INDEX_FILE))?.into_iter().collect(),
+        })
+    }
+
+    fn has_weights(&self) -> Result<bool> {
+        Ok(self.weight_files()?.iter().all(|file| self.snapshot.has(file)))
+    }
+
+    /// Fetches all but the weights. If those are not cached, it refuses a model that it can tell is unsupported, and
+    /// returns its description.
+    fn fetch_small_files(&self) -> Result<Option<Description>> {
+        let (snapshot, has_weights) = (&self.snapshot, self.has_weights()?);
+        if self.gguf.is_some() {
+            return (!has_weights).then(|| Description::of_gguf(&self.path(), self.gguf_headers()?.0)).transpose();
         }
-        let (folder, snapshot) = (self.snapshot.folder(), &mut self.snapshot);
-        let index = folder.join(INDEX_FILE);
-        snapshot.require(CONFIG_FILE)?;
-        if folder.join(SINGLE_FILE).exists() {
-            return Ok(Preview::Whole(folder));
+        snapshot.require(&[CONFIG_FILE])?;
+        let optional = [&[GENERATION_FILE][..], &TEXT_FILES].concat();
+        if has_weights {
+            // Other clients do not always record which files the hub lacks. A cache that has the tokenizer too is
+            // taken to be complete, unless it says otherwise.
+            let is_complete = snapshot.has(TOKENIZER_FILE) && snapshot.has(TOKENIZER_CONFIG_FILE);
+            let wanted: Vec<&str> =
+                optional.into_iter().filter(|file| !is_complete || snapshot.expects(file)).collect();
+            snapshot.fetch_if_possible(&wanted);
+            return Ok(None);
         }
-        if Overview::of_config(&folder, None).is_err() {
-            return Ok(Preview::Config { folder, weights_bytes: None });
+        snapshot.fetch(QUANTISATION_FILE)?;
+        Description::of_folder(&self.path())?;
+        let is_found =
+            snapshot.has(INDEX_FILE) || snapshot.size(SINGLE_FILE)?.is_some() || snapshot.fetch(INDEX_FILE)?;
+        ensure!(is_found, "the hub has neither {SINGLE_FILE} nor {INDEX_FILE} for it");
+        optional.iter().try_for_each(|file| snapshot.fetch(file).map(drop))?;
+        Description::of_folder(&self.path()).map(Some)
+    }
+
+    /// The outer error is the hub's. The inner one says why the model is not supported.
+    fn overview(&self) -> Result<Result<Overview>> {
+        let (snapshot, path) = (&self.snapshot, self.path());
+        if self.gguf.is_none() {
+            snapshot.require(&[CONFIG_FILE])?;
         }
-        snapshot.fetch_if_reachable(INDEX_FILE)?;
-        let weights_bytes = if index.exists() {
-            if shard_names(&index)?.iter().all(|shard| folder.join(shard).exists()) {
-                return Ok(Preview::Whole(folder));
-            }
-            indexed_bytes(&index)
-        } else if snapshot.is_unreachable() {
-            None
+        if self.has_weights()? {
+            return Ok(Overview::of_checkpoint(&path));
+        }
+        let (description, weights_bytes) = if self.gguf.is_some() {
+            let (headers, bytes) = self.gguf_headers()?;
+            (Description::of_gguf(&path, headers), Some(bytes))
         } else {
-            Some(snapshot.size(SINGLE_FILE)? as usize)
+            let is_online =
+                Description::of_folder(&path).is_ok() && snapshot.fetch_if_possible(&[QUANTISATION_FILE, INDEX_FILE]);
+            let single = if is_online && !snapshot.has(INDEX_FILE) {
+                Some(snapshot.size(SINGLE_FILE)?.with_context(|| format!("the hub has no {SINGLE_FILE} for it"))?
+                    as usize)
+            } else {
+                None
+            };
+            (Description::of_folder(&path), single.or_else(|| indexed_bytes(&path.join(INDEX_FILE))))
         };
-        Ok(Preview::Config { folder, weights_bytes })
+        Ok(description.and_then(|description| Overview::of_description(&description, weights_bytes)))
     }
 
-    fn preview_gguf(&self, file: &str) -> Result<Preview> {
-        let (folder, names) = (self.snapshot.folder(), gguf_part_names(file));
-        if names.iter().all(|name| folder.join(name).exists()) {
-            return Ok(Preview::Whole(folder.join(file)));
+    /// Reads the header of each of the model's GGUF files, and adds up the files' sizes.
+    fn gguf_headers(&self) -> Result<(Vec<GgufHeader>, usize)> {
+        let (mut headers, mut bytes) = (Vec::new(), 0usize);
+        for name in self.weight_files()? {
+            let (body, size) = self.snapshot.stream(&name)?;
+            headers.push(GgufHeader::read(BufReader::new(body)).context(name)?);
+            bytes = bytes.saturating_add(size as usize);
         }
-        let (mut parts, mut weights_bytes) = (Vec::new(), 0usize);
-        for name in &names {
-            let (body, size) = self.snapshot.stream(name)?;
-            parts.push(GgufHeader::read(BufReader::new(body)).with_context(|| name.clone())?);
-            weights_bytes = weights_bytes.saturating_add(size as usize);
-        }
-        Ok(Preview::Gguf { parts, weights_bytes })
+        Ok((headers, bytes))
     }
 }

@@ -12,7 +12,7 @@ use kengine_host::ModelView;
 use kengine_store::plan::{ModelPlan, Plan};
 use kengine_store::{Guard, ModelRecord, RunRecord};
 
-use crate::locate::{Located, locate};
+use crate::locate::Located;
 
 /// The KV cache budget on a system that does not say how much memory is free.
 const FALLBACK_CACHE_BYTES: usize = 1 << 30;
@@ -44,18 +44,32 @@ fn placement(plan: &ModelPlan) -> Result<Placement> {
     Ok(Placement { device: plan.device, kernel: kernel_named(plan.kernel.as_deref())?, threads })
 }
 
+/// Finds a model's small files, and loads its tokenizer.
+pub(crate) fn without_weights<'a>(
+    plan: &'a ModelPlan,
+    reporter: &'a dyn Reporter,
+) -> Result<(Located<'a>, Option<Tokenizer>)> {
+    let located = Located::find(&plan.name, reporter).classify(ErrorKind::Model)?;
+    let tokenizer = located.text().tokenizer().classify(ErrorKind::Model)?;
+    Ok((located, tokenizer))
+}
+
 impl LoadedModel {
-    pub(crate) fn open(plan: &ModelPlan, reporter: &dyn Reporter, cancel: &CancelToken) -> Result<Self> {
+    /// Loads a model. `prepare` is called before the weights are downloaded or uploaded, and can refuse the job.
+    pub(crate) fn open<T>(
+        plan: &ModelPlan,
+        reporter: &dyn Reporter,
+        cancel: &CancelToken,
+        prepare: impl FnOnce(&Encoder) -> Result<T>,
+    ) -> Result<(Self, T)> {
         let placement = placement(plan)?;
         placement.device.check()?;
-        let open = || {
-            let Located { path, revision } = locate(&plan.name, reporter)?;
-            let checkpoint = Checkpoint::open(&path)?;
-            let tokenizer = checkpoint.text().tokenizer()?.map(Arc::new);
-            let engine = placement.load(&checkpoint, cancel)?;
-            Ok(Self::new(Arc::new(Resident { checkpoint, engine, tokenizer, revision, placement }), plan))
-        };
-        open().classify(ErrorKind::Model)
+        let (located, tokenizer) = without_weights(plan, reporter)?;
+        let prepared = prepare(&Encoder::new(plan, located.info(), located.text(), tokenizer.as_ref()))?;
+        let (revision, tokenizer) = (located.revision.clone(), tokenizer.map(Arc::new));
+        let checkpoint = located.into_checkpoint().classify(ErrorKind::Model)?;
+        let engine = placement.load(&checkpoint, cancel).classify(ErrorKind::Model)?;
+        Ok((Self::new(Arc::new(Resident { checkpoint, engine, tokenizer, revision, placement }), plan), prepared))
     }
 
     fn new(resident: Arc<Resident>, plan: &ModelPlan) -> Self {
@@ -109,7 +123,7 @@ impl LoadedModel {
     }
 
     pub(crate) fn encoder(&self) -> Encoder<'_> {
-        Encoder::new(&self.plan, self.checkpoint(), self.tokenizer())
+        Encoder::new(&self.plan, self.info(), self.checkpoint().text(), self.tokenizer())
     }
 
     /// Makes a batch of these rows in the job's precision.

@@ -38,16 +38,19 @@ pub struct Summary {
     pub text: Option<String>,
 }
 
+pub(crate) fn purpose(plan: &RecordPlan) -> Purpose {
+    if plan.follows() { Purpose::Score } else { Purpose::Generate { room: plan.max_tokens.unwrap_or_default() } }
+}
+
 pub fn record(session: &Session, plan: &RecordPlan, destination: &Destination) -> Result<Summary> {
     ensure!(plan.max_tokens.map_or(plan.follows(), |count| count > 0), "{MAX_TOKENS} must be 1 or more");
     let (guard, mut followed) = (Guard::default(), None);
-    let (input, purpose) = match &plan.tokens {
-        Tokens::Own(input) => (input.clone(), Purpose::Generate { room: plan.max_tokens.unwrap_or_default() }),
+    let input = match &plan.tokens {
+        Tokens::Own(input) | Tokens::Given(input) => input.clone(),
         Tokens::Followed(path) => {
             guard.reads_run("followed run", path)?;
-            (followed_items(followed.insert(Run::open(path, Hints::default())?), plan.max_tokens)?, Purpose::Score)
+            followed_items(followed.insert(Run::open(path, Hints::default())?), plan.max_tokens)?
         }
-        Tokens::Given(input) => (input.clone(), Purpose::Score),
     };
     let goldens = plan.goldens.as_deref().map(|path| claim_goldens(&guard, path, destination));
     let goldens = goldens.transpose().context(GOLDENS)?;
@@ -58,7 +61,7 @@ pub fn record(session: &Session, plan: &RecordPlan, destination: &Destination) -
         OwnProbe { name: "stage-dump", options: stage_options },
         OwnProbe { name: "route-dump", options: vec![("whole", "true".into())] },
     ];
-    let (files, format) = (vec![GENERATIONS_FILE.into()], plan.format);
+    let (files, format, purpose) = (vec![GENERATIONS_FILE.into()], plan.format, purpose(plan));
     let outline =
         Outline { model: &plan.model, input: &input, probes: &plan.probes, own_probes, purpose, format, files };
     let job = Prepared::new(session, &guard, destination, outline)?;

@@ -41,6 +41,8 @@ pub struct Summary {
     pub different: Vec<String>,
     /// The settings that differ from the earlier run's, and may explain a difference in the results.
     pub changes: Vec<String>,
+    /// If the results differ, the corrections to kengine that bear on them and that the earlier run did not have.
+    pub corrections: Vec<String>,
 }
 
 /// Fails unless the run is one that can be repeated.
@@ -87,10 +89,8 @@ fn kept_items(earlier: &StoredRun) -> PathBuf {
 /// Returns the earlier plan, changed to read the inputs that its folder keeps and to write only the new folder.
 fn redirected(session: &Session, earlier: &StoredRun, overrides: &Overrides) -> Result<Plan> {
     let (mut plan, kept) = (earlier.plan()?.clone(), Input::plain(InputSource::File(kept_items(earlier))));
-    if let Some(input) =
-        plan.input_mut().filter(|input| !matches!(input.source, InputSource::Prompt(_) | InputSource::Example(_)))
-    {
-        *input = Input { chat: input.chat, ..kept.clone() };
+    if let Some(input) = plan.input_mut().filter(|input| !input.is_lone_prompt()) {
+        *input = Input { prompting: input.prompting.clone(), ..kept.clone() };
     }
     if let Some(probes) = plan.probes_mut() {
         *probes = ProbePlan { kept_in: Some(earlier.folder.clone()), limits: overrides.limits, ..ProbePlan::NONE };
@@ -141,7 +141,9 @@ fn compare(before: &StoredRun, now: &StoredRun) -> Result<Summary> {
         different.push(format!("{RECORD_FILE} (its summary)"));
     }
     let changed = circumstances(&before.record).into_iter().zip(circumstances(&now.record)).filter(|(a, b)| a != b);
+    let corrected = now.record.corrections.difference(&before.record.corrections).filter(|_| !different.is_empty());
     Ok(Summary {
+        corrections: corrected.map(|correction| correction.description().into()).collect(),
         out: now.folder.display().to_string(),
         same: different.is_empty(),
         files: paths.len() + 1,

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use kengine_base::{CancelToken, Reporter};
+use kengine_corpus::Encoder;
 use kengine_host::{Limits, Runtime};
 use kengine_store::Guard;
 use kengine_store::plan::ModelPlan;
@@ -57,14 +58,25 @@ impl Session {
     /// Returns the session's model if `plan` names the same one on the same device. Otherwise the plan's model takes
     /// its place.
     pub fn load(&self, plan: &ModelPlan) -> Result<LoadedModel> {
+        Ok(self.load_after(plan, |_| Ok(()))?.0)
+    }
+
+    /// Loads a model as [`Self::load`] does. `prepare` reads the job's input first, so that a fault in it costs no
+    /// download of the weights.
+    pub(crate) fn load_after<T>(
+        &self,
+        plan: &ModelPlan,
+        prepare: impl FnOnce(&Encoder) -> Result<T>,
+    ) -> Result<(LoadedModel, T)> {
         plan.check()?;
         let mut held = self.held();
         if let Some(model) = held.model.as_ref().and_then(|model| model.serving(plan)) {
-            return Ok(model);
+            return prepare(&model.encoder()).map(|prepared| (model, prepared));
         }
         // The old model is dropped first, since a device may not have room for both.
         held.model = None;
-        Ok(held.model.insert(LoadedModel::open(plan, self.reporter(), &self.cancel)?).clone())
+        let (model, prepared) = LoadedModel::open(plan, self.reporter(), &self.cancel, prepare)?;
+        Ok((held.model.insert(model).clone(), prepared))
     }
 
     /// Loads a job's model, and has `guard` protect its files.

@@ -134,6 +134,11 @@ pub(crate) fn describe(Header { metadata, tensors, .. }: &Header) -> Result<(Con
         ensure!(!names.is_empty(), "GGUF has no name for tensor {}", spec.names[0]);
         spec.names = names;
     }
+    // A file leaves out only the head of a tied model, and a file that has a head is not tied.
+    architecture.tensors.specs[architecture.embedding.tensor].names.truncate(1);
+    if tensors.iter().any(|tensor| tensor.name == "output.weight") {
+        architecture.tensors.specs[architecture.head.weight.tensor].names.truncate(1);
+    }
     // llama.cpp's converter permutes these families' query and key weights, so that RoPE pairs are neighbours.
     if ["granitemoe", "llama", "mixtral"].contains(&architecture.info.family.as_str()) {
         architecture.rope.pairing = Pairing::Neighbours;

@@ -1,5 +1,7 @@
 //! A model's files, matched to its family: a folder in the Hugging Face layout, or GGUF.
 
+mod companions;
+mod description;
 mod gguf;
 mod graft;
 mod prune;
@@ -13,21 +15,19 @@ use kengine_base::{hex, sha256};
 use serde::Deserialize;
 use sha2::Digest;
 
+pub use companions::companion_files;
+pub use description::Description;
+use description::describe;
 pub use prune::Pruned;
 pub use sample::write_sample;
 
 use crate::architecture::{Architecture, Operator};
-use crate::formats::gguf::Header;
+
 use crate::formats::{
     self, CONFIG_FILE, Config, GENERATION_FILE, INDEX_FILE, Layout, MappedTensor, SINGLE_FILE, Shards, WeightFiles, fp8,
 };
-use crate::text::TEXT_FILES;
+use crate::text::gguf_end_tokens;
 use crate::{ModelInfo, TextSource, families};
-
-/// Files that kengine does not read but that belong to a checkpoint: other programs read them, and a licence must
-/// travel with the weights.
-const FURTHER_FILES: [&str; 7] =
-    ["vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model", "LICENSE", "LICENSE.txt", "NOTICE"];
 
 /// The digests and the size that tell one checkpoint from another.
 #[derive(Clone, Debug)]
@@ -73,14 +73,13 @@ impl Checkpoint {
     fn open_gguf(file: &Path) -> Result<Self> {
         let (header, shards) = formats::gguf::open(file)?;
         let bind = || {
-            let ((config, architecture), end_tokens) =
-                (gguf::describe(&header)?, formats::gguf::end_tokens(&header.metadata)?);
+            let ((config, architecture), end_tokens) = (gguf::describe(&header)?, gguf_end_tokens(&header.metadata)?);
             let text = TextSource { path: file.to_owned(), gguf: Some(Arc::new(header.metadata)) };
             Self::bind(
                 architecture,
                 shards,
                 None,
-                serde_json::Value::from(config).to_string().as_bytes(),
+                serde_json::Value::Object(config.into()).to_string().as_bytes(),
                 end_tokens,
                 text,
             )
@@ -120,7 +119,10 @@ impl Checkpoint {
     pub fn files(&self) -> Vec<PathBuf> {
         let mut files = Vec::new();
         if self.path().is_dir() {
-            let names = [CONFIG_FILE, INDEX_FILE, SINGLE_FILE].into_iter().chain(accompanying_files());
+            let names = [CONFIG_FILE, INDEX_FILE, SINGLE_FILE]
+                .map(str::to_owned)
+                .into_iter()
+                .chain(companion_files(self.path()));
             files.extend(names.map(|name| self.path().join(name)));
         }
         files.extend(self.weight_files.paths().map(Path::to_owned));
@@ -145,11 +147,6 @@ impl Checkpoint {
     }
 }
 
-/// The files of a folder that are neither its config nor its weights.
-fn accompanying_files() -> impl Iterator<Item = &'static str> {
-    [GENERATION_FILE].into_iter().chain(TEXT_FILES).chain(FURTHER_FILES)
-}
-
 /// Reads the routers' biases now, because routing runs on the host whatever the backend.
 fn read_biases(architecture: &mut Architecture, tensors: &[MappedTensor]) -> Result<()> {
     for block in architecture.layers.iter_mut().flat_map(|layer| &mut layer.blocks) {
@@ -160,26 +157,6 @@ fn read_biases(architecture: &mut Architecture, tensors: &[MappedTensor]) -> Res
         ensure!(moe.rule.bias.iter().all(|bias| bias.is_finite()), "tensor {name} holds NaN or infinity");
     }
     Ok(())
-}
-
-/// Fails unless we implement all that the folder's config asks for.
-pub(crate) fn describe_folder(folder: &Path) -> Result<Architecture> {
-    Ok(describe(folder, Layout::Fused)?.1)
-}
-
-/// Fails unless we implement all that the header asks for.
-pub(crate) fn describe_gguf(header: &Header) -> Result<Architecture> {
-    header.tensors.iter().try_for_each(|tensor| tensor.storage().map(drop))?;
-    Ok(gguf::describe(header)?.1)
-}
-
-fn describe(folder: &Path, layout: Layout) -> Result<(Config, Architecture)> {
-    let path = folder.join(CONFIG_FILE);
-    let config = Config::read(&path)?.with_context(|| format!("{} is missing", path.display()))?;
-    let architecture = fp8::block_size(&config)
-        .and_then(|_| families::describe(&config, layout))
-        .with_context(|| path.display().to_string())?;
-    Ok((config, architecture))
 }
 
 /// Reads the end-of-sequence token ids. As in transformers, the generation config replaces the model's config where

@@ -11,10 +11,10 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Map, Value, json};
 
-use super::{Checkpoint, accompanying_files, describe};
+use super::{Checkpoint, companion_files, describe};
 use crate::families;
-use crate::formats::fp8::SCALES_SUFFIX;
-use crate::formats::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, Layout, SINGLE_FILE, Stored, mxfp4};
+
+use crate::formats::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, Layout, SINGLE_FILE, Stored, owner_of};
 use crate::inventory::Role;
 use crate::text::TEXT_FILES;
 
@@ -105,7 +105,7 @@ impl<'a> Pruned<'a> {
                 "{name} cannot be pruned, because its experts share FP8 scales"
             );
         }
-        Ok(Self { source, kept, config: config.into() })
+        Ok(Self { source, kept, config: Value::Object(config.into()) })
     }
 
     /// Each of the source's weight files becomes one file. Tensors that the model does not run are left out.
@@ -117,9 +117,7 @@ impl<'a> Pruned<'a> {
         for (name, stored) in &self.source.shards.tensors {
             let (mut new_name, mut cut) = (name.clone(), Cut { stored, shape: stored.shape.clone(), kept: None });
             // A tensor of quantisation scales is pruned in the same way as its weights.
-            let owner =
-                name.strip_suffix(SCALES_SUFFIX).unwrap_or(name).replace(mxfp4::SCALES_SUFFIX, mxfp4::CODES_SUFFIX);
-            match roles.get(owner.as_str()) {
+            match roles.get(owner_of(name).as_str()) {
                 None => continue,
                 Some(Role::Common) => {}
                 Some(Role::Stacked { layer }) => {
@@ -139,15 +137,17 @@ impl<'a> Pruned<'a> {
         (1..).map(name).zip(by_file.into_values()).collect()
     }
 
-    fn copied_files(&self) -> impl Iterator<Item = &'static str> {
-        accompanying_files().filter(|name| self.source.path().join(name).is_file())
+    fn copied_files(&self) -> impl Iterator<Item = String> {
+        companion_files(self.source.path()).into_iter().filter(|name| self.source.path().join(name).is_file())
     }
 
     /// The files that [`Pruned::write`] writes, and what a loader would read in their place if an older model had left
     /// it.
     pub fn file_names(&self) -> Vec<String> {
         let fixed = [CONFIG_FILE, SINGLE_FILE, INDEX_FILE, GENERATION_FILE].into_iter().chain(TEXT_FILES);
-        let mut names: Vec<String> = fixed.chain(self.copied_files()).map(str::to_owned).collect();
+        let mut names: Vec<String> = fixed.map(str::to_owned).chain(self.copied_files()).collect();
+        // A file in a subfolder is claimed by that folder.
+        names.iter_mut().for_each(|name| name.truncate(name.find('/').unwrap_or(name.len())));
         names.extend(self.weight_files().into_iter().map(|(name, _)| name));
         names.sort();
         names.dedup();
@@ -175,8 +175,9 @@ impl<'a> Pruned<'a> {
             write(INDEX_FILE, format!("{index:#}\n").as_bytes())?;
         }
         for name in self.copied_files() {
-            let path = self.source.path().join(name);
-            write(name, &fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?)?;
+            let path = self.source.path().join(&name);
+            fs::create_dir_all(folder.join(&name).with_file_name("")).with_context(|| failed(&name))?;
+            write(&name, &fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?)?;
         }
         write(CONFIG_FILE, format!("{:#}\n", self.config).as_bytes())?;
         Ok(bytes)

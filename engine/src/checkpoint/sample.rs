@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Map, Value as Json, json};
 
-use super::describe_folder;
+use super::Description;
 use crate::formats::{CONFIG_FILE, SINGLE_FILE};
 
 const VOCABULARY: usize = 256;
@@ -36,7 +36,8 @@ pub fn write_sample(folder: &Path) -> Result<()> {
     std::fs::write(folder.join(CONFIG_FILE), config.to_string())?;
     std::fs::write(folder.join("tokenizer.json"), tokenizer.to_string())?;
 
-    let (specs, mut random) = (describe_folder(folder)?.tensors.specs, ChaCha8Rng::seed_from_u64(0));
+    let (specs, mut random) =
+        (Description::of_folder(folder)?.architecture.tensors.specs, ChaCha8Rng::seed_from_u64(0));
     let mut draw = |name: &str, shape: &[usize]| -> Vec<u8> {
         let (centre, spread) =
             if name.contains("norm") { (1.0, 1.0) } else { (0.0, 4.0 / (shape[shape.len() - 1] as f32).sqrt()) };

@@ -249,9 +249,9 @@ impl<'a> Decoder<'a> {
                 Role::Common,
             )
         };
-        let embedding = table(&["model.embed_tokens"]);
-        // A tied checkpoint may hold a head all the same, and then transformers uses it.
+        // A tied checkpoint may store the one table under either name. If it has both, transformers uses both.
         let is_tied = self.config.flag_or("tie_word_embeddings", false)?;
+        let embedding = table(if is_tied { &["model.embed_tokens", "lm_head"] } else { &["model.embed_tokens"] });
         let head = table(if is_tied { &["lm_head", "model.embed_tokens"] } else { &["lm_head"] });
         let final_norm = self.tensors.norm(["model.norm".into()], hidden_size, self.epsilon);
 

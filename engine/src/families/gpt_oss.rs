@@ -20,7 +20,7 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     ensure!(window.is_some() || !slides.contains(&true), "there are sliding layers, but sliding_window is null");
     let (inner, hidden, bias) =
         (config.size("intermediate_size")?, decoder.hidden, config.flag_or("attention_bias", true)?);
-    let (alpha, limit) = (config.number_or("swiglu_alpha", 1.702)?, config.number_or("swiglu_limit", 7.0)?);
+    let (alpha, limit) = (config.number_or("swiglu_alpha", 1.702)?, config.bound("swiglu_limit")?.unwrap_or(7.0));
     ensure!(limit > 0.0, "swiglu_limit must be positive");
     let rule = RoutingRule::from_config(config, "num_local_experts", Gate::SoftmaxOfChosen, true)?;
     let count = rule.experts;

@@ -12,7 +12,7 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     config.refuse("sliding_window")?;
     let mut decoder = Decoder::new(config, layout, 1e-5)?;
     let (heads, inner) = (config.heads()?, config.size("intermediate_size")?);
-    let (bias, clip) = (config.flag_or("attention_bias", false)?, config.optional::<f32>("clip_qkv")?);
+    let (bias, clip) = (config.flag_or("attention_bias", false)?, config.bound("clip_qkv")?);
     ensure!(clip.is_none_or(|clip| clip > 0.0), "clip_qkv must be positive");
     let rule =
         RoutingRule::from_config(config, "num_experts", Gate::Softmax, config.flag_or("norm_topk_prob", false)?)?;

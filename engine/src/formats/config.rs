@@ -4,8 +4,9 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use kengine_base::replace_non_finite;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// The largest size that a config may state. It keeps products of sizes from overflowing.
 const MAX_SIZE: usize = 1 << 24;
@@ -16,6 +17,9 @@ const MAX_CELLS: usize = 1 << 20;
 
 /// Published checkpoints and transformers spell the number of experts differently.
 const EXPERT_COUNT_KEYS: [&str; 3] = ["num_local_experts", "num_experts", "n_routed_experts"];
+
+/// transformers 5 writes infinity as `{"__float__": "Infinity"}`. Older files have the bare word, and are read alike.
+const FLOAT_TAG: &str = "__float__";
 
 #[derive(Debug, Default)]
 pub(crate) struct Config(Map<String, Value>);
@@ -29,9 +33,9 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
     }
 }
 
-impl From<Config> for Value {
+impl From<Config> for Map<String, Value> {
     fn from(config: Config) -> Self {
-        Self::Object(config.0)
+        config.0
     }
 }
 
@@ -48,6 +52,7 @@ impl Config {
 
     pub fn read(path: &Path) -> Result<Option<Self>> {
         let Some(text) = read_text(path)? else { return Ok(None) };
+        let text = replace_non_finite(&text, |word| json!({FLOAT_TAG: word}).to_string());
         let fields = serde_json::from_str(&text).with_context(|| format!("{} is not a JSON object", path.display()))?;
         Ok(Some(Self(fields)))
     }
@@ -58,7 +63,11 @@ impl Config {
     }
 
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        self.value(key).map(|value| T::deserialize(value).map_err(|error| anyhow!("{key}: {error}"))).transpose()
+        let Some(value) = self.value(key) else { return Ok(None) };
+        if let Some(word) = value[FLOAT_TAG].as_str() {
+            bail!("{key} is {word}, but must be finite");
+        }
+        T::deserialize(value).map(Some).map_err(|error| anyhow!("{key}: {error}"))
     }
 
     pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
@@ -86,6 +95,12 @@ impl Config {
         let number = self.optional(key)?.unwrap_or(default);
         ensure!(number.is_finite(), "{key} is too large for an f32");
         Ok(number)
+    }
+
+    /// Reads a bound on values, which may be infinite.
+    pub fn bound(&self, key: &str) -> Result<Option<f32>> {
+        let is_infinite = self.value(key).is_some_and(|value| value[FLOAT_TAG] == "Infinity");
+        if is_infinite { Ok(Some(f32::INFINITY)) } else { self.optional(key) }
     }
 
     /// Reads a boolean, or `default` if the key is absent. As in Python, a null is false.

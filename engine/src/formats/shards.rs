@@ -75,18 +75,35 @@ pub(crate) struct Shards {
 
 /// The files that an index names.
 pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    Ok(weight_map(index)?.into_values().collect())
+}
+
+/// Reads an index: each tensor's name, and the file that holds it.
+pub(crate) fn weight_map(index: &Path) -> Result<BTreeMap<String, String>> {
     let config = Config::read(index)?.with_context(|| format!("{} is missing", index.display()))?;
     let files: BTreeMap<String, String> = config.required("weight_map").with_context(|| index.display().to_string())?;
     for file in files.values() {
         let stays_inside = Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(stays_inside, "{} names \"{file}\", which lies outside its folder", index.display());
     }
-    Ok(files.into_values().collect())
+    Ok(files)
 }
 
 /// The size of all weights, if the index says.
 pub fn indexed_bytes(index: &Path) -> Option<usize> {
     Config::read(index).ok()??.section("metadata").ok()??.optional("total_size").ok()?
+}
+
+impl Layout {
+    /// Tells the layout of safetensors from the names of their tensors.
+    pub fn of<'a>(names: impl Iterator<Item = &'a String> + Clone) -> Self {
+        let has = |ending: &str| names.clone().any(|name| name.ends_with(ending));
+        match (has(".experts.gate_up_proj_blocks"), has(".experts.gate_up_proj")) {
+            (true, _) => Self::Mxfp4,
+            (_, true) => Self::Fused,
+            _ => Self::PerExpert,
+        }
+    }
 }
 
 impl Shards {
@@ -127,12 +144,7 @@ impl Shards {
     }
 
     pub fn layout(&self) -> Layout {
-        let has = |ending: &str| self.tensors.keys().any(|name| name.ends_with(ending));
-        match (has(".experts.gate_up_proj_blocks"), has(".experts.gate_up_proj")) {
-            (true, _) => Layout::Mxfp4,
-            (_, true) => Layout::Fused,
-            _ => Layout::PerExpert,
-        }
+        Layout::of(self.tensors.keys())
     }
 
     /// Checks the shapes of an MXFP4 weight, and returns the name and the bytes of its scales.
@@ -206,8 +218,8 @@ impl Shards {
             };
             bound.push(MappedTensor { name: stored_name, span: stored.span.clone(), format, width });
         }
-        let is_skipped = |name: &str| inventory.skipped.iter().any(|start| name.starts_with(start));
-        let mut unused = self.tensors.iter().filter(|(name, _)| !used.contains(name) && !is_skipped(name));
+
+        let mut unused = self.tensors.iter().filter(|(name, _)| !used.contains(name) && !inventory.skips(name));
         if let Some((name, stored)) = unused.next() {
             bail!(
                 "tensor {name} in {} is unused by the model that {} describes ({} unused in all)",

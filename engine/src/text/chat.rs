@@ -1,52 +1,89 @@
 //! A checkpoint's chat template, rendered as transformers renders it but on a fixed date.
 
-use std::io;
-
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use jiff::civil::Date;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
-use minijinja::{Environment, Error, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
-use serde_json::{Value as Json, json};
 
-const NAME: &str = "chat template";
+use minijinja::{Environment, Template, Value};
+use serde_json::{Map, Value as Json, json};
+
+use super::python::{self, invalid};
+use super::special_tokens::SpecialTokens;
+
+const DEFAULT: &str = "chat template";
+const TOOL_USE: &str = "tool_use chat template";
 
 /// The most template instructions that one conversation may run. The limit stops a template that would loop for ever.
 const FUEL: u64 = 200_000_000;
 
+/// The names under which data sets store a message's reasoning. The first one that is present counts.
+const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
+pub(super) struct Sources {
+    pub default: Option<String>,
+    /// The template for conversations that have tools, if the checkpoint has a separate one.
+    pub tool_use: Option<String>,
+}
+
 pub struct ChatTemplate(Environment<'static>);
 
 impl ChatTemplate {
-    /// Compiles a template. `tokens` has the variable name and the text of each special token.
-    pub(super) fn parse<'a>(
-        source: &str,
-        tokens: impl Iterator<Item = (&'static str, &'a str)>,
-        today: Date,
-    ) -> Result<Self> {
+    pub(super) fn new(Sources { default, tool_use }: &Sources, tokens: &SpecialTokens, today: Date) -> Result<Self> {
         let mut environment = environment(today)?;
-        tokens.for_each(|(name, text)| environment.add_global(name, text.to_owned()));
-        environment.add_template_owned(NAME, without_generation_tags(source)).map_err(|error| anyhow!("{error}"))?;
+        for (name, token) in &tokens.named {
+            environment.add_global(name.clone(), token.content.clone());
+        }
+        for (name, source) in [(DEFAULT, default), (TOOL_USE, tool_use)] {
+            let Some(source) = source else { continue };
+            environment.add_template_owned(name, as_jinja2_reads(source)).map_err(|error| anyhow!("{error}"))?;
+        }
         Ok(Self(environment))
     }
 
-    /// Renders a conversation. With `open_answer`, the text ends where the assistant's next message begins.
-    pub fn render(&self, messages: &[Json], open_answer: bool) -> Result<String> {
-        let context =
-            json!({"messages": messages, "add_generation_prompt": open_answer, "tools": null, "documents": null});
-        (self.0.get_template(NAME))
-            .and_then(|template| template.render(Serde(&context)))
+    /// Renders a conversation. `variables` are the template's other inputs, such as `tools`. With `open_answer`, the
+    /// text ends where the assistant's next message begins.
+    pub fn render(&self, messages: &[Json], variables: &Map<String, Json>, open_answer: bool) -> Result<String> {
+        let mut context = json!({"tools": null, "documents": null});
+        variables.iter().for_each(|(name, value)| context[name] = value.clone());
+        context["messages"] = messages.iter().map(with_reasoning_aliases).collect();
+        context["add_generation_prompt"] = open_answer.into();
+        self.chosen(variables)?
+            .render(python::value(&context))
             .map_err(|error| anyhow!("the chat template failed: {error}"))
     }
+
+    /// Names those of `variables` that the template never mentions, and that therefore change nothing.
+    pub fn unused<'a>(&self, variables: &'a Map<String, Json>) -> Result<Vec<&'a String>> {
+        let template = self.chosen(variables)?;
+        Ok(variables.keys().filter(|name| !template.source().contains(*name)).collect())
+    }
+
+    fn chosen(&self, variables: &Map<String, Json>) -> Result<Template<'_, '_>> {
+        let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
+        let for_tools = self.0.get_template(TOOL_USE).ok().filter(|_| has_tools);
+        for_tools.or(self.0.get_template(DEFAULT).ok()).context("the only chat template is for items with tools")
+    }
+}
+
+/// Most templates read `reasoning_content` and gpt-oss's reads `thinking`, so transformers fills both.
+fn with_reasoning_aliases(message: &Json) -> Json {
+    let (Some(fields), Some(reasoning)) =
+        (message.as_object(), REASONING_FIELDS.iter().find_map(|name| message.get(name)))
+    else {
+        return message.clone();
+    };
+    let alias = |name: &str| [(name.to_owned(), reasoning.clone())];
+    alias("thinking").into_iter().chain(fields.clone()).chain(alias("reasoning_content")).collect()
 }
 
 fn environment(today: Date) -> Result<Environment<'static>> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_filter("tojson", to_json);
+    python::imitate(&mut environment);
+    // Jinja2 escapes for HTML whatever is added to a safe string. minijinja would silently give another text.
+    environment
+        .add_filter("safe_in_sum", |_: Value| Err::<Value, _>(invalid("adding to a |safe string is not implemented")));
     environment.add_function("raise_exception", |message: String| Err::<String, _>(invalid(message)));
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, today.at(0, 0, 0, 0)).map_err(invalid)
@@ -54,12 +91,9 @@ fn environment(today: Date) -> Result<Environment<'static>> {
     Ok(environment)
 }
 
-fn invalid(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, cause.to_string())
-}
-
-/// Neutralises `{% generation %}`, transformers' own tag, which marks text without changing it.
-fn without_generation_tags(source: &str) -> String {
+/// Gives a template the line endings that Jinja2 would, marks each sum with a safe string, and neutralises `{% generation %}`, transformers' own tag,
+/// which marks text without changing it.
+fn as_jinja2_reads(source: &str) -> String {
     let rewrite = |piece: &str| {
         let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' ']));
         match tag {
@@ -68,39 +102,11 @@ fn without_generation_tags(source: &str) -> String {
             _ => piece.to_owned(),
         }
     };
-    source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
-}
-
-/// The `tojson` filter. It follows Python's `json.dumps`, which unlike Jinja's filter leaves `<` and `'` alone.
-fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let indent: Option<u8> = options.get("indent")?;
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(invalid("tojson(ensure_ascii=true) is not implemented"));
-    }
-    options.assert_all_used()?;
-    let mut text = Vec::new();
-    let spaces = vec![b' '; indent.unwrap_or(0).into()];
-    match indent {
-        Some(_) => value.serialize(&mut Serializer::with_formatter(&mut text, PrettyFormatter::with_indent(&spaces))),
-        None => value.serialize(&mut Serializer::with_formatter(&mut text, Spaced)),
-    }
-    .map_err(invalid)?;
-    String::from_utf8(text).map_err(invalid)
-}
-
-/// A JSON formatter that writes one line, with a space after each comma and colon.
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        writer.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(b": ")
-    }
+    source
+        .replace("\r\n", "\n")
+        .replace("|safe +", "|safe_in_sum +")
+        .split("{%")
+        .map(rewrite)
+        .collect::<Vec<_>>()
+        .join("{%")
 }

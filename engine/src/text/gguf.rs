@@ -1,6 +1,6 @@
-//! The `tokenizer.json` that a GGUF file's vocabulary stands for.
+//! The `tokenizer.json` and the end tokens that a GGUF file's vocabulary stands for.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value as Json, json};
@@ -17,7 +17,7 @@ const SPACE: &str = "\u{2581}";
 
 /// The pre-tokenizer that cuts text into words for a byte-level BPE. A GGUF file gives only its name.
 #[derive(Clone, Copy)]
-enum Words {
+pub(super) enum Words {
     Gpt2 { composes: bool },
     SingleDigits,
     Qwen2,
@@ -25,15 +25,18 @@ enum Words {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Recipe(Option<Words>);
+pub(super) enum Recipe {
+    SentencePiece,
+    ByteLevel(Words),
+}
 
 impl Recipe {
     /// Chooses how to rebuild the file's tokenizer. The error says what the file has instead of one that we can
     /// rebuild.
     pub fn of(metadata: &Config) -> Result<Self, String> {
         let text = |key: &str| metadata.value(key).and_then(Json::as_str).unwrap_or("none");
-        Ok(Self(Some(match (text("tokenizer.ggml.model"), text("tokenizer.ggml.pre")) {
-            ("llama", _) => return Ok(Self(None)),
+        Ok(Self::ByteLevel(match (text("tokenizer.ggml.model"), text("tokenizer.ggml.pre")) {
+            ("llama", _) => return Ok(Self::SentencePiece),
             // llama.cpp labels Granite's pre-tokenizer as Refact's and splits off digits, which Granite's own does not.
             ("gpt2", "gpt-2" | "refact") => Words::Gpt2 { composes: false },
             ("gpt2", "olmo") => Words::Gpt2 { composes: true },
@@ -42,7 +45,7 @@ impl Recipe {
             ("gpt2", "llama-bpe" | "llama3") => Words::Llama3,
             ("none" | "no_vocab", _) => return Err("no vocabulary".into()),
             (model, words) => return Err(format!("a tokenizer that kengine does not implement ({model}, {words})")),
-        })))
+        }))
     }
 
     pub fn tokenizer_json(self, metadata: &Config) -> Result<Json> {
@@ -56,9 +59,9 @@ impl Recipe {
             let special = kind != USER_DEFINED;
             json!({"id": id, "content": tokens[id], "special": special, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false})
         });
-        let mut tokenizer = match self.0 {
-            Some(words) => byte_level(words, metadata)?,
-            None => sentence_piece(metadata, &tokens, &kinds, &ids)?,
+        let mut tokenizer = match self {
+            Self::ByteLevel(words) => byte_level(words, metadata)?,
+            Self::SentencePiece => sentence_piece(metadata, &tokens, &kinds, &ids)?,
         };
         (tokenizer["model"]["type"], tokenizer["model"]["vocab"]) = (json!("BPE"), json!(ids));
         tokenizer["added_tokens"] = added.collect();
@@ -69,7 +72,9 @@ impl Recipe {
     /// Builds the post-processor, which adds the BOS and EOS tokens around a text.
     fn frame(self, metadata: &Config, tokens: &[String]) -> Result<Json> {
         let (mut single, mut special) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], json!({}));
-        for (kind, default) in [("bos", matches!(self.0, None | Some(Words::Llama3))), ("eos", false)] {
+        for (kind, default) in
+            [("bos", matches!(self, Self::SentencePiece | Self::ByteLevel(Words::Llama3))), ("eos", false)]
+        {
             if metadata.flag_or(&format!("tokenizer.ggml.add_{kind}_token"), default)? {
                 let id: usize = metadata.required(&format!("tokenizer.ggml.{kind}_token_id"))?;
                 let text = tokens.get(id).with_context(|| format!("the {kind} token is outside the vocabulary"))?;
@@ -128,8 +133,9 @@ fn sentence_piece(metadata: &Config, tokens: &[String], kinds: &[i32], ids: &Has
     let merges: Vec<[&str; 2]> = merges.into_iter().map(|(_, left, right)| [left, right]).collect();
     let prefix = metadata.flag_or("tokenizer.ggml.add_space_prefix", true)?;
     let unknown = kinds.iter().position(|&kind| kind == UNKNOWN).map(|id| &tokens[id]);
+    // SentencePiece sees each stretch between special tokens as a text of its own, and so puts a space before each.
     Ok(json!({
-        "pre_tokenizer": {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": if prefix { "first" } else { "never" }, "split": false},
+        "pre_tokenizer": {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": if prefix { "always" } else { "never" }, "split": false},
         "decoder": {"type": "Sequence", "decoders": [
             {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
             {"type": "ByteFallback"},
@@ -138,4 +144,79 @@ fn sentence_piece(metadata: &Config, tokens: &[String], kinds: &[i32], ids: &Has
         ]},
         "model": {"merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown},
     }))
+}
+
+/// The texts of the tokens that end a generation in llama.cpp, whatever the file's metadata names.
+const END_TEXTS: [&str; 24] = [
+    "</s>",
+    "<EOT>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "<eos>",
+    "<turn|>",
+    "<|call|>",
+    "<|calls|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|eot|>",
+    "<|flush|>",
+    "<|ifm|im_end|>",
+    "<|im_end|>",
+    "<|return|>",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+    "[EOS]",
+    "[EOT]",
+    "[e~[",
+    "_<EOT>",
+];
+
+/// The kinds of token that end a generation, each with the texts that stand for it if the metadata names none.
+const END_KINDS: [(&str, &[&str]); 6] = [
+    ("eos", &[]),
+    ("eot", &[]),
+    ("eom", &[]),
+    ("fim_pad", &["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"]),
+    ("fim_rep", &["<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"]),
+    ("fim_sep", &["<|file_sep|>", "<|plamo:file_separator|>"]),
+];
+
+/// The tokens at which llama.cpp ends a generation.
+pub(crate) fn end_tokens(metadata: &Config) -> Result<Vec<u32>> {
+    let tokens = metadata.value("tokenizer.ggml.tokens").and_then(Json::as_array).map_or(&[][..], Vec::as_slice);
+    let ids: HashMap<&str, u32> = tokens.iter().zip(0..).filter_map(|(text, id)| Some((text.as_str()?, id))).collect();
+    let id_of = |text: &&str| ids.get(text).copied();
+    let mut ends: BTreeSet<u32> = END_TEXTS.iter().filter_map(id_of).collect();
+    for (kind, texts) in END_KINDS {
+        let named = metadata.optional(&format!("tokenizer.ggml.{kind}_token_id"))?;
+        ends.extend(named.or_else(|| texts.iter().find_map(id_of)));
+    }
+    let has = |text: &str| ids.contains_key(text);
+    // In gpt-oss's format, `<|end|>` closes only one channel of a turn. In Gemma 4, `</s>` is ordinary text.
+    let has_channels = (has("<|call|>") || has("<|calls|>")) && (has("<|return|>") || has("<|flush|>"));
+    for (text, is_ordinary) in [("<|end|>", has_channels), ("</s>", has("<|tool_response>"))] {
+        ends.retain(|&id| !(is_ordinary && id_of(&text) == Some(id)));
+    }
+    Ok(ends.into_iter().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn end_tokens_are_known_by_their_metadata_and_by_their_text() {
+        let ends = |tokens: &[&str]| {
+            let metadata = json!({"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": 0, "tokenizer.ggml.fim_pad_token_id": 1});
+            end_tokens(&metadata.as_object().unwrap().clone().into()).unwrap()
+        };
+        assert_eq!(
+            ends(&["x", "y", "<|endoftext|>", "<|im_start|>", "<|end|>", "<fim_pad>", "<|file_sep|>"]),
+            [0, 1, 2, 4, 6]
+        );
+        assert_eq!(ends(&["<|return|>", "y", "<|end|>", "<|call|>"]), [0, 1, 3]);
+    }
 }

@@ -7,20 +7,11 @@ use anyhow::{Context, Result, bail};
 use jiff::civil::Date;
 use serde_json::Value as Json;
 
+use super::chat::Sources;
 use super::gguf::Recipe;
-use super::{ChatTemplate, SPECIAL_TOKENS_FILE, TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, Tokenizer};
+use super::special_tokens::SpecialTokens;
+use super::{ChatTemplate, TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TOOL_TEMPLATE_FILE, Tokenizer};
 use crate::formats::{Config, read_text};
-
-/// Each special token's name in a chat template, and its name in GGUF metadata.
-const SPECIAL_TOKENS: [(&str, &str); 7] = [
-    ("bos_token", "bos"),
-    ("eos_token", "eos"),
-    ("unk_token", "unknown"),
-    ("sep_token", "seperator"),
-    ("pad_token", "padding"),
-    ("cls_token", "cls"),
-    ("mask_token", "mask"),
-];
 
 #[derive(Clone)]
 pub struct TextSource {
@@ -35,11 +26,12 @@ impl TextSource {
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
         let Some(metadata) = &self.gguf else {
             let path = self.path.join(TOKENIZER_FILE);
-            let parse =
-                |text: String| Tokenizer::parse(&text).with_context(|| format!("{} is damaged", path.display()));
-            return read_text(&path)?.map(parse).transpose();
+            let Some(json) = read_text(&path)? else { return Ok(None) };
+            let tokenizer = Tokenizer::parse(&json, &self.special_tokens()?);
+            return tokenizer.map(Some).with_context(|| format!("{} is damaged", path.display()));
         };
-        let build = |recipe: Recipe| Tokenizer::parse(&recipe.tokenizer_json(metadata)?.to_string());
+        let build =
+            |recipe: Recipe| Tokenizer::parse(&recipe.tokenizer_json(metadata)?.to_string(), &self.special_tokens()?);
         let tokenizer = Recipe::of(metadata).ok().map(build).transpose();
         tokenizer.with_context(|| format!("the vocabulary of {} is damaged", self.path.display()))
     }
@@ -48,45 +40,59 @@ impl TextSource {
         self.gguf.as_ref().and_then(|metadata| Recipe::of(metadata).err()).unwrap_or(format!("no {TOKENIZER_FILE}"))
     }
 
+    pub fn is_gguf(&self) -> bool {
+        self.gguf.is_some()
+    }
+
+    pub fn is_gguf_sentence_piece(&self) -> bool {
+        self.gguf.as_ref().is_some_and(|metadata| matches!(Recipe::of(metadata), Ok(Recipe::SentencePiece)))
+    }
+
+    fn special_tokens(&self) -> Result<SpecialTokens> {
+        self.gguf.as_deref().map(SpecialTokens::of_gguf).map_or_else(|| SpecialTokens::of_folder(&self.path), Ok)
+    }
+
     /// Loads the chat template, or returns `None` if the checkpoint has none. `today` is the date that the template
     /// sees.
     pub fn template(&self, today: Date) -> Result<Option<ChatTemplate>> {
-        let Some(metadata) = &self.gguf else { return template_in(&self.path, today) };
-        let token = |&(name, kind): &(&'static str, &str)| {
-            let id = metadata.value(&format!("tokenizer.ggml.{kind}_token_id"))?.as_u64()?;
-            Some((name, metadata.value("tokenizer.ggml.tokens")?.get(id as usize)?.as_str()?))
+        let (path, sources) = match &self.gguf {
+            Some(metadata) => {
+                let source = |key: &str| metadata.optional(key).with_context(|| self.path.display().to_string());
+                let (default, tool_use) =
+                    (source("tokenizer.chat_template")?, source("tokenizer.chat_template.tool_use")?);
+                (self.path.clone(), Sources { default, tool_use })
+            }
+            None => templates_in(&self.path)?,
         };
-        let parse = |source: String| ChatTemplate::parse(&source, SPECIAL_TOKENS.iter().filter_map(token), today);
-        let template = metadata.optional("tokenizer.chat_template").and_then(|source| source.map(parse).transpose());
-        template.with_context(|| self.path.display().to_string())
+        if sources.default.is_none() && sources.tool_use.is_none() {
+            return Ok(None);
+        }
+        ChatTemplate::new(&sources, &self.special_tokens()?, today)
+            .map(Some)
+            .with_context(|| path.display().to_string())
     }
 }
 
-fn template_in(folder: &Path, today: Date) -> Result<Option<ChatTemplate>> {
-    let config_path = folder.join(TOKENIZER_CONFIG_FILE);
-    let config = Config::read(&config_path)?.unwrap_or_default();
-    let (path, source) = match read_text(&folder.join(TEMPLATE_FILE))? {
-        Some(source) => (folder.join(TEMPLATE_FILE), Some(source)),
-        None => (config_path.clone(), default_template(&config).with_context(|| config_path.display().to_string())?),
-    };
-    let Some(source) = source else { return Ok(None) };
-    let token_map = Config::read(&folder.join(SPECIAL_TOKENS_FILE))?.unwrap_or_default();
-    let token = |&(name, _): &(&'static str, &str)| {
-        let token = config.value(name).or(token_map.value(name))?;
-        Some((name, token.get("content").unwrap_or(token).as_str()?))
-    };
-    let template = ChatTemplate::parse(&source, SPECIAL_TOKENS.iter().filter_map(token), today);
-    template.map(Some).with_context(|| path.display().to_string())
-}
-
-fn default_template(config: &Config) -> Result<Option<String>> {
-    let source = match config.value("chat_template") {
-        None => return Ok(None),
-        Some(Json::Array(named)) => {
-            named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
+/// Finds the templates, and the file that errors name. As in transformers, templates in files of their own replace all those in the config.
+fn templates_in(folder: &Path) -> Result<(PathBuf, Sources)> {
+    let (default, tool_use) = (read_text(&folder.join(TEMPLATE_FILE))?, read_text(&folder.join(TOOL_TEMPLATE_FILE))?);
+    if default.is_some() || tool_use.is_some() {
+        return Ok((folder.join(TEMPLATE_FILE), Sources { default, tool_use }));
+    }
+    let path = folder.join(TOKENIZER_CONFIG_FILE);
+    let config = Config::read(&path)?.unwrap_or_default();
+    let sources = match config.value("chat_template") {
+        None => Sources { default, tool_use },
+        Some(Json::String(source)) => Sources { default: Some(source.clone()), tool_use },
+        Some(entries) => {
+            let named = |name: &str| {
+                Some(entries.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()?.to_owned())
+            };
+            match (named("default"), named("tool_use")) {
+                (None, None) => bail!("{}: chat_template holds no default template", path.display()),
+                (default, tool_use) => Sources { default, tool_use },
+            }
         }
-        other => other,
     };
-    let Some(Json::String(source)) = source else { bail!("chat_template holds no default template") };
-    Ok(Some(source.clone()))
+    Ok((path, sources))
 }

@@ -1,56 +1,86 @@
 //! A checkpoint's `tokenizer.json`.
 
-use anyhow::{Result, anyhow};
+use std::collections::HashSet;
 
-pub struct Tokenizer(tokenizers::Tokenizer);
+use anyhow::{Result, anyhow};
+use tokenizers::AddedToken;
+
+use super::special_tokens::SpecialTokens;
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    bos: Option<u32>,
+    asks_for_bos: bool,
+    is_amended: bool,
+}
 
 impl Tokenizer {
-    pub(super) fn parse(json: &str) -> Result<Self> {
-        let mut tokenizer: tokenizers::Tokenizer = json.parse().map_err(|error| anyhow!("{error}"))?;
+    pub(super) fn parse(json: &str, special: &SpecialTokens) -> Result<Self> {
+        let mut inner: tokenizers::Tokenizer = json.parse().map_err(|error| anyhow!("{error}"))?;
         // Training leaves padding and truncation set in some files, and they would silently alter a prompt.
-        tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
-        Ok(Self(tokenizer))
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!("{error}"))?;
+        inner.set_encode_special_tokens(special.splits_special_tokens);
+
+        let own: HashSet<AddedToken> = inner.get_added_tokens_decoder().into_values().collect();
+        let mut known: HashSet<&String> = own.iter().chain(&special.restated).map(|token| &token.content).collect();
+        let restated = special.restated.iter().filter(|token| !own.contains(token));
+        let further = special.further.iter().filter(|token| known.insert(&token.content));
+        let amendments: Vec<AddedToken> = restated.chain(further).cloned().collect();
+        let is_amended = !amendments.is_empty();
+        if is_amended {
+            inner.add_tokens(amendments).map_err(|error| anyhow!("{error}"))?;
+        }
+        let bos = special.bos().and_then(|text| inner.token_to_id(text));
+        Ok(Self { inner, bos, asks_for_bos: special.asks_for_bos, is_amended })
+    }
+
+    pub fn bos(&self) -> Option<u32> {
+        self.bos
+    }
+
+    /// Whether `tokenizer_config.json` asks for a BOS before each text, whether or not the tokenizer adds one.
+    pub fn asks_for_bos(&self) -> bool {
+        self.asks_for_bos
+    }
+
+    /// Whether the checkpoint's other files add tokens to those of `tokenizer.json`, or change their flags.
+    pub fn is_amended(&self) -> bool {
+        self.is_amended
     }
 
     /// Encodes text to token ids, with whatever special tokens the tokenizer adds by default.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.ids(text, true)
+        Ok(self.encoding(text, true)?.get_ids().to_vec())
     }
 
-    /// Encodes the output of a chat template. No special tokens are added, since the template writes its own.
-    pub fn encode_templated(&self, text: &str) -> Result<Vec<u32>> {
-        self.ids(text, false)
+    /// Encodes text and adds no special tokens. A chat template, for one, writes its own.
+    pub fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.encoding(text, false)?.get_ids().to_vec())
     }
 
-    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let encoding = self
-            .0
-            .encode_fast(text, add_special_tokens)
-            .map_err(|error| anyhow!("cannot tokenise the text: {error}"))?;
-        Ok(encoding.get_ids().to_vec())
+    fn encoding(&self, text: &str, add_special_tokens: bool) -> Result<tokenizers::Encoding> {
+        self.inner.encode_fast(text, add_special_tokens).map_err(|error| anyhow!("cannot tokenise the text: {error}"))
     }
 
-    /// Encodes text, and also counts the tokens that end at or before the byte offset `join`. With `templated`, no
-    /// special tokens are added.
-    pub fn encode_split(&self, text: &str, join: usize, templated: bool) -> Result<(Vec<u32>, usize)> {
-        let encoding = self.0.encode(text, !templated).map_err(|error| anyhow!("cannot tokenise the text: {error}"))?;
+    /// Encodes text, and also counts the tokens that end at or before the byte offset `join`. It adds no special tokens.
+    pub fn encode_split(&self, text: &str, join: usize) -> Result<(Vec<u32>, usize)> {
+        let encoding = self.inner.encode(text, false).map_err(|error| anyhow!("cannot tokenise the text: {error}"))?;
         let before = encoding.get_offsets().iter().take_while(|&&(_, end)| end <= join).count();
         Ok((encoding.get_ids().to_vec(), before))
     }
 
-    /// Returns the token ids of `text` alone, and the special tokens that the tokenizer puts before and after them by
-    /// default.
-    pub fn encode_bare(&self, text: &str) -> Result<(Vec<u32>, [Vec<u32>; 2])> {
-        let encoding = self.0.encode_fast(text, true).map_err(|error| anyhow!("cannot tokenise the text: {error}"))?;
+    /// Returns the special tokens that the tokenizer puts before and after a text by default.
+    pub fn frame(&self) -> Result<[Vec<u32>; 2]> {
+        let encoding = self.encoding("a", true)?;
         let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
         let start = added.iter().take_while(|&&flag| flag == 1).count();
         let end = ids.len() - added[start..].iter().rev().take_while(|&&flag| flag == 1).count();
-        Ok((ids[start..end].to_vec(), [ids[..start].to_vec(), ids[end..].to_vec()]))
+        Ok([ids[..start].to_vec(), ids[end..].to_vec()])
     }
 
     /// The bytes that a token adds in the middle of a text, which may be only part of a character.
     pub fn token_bytes(&self, token: u32) -> Option<Vec<u8>> {
-        let (spelling, alone) = (self.0.id_to_token(token)?, self.token_text(token)?);
+        let (spelling, alone) = (self.inner.id_to_token(token)?, self.token_text(token)?);
         if alone.contains(char::REPLACEMENT_CHARACTER) {
             let fallback =
                 spelling.strip_prefix("<0x").and_then(|rest| u8::from_str_radix(rest.strip_suffix('>')?, 16).ok());
@@ -58,18 +88,23 @@ impl Tokenizer {
             return bytes.or(Some(alone.into()));
         }
         // Some decoders drop a text's leading space, so decode the token twice and take the second copy.
-        let twice = self.0.decode(&[token, token], false).ok()?;
+        let twice = self.inner.decode(&[token, token], false).ok()?;
         Some(twice.strip_prefix(&alone).unwrap_or(&alone).into())
     }
 
     /// Decodes token ids to text, leaving out special tokens.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.0.decode(tokens, true).map_err(|error| anyhow!("cannot decode tokens: {error}"))
+        self.inner.decode(tokens, true).map_err(|error| anyhow!("cannot decode tokens: {error}"))
+    }
+
+    /// Decodes token ids to text, with the special tokens.
+    pub fn spell(&self, tokens: &[u32]) -> Result<String> {
+        self.inner.decode(tokens, false).map_err(|error| anyhow!("cannot decode tokens: {error}"))
     }
 
     /// One token's text, special or not. A part of a character reads as U+FFFD.
     pub fn token_text(&self, token: u32) -> Option<String> {
-        self.0.id_to_token(token).and_then(|_| self.0.decode(&[token], false).ok())
+        self.inner.id_to_token(token).and_then(|_| self.inner.decode(&[token], false).ok())
     }
 }
 
@@ -77,27 +112,4 @@ impl Tokenizer {
 fn byte_of(letter: char) -> Option<u8> {
     let mut unprintable = (0..=b' ').chain(0x7f..=0xa0).chain([0xad]);
     u8::try_from(letter).ok().or_else(|| unprintable.nth(letter as usize - 0x100))
-}
-
-/// Turns a growing list of tokens into pieces of text, never cutting a character.
-#[derive(Default)]
-pub struct TextStream {
-    /// Decoding starts at this token, since a token's text can depend on the token before it.
-    context_start: usize,
-    shown_tokens: usize,
-}
-
-impl TextStream {
-    /// Returns the text that `tokens` adds since the previous call. An incomplete character is held back unless `last`
-    /// is set.
-    pub fn advance(&mut self, tokenizer: &Tokenizer, tokens: &[u32], last: bool) -> Result<String> {
-        let shown = tokenizer.decode(&tokens[self.context_start..self.shown_tokens])?;
-        let text = tokenizer.decode(&tokens[self.context_start..])?;
-        let added = text.get(shown.len()..).unwrap_or_default();
-        if added.is_empty() || (!last && added.ends_with(char::REPLACEMENT_CHARACTER)) {
-            return Ok(String::new());
-        }
-        (self.context_start, self.shown_tokens) = (self.shown_tokens, tokens.len());
-        Ok(added.to_owned())
-    }
 }

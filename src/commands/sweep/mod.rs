@@ -3,7 +3,7 @@ mod findings;
 use anyhow::Result;
 use clap::ValueEnum;
 use kengine_store::Destination;
-use kengine_store::plan::{Design, Mode, Scope, SweepPlan};
+use kengine_store::plan::{Design, Mode, Plan, Scope, SweepPlan};
 use kengine_study::sweep;
 
 use super::Context;
@@ -35,8 +35,6 @@ enum ScopeName {
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[command(flatten)]
-    corpus: CorpusArguments,
     /// How an expert is taken out
     #[arg(long, value_enum, default_value = "zero")]
     mode: ModeName,
@@ -67,6 +65,8 @@ pub struct Arguments {
     /// The random sets, each with as many experts from the same layers
     #[arg(long, value_name = "N", default_value_t = 20, requires = "together", value_parser = count(..=Design::MAX_RANDOM_SETS as u64))]
     random_sets: usize,
+    #[command(flatten)]
+    corpus: CorpusArguments,
     #[command(flatten)]
     model: ModelArguments,
     #[command(flatten)]
@@ -118,7 +118,11 @@ impl Arguments {
     }
 }
 
-pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation }: &Context) -> Result<()> {
+    if arguments.corpus.items.show_tokens {
+        let json = arguments.folder().json;
+        return super::tokens::show(&Plan::Sweep(arguments.settle()?), json, context);
+    }
     let folder = arguments.folder();
     let destination = Destination { restart: arguments.restart, ..folder.destination(invocation) };
     show(&sweep::sweep(session, &arguments.settle()?, &destination)?, folder.json, terminal)

@@ -1,10 +1,12 @@
 //! Splits delimited text into cells. The `csv` crate is not used, because it silently accepts stray quotes and so loses
 //! text.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 /// The stand-in delimiter for a file that has only one column.
 pub(super) const NO_DELIMITER: char = '\0';
+
+const MAX_CELLS: usize = 100_000;
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Cell {
@@ -47,6 +49,7 @@ impl Splitter {
                 (text, rest) = start.split_at(start.find(delimiter).unwrap_or(start.len()));
                 Cell { text: text.to_owned(), is_quoted: false }
             }));
+            ensure!(self.cells.len() <= MAX_CELLS, "the row has more cells than the limit of {MAX_CELLS}");
             let Some(after) = rest.strip_prefix(delimiter) else { return Ok(true) };
             rest = after;
         }

@@ -1,27 +1,36 @@
 //! CSV and TSV. The header is the first line that names the content's column, and it shows the delimiter.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use kengine_base::setting::TEXT_FIELD;
+use anyhow::{Context, Result, bail, ensure};
+use kengine_base::setting::FIELD;
 use kengine_store::MAX_LINE_MIB;
+use kengine_store::plan::Role;
 use serde_json::{Map, Value as Json};
 
 use super::cells::{Cell, NO_DELIMITER, Splitter};
 use super::{Lines, Sink};
-use crate::names::{CONTENT, is_content, plain};
+use crate::mapping::Mapping;
+use crate::names::plain;
+use crate::values::check_count;
 
 const DELIMITERS: [char; 5] = ['|', ';', '\t', ',', NO_DELIMITER];
 
 /// The most title lines that may stand above the header.
 const MAX_TITLE_LINES: usize = 30;
 
+/// A longer line is no header, and is not cut up in every way to see whether it is one.
+const MAX_HEADER_BYTES: usize = 1 << 20;
+
 /// Returns the delimiter and the column names, if `line` is a header.
-pub(super) fn header(line: &str, text_field: Option<&str>) -> Option<(char, Vec<String>)> {
+pub(super) fn header(line: &str, mapping: &Mapping) -> Option<(char, Vec<String>)> {
+    if line.len() > MAX_HEADER_BYTES {
+        return None;
+    }
     let split = |delimiter: char| {
         let mut row = Splitter::default();
         let names = row.add_line(line, delimiter).ok()?.then(|| row.cells.into_iter().map(|cell| cell.text));
         Some((delimiter, names?.collect::<Vec<_>>()))
     };
-    let has_content = |(_, names): &(char, Vec<String>)| names.iter().any(|name| is_content(name, text_field));
+    let has_content = |(_, names): &(char, Vec<String>)| names.iter().any(|name| mapping.is_content(name));
     DELIMITERS.into_iter().filter_map(split).filter(has_content).max_by_key(|(_, names)| names.len())
 }
 
@@ -31,22 +40,21 @@ struct Layout<'a> {
     names: Vec<String>,
     /// Whether a space follows each delimiter of the header.
     is_spaced: bool,
-    text_field: Option<&'a str>,
+    mapping: &'a Mapping<'a>,
 }
 
 pub(super) fn read(lines: &mut Lines, sink: &mut Sink) -> Result<()> {
     let Some(mut layout) = find_header(lines, sink)? else { return Ok(()) };
     let mut has_items = false;
-    while let Some(line) = sink.next_line(lines)? {
+    while let Some(line) = sink.next(lines, Lines::next_line)? {
         let place = sink.at_line(lines.number());
-        if let Some(own) =
-            header(&line, layout.text_field).filter(|(_, names)| !has_items && layout.was_title_of(names))
-        {
+        if let Some(own) = header(&line, layout.mapping).filter(|(_, names)| !has_items && layout.was_title_of(names)) {
             layout = Layout::new(own, true, &place, sink)?;
             continue;
         }
         let cells = layout.row(line, lines, sink).with_context(|| place.clone())?;
-        if cells.iter().map(|cell| plain(&cell.text)).eq(layout.names.iter().cloned()) {
+        let is_short = cells.iter().all(|cell| cell.text.len() <= MAX_HEADER_BYTES);
+        if is_short && cells.iter().map(|cell| plain(&cell.text)).eq(layout.names.iter().cloned()) {
             sink.notes.insert(format!("{} repeats its header, as joined files do, and that was left out", sink.name));
         } else if cells.iter().any(|cell| !cell.text.trim().is_empty()) {
             has_items = true;
@@ -62,10 +70,10 @@ fn has_known_companion(names: &[String]) -> bool {
 }
 
 fn find_header<'a>(lines: &mut Lines, sink: &mut Sink<'a>) -> Result<Option<Layout<'a>>> {
-    let (text_field, mut titles) = (sink.reading.text_field.as_deref(), Vec::<(u64, String)>::new());
-    let wanted = text_field.map_or(format!("{} ({TEXT_FIELD} names another)", CONTENT.join(", ")), str::to_owned);
-    while let Some(line) = sink.next_line(lines)?.filter(|_| titles.len() <= MAX_TITLE_LINES) {
-        let Some((delimiter, names)) = header(&line, text_field) else {
+    let (mapping, mut titles) = (sink.mapping, Vec::<(u64, String)>::new());
+    let wanted = format!("{} ({FIELD} names another)", mapping.content_columns().join(", "));
+    while let Some(line) = sink.next(lines, Lines::next_line)?.filter(|_| titles.len() <= MAX_TITLE_LINES) {
+        let Some((delimiter, names)) = header(&line, mapping) else {
             titles.extend(line.contains(char::is_alphanumeric).then(|| (lines.number(), line)));
             continue;
         };
@@ -74,7 +82,10 @@ fn find_header<'a>(lines: &mut Lines, sink: &mut Sink<'a>) -> Result<Option<Layo
         let is_rival = |(_, title): &&(u64, String)| {
             title.split(delimiter).count() == names.len() && title.split(delimiter).all(is_name)
         };
-        let is_sure = names.len() == 1 || has_known_companion(&names) || text_field.is_some();
+        let is_sure = names.len() == 1
+            || has_known_companion(&names)
+            || mapping.text_field.is_some()
+            || !mapping.fields.is_empty();
         if !is_sure && let Some((rival, _)) = titles.first().filter(is_rival) {
             let place = sink.at_line(*rival);
             bail!(
@@ -85,7 +96,7 @@ fn find_header<'a>(lines: &mut Lines, sink: &mut Sink<'a>) -> Result<Option<Layo
         return Layout::new((delimiter, names), !titles.is_empty(), &sink.at_line(lines.number()), sink).map(Some);
     }
     let Some((number, first)) = titles.first() else { return Ok(None) };
-    let shown: String = first.chars().take(100).collect();
+    let shown: String = first.chars().take(300).collect();
     bail!("{}: no header has a column named {wanted}. The file begins with {shown}", sink.at_line(*number))
 }
 
@@ -98,7 +109,7 @@ impl<'a> Layout<'a> {
         }
         sink.notes.extend(has_title.then(|| format!("{place} is the header, and what stands above it was left out")));
         let is_spaced = spelt.len() > 1 && spelt[1..].iter().all(|name| name.starts_with(' '));
-        Ok(Self { delimiter, names, is_spaced, text_field: sink.reading.text_field.as_deref() })
+        Ok(Self { delimiter, names, is_spaced, mapping: sink.mapping })
     }
 
     /// Whether the supposed header was only a title with the word "text" in it, and `next` is the real header.
@@ -114,7 +125,7 @@ impl<'a> Layout<'a> {
         let (mut row, mut bytes, mut may_be_rows) = (Splitter::default(), 0, is_whole_row(&line));
         while !row.add_line(&line, self.delimiter)? {
             bytes += line.len() + 1;
-            let next = sink.next_line(lines)?.filter(|_| bytes <= MAX_LINE_MIB << 20);
+            let next = sink.next(lines, Lines::next_line)?.filter(|_| bytes <= MAX_LINE_MIB << 20);
             line = next.context("a quote opens a cell and is never closed")?;
             may_be_rows &= line.is_empty() || is_whole_row(&line);
         }
@@ -142,7 +153,7 @@ impl<'a> Layout<'a> {
         if self.is_spaced && cells[1..named].iter().all(|cell| cell.is_quoted || cell.text.starts_with(' ')) {
             for (cell, name) in cells.iter_mut().zip(&self.names).skip(1).filter(|(cell, _)| !cell.is_quoted) {
                 ensure!(
-                    name != "continuation",
+                    !self.mapping.has_role(name, Role::Continuation),
                     "the space before the continuation may be padding or part of it: quote the cell"
                 );
                 cell.text = cell.text.get(1..).unwrap_or_default().to_owned();
@@ -150,26 +161,31 @@ impl<'a> Layout<'a> {
         }
         let mut fields = Map::new();
         for (column, (name, Cell { text, .. })) in (1..).zip(self.names.iter().zip(cells)) {
-            if !text.trim().is_empty() || (name == "continuation" && !text.is_empty()) {
-                let name = if name.is_empty() { format!("column_{column}") } else { name.clone() };
-                fields.insert(name.clone(), self.value(&name, text)?);
-            }
+            let is_filled =
+                !text.trim().is_empty() || (!text.is_empty() && self.mapping.has_role(name, Role::Continuation));
+            match (name.is_empty(), is_filled) {
+                (true, false) => None,
+                (false, false) => fields.insert(name.clone(), Json::Null),
+                (true, true) => fields.insert(format!("column_{column}"), self.value(name, text)?),
+                (false, true) => fields.insert(name.clone(), self.value(name, text)?),
+            };
         }
-        ensure!(fields.keys().any(|name| is_content(name, self.text_field)), "the row's text is empty");
+        ensure!(
+            fields.iter().any(|(name, value)| !value.is_null() && self.mapping.is_content(name)),
+            "the row's text is empty"
+        );
         Ok(fields)
     }
 
     fn value(&self, name: &str, text: String) -> Result<Json> {
         let trimmed = text.trim();
         match name {
-            "text" | "prompt" | "continuation" => Ok(text.into()),
             "input_ids" => {
                 let ids = trimmed.trim_matches(['[', ']']).split([',', ' ', '\n']).filter(|id| !id.is_empty());
-                Ok(ids.map(scalar).collect())
+                check_count(ids.clone().count()).map(|()| ids.map(scalar).collect())
             }
-            "choices" | "messages" => serde_json::from_str(trimmed)
-                .map_err(|error| anyhow!("{name} must be a list in JSON, with double quotes: {error}")),
-            _ if is_content(name, self.text_field) => Ok(text.into()),
+            "text" | "prompt" => Ok(text.into()),
+            _ if self.mapping.is_content(name) || self.mapping.has_role(name, Role::Continuation) => Ok(text.into()),
             // A probe option stays text, which the probe parses as it does a value of `--set`.
             _ if name.contains('.') => Ok(trimmed.into()),
             _ => Ok(scalar(trimmed)),

@@ -5,13 +5,17 @@ use serde_json::json;
 use super::*;
 
 fn items(name: &str, bytes: impl Into<Vec<u8>>) -> Result<Json> {
-    let mut found = Vec::new();
+    let mut found = Vec::<Json>::new();
     let mut take = |record: Record| {
-        found.push(Json::Object(record.fields));
-        Ok(())
+        found.push(match record.body {
+            Body::Fields { fields, .. } => fields.context(record.place)?.into(),
+            Body::Line(text) => text.into(),
+            Body::Document(pieces) => pieces.collect::<Result<String>>()?.into(),
+        });
+        Ok(Demand::More)
     };
-    let mut sink =
-        Sink { reading: &Reading::default(), notes: &mut BTreeSet::new(), name: name.into(), take: &mut take };
+    let (reading, mapping, notes) = (&Reading::default(), &Mapping::default(), &mut BTreeSet::new());
+    let mut sink = Sink::new(reading, mapping, notes, name.into(), &mut take);
     read(Box::new(Cursor::new(bytes.into())), InputFormat::Json, &mut sink).map(|()| found.into())
 }
 
@@ -39,6 +43,35 @@ fn what_the_csv_crate_writes_comes_back() {
             Ok(found) => assert_eq!(found, expected),
             Err(error) => assert!(case % 3 == 2 && format!("{error:#}").contains("one row or several"), "{error:#}"),
         }
+    }
+}
+
+#[test]
+fn a_document_gives_the_items_that_serde_json_wrote() {
+    let mut random = ChaCha8Rng::seed_from_u64(5);
+    for case in 0..500 {
+        let mut word =
+            || text(&mut random, &["\"", "\\", "[", "]", "{", "}", ",", "\n", "Ģ", "😀", "NaN", "-Infinity"], 6);
+        let expected: Json =
+            (0..1 + case % 4).map(|_| json!({"text": word(), word() + "k": [[word()], {"a": 1}]})).collect();
+        let objects = expected.as_array().unwrap().iter().map(|item| format!("{item:#}"));
+        for file in [expected.to_string(), format!("{expected:#}"), objects.collect()] {
+            assert_eq!(items("a.json", file.clone()).unwrap(), expected);
+            assert!(items("a.json", &file[..file.len() - 1]).is_err(), "{file}");
+        }
+    }
+    let python = r#"[{"text": "NaN", "a": NaN, "b": [-Infinity]}]"#;
+    assert_eq!(items("a.json", python).unwrap(), json!([{"text": "NaN", "a": null, "b": ["-Infinity"]}]));
+}
+
+#[test]
+fn running_text_loses_only_the_white_space_at_its_end() {
+    let mut random = ChaCha8Rng::seed_from_u64(6);
+    let long = "é".repeat(40_000);
+    for _ in 0..200 {
+        let file =
+            text(&mut random, &[" ", "\n", "\r\n", "\t", "a", &long], 8) + "z" + &text(&mut random, &[" ", "\n"], 3);
+        assert_eq!(items("a.txt", file.clone()).unwrap(), json!([file.replace("\r\n", "\n").trim_end()]));
     }
 }
 
@@ -86,7 +119,7 @@ fn an_ambiguous_file_is_refused_at_its_line() {
         ("a.csv", "prompt, continuation\na, b", "line 2: the space before the continuation"),
         ("a.txt", "id\ttext\n1\ta", "line 1: this looks like csv"),
         ("a.txt", "{\"text\": \"a\"}", "line 1: this looks like jsonl"),
-        ("a.json", "[\n{\"text\": \"a\"},\n3]", "line 3 (item 1): expected a JSON object or a string"),
+        ("a.json", "[\n{\"text\": \"a\"},\n3]", "line 3: expected a JSON object or a string"),
         ("a.json", "\n[{\"text\": \"a\"}\n{}]", "line 3: not valid JSON"),
     ] {
         let error = format!("{:#}", items(name, file).unwrap_err());

@@ -1,102 +1,111 @@
 //! Requests to one repository of an OCI registry, with the credentials that Docker has for it.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use docker_credential::{CredentialRetrievalError as Missing, DockerCredential};
-use kengine_hub::agent_config;
+use kengine_base::Reporter;
+use kengine_hub::http::{Http, Request, Response, header};
 use serde_json::Value as Json;
-use ureq::http::{Request, Response, StatusCode, Uri};
-use ureq::{Agent, Body};
+use ureq::ResponseExt;
+use ureq::http::{Method, StatusCode};
+use url::{Url, form_urlencoded};
 
 use super::reference::{Reference, is_loopback};
 
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
 const DOCKER_HUB: &str = "docker.io";
 
-pub(super) struct Client {
-    agent: Agent,
+pub(super) struct Client<'a> {
+    http: Http<'a>,
     host: String,
-    origin: String,
-    repository: String,
+    /// The address under which the repository's manifests and blobs stand.
+    root: Url,
     scope: String,
     authorization: Option<String>,
+    reporter: &'a dyn Reporter,
 }
 
-impl Client {
+impl<'a> Client<'a> {
     /// `actions` are those of a token's scope, such as `pull,push`.
-    pub fn new(Reference { host, repository, .. }: &Reference, actions: &str) -> Self {
-        let config = if is_loopback(host) { agent_config().proxy(None) } else { agent_config() };
-        let agent = config.build().new_agent();
-        let secure = format!("https://{}", if host == DOCKER_HUB { "registry-1.docker.io" } else { host });
+    pub fn new(
+        Reference { host, repository, .. }: &Reference,
+        actions: &str,
+        reporter: &'a dyn Reporter,
+    ) -> Result<Self> {
+        let http = Http::new(!is_loopback(host), reporter);
+        let server = if host == DOCKER_HUB { "registry-1.docker.io" } else { host };
+        let api = |scheme: &str| {
+            Url::parse(&format!("{scheme}://{server}/v2/")).with_context(|| format!("{host} is no host"))
+        };
         // As in Docker, only a registry on this machine may do without TLS.
-        let is_plain = is_loopback(host) && agent.get(format!("{secure}/v2/")).call().is_err();
-        let origin = if is_plain { format!("http://{host}") } else { secure };
+        let greeting = Request { is_patient: false, ..Request::new(Method::GET, api("https")?) };
+        let is_plain = is_loopback(host) && http.send(&greeting, |_, _| Ok(false)).is_err();
+        let root = api(if is_plain { "http" } else { "https" })?.join(&format!("{repository}/"))?;
         let scope = format!("repository:{repository}:{actions}");
-        Self { agent, host: host.clone(), origin, repository: repository.clone(), scope, authorization: None }
+        Ok(Self { http, host: host.clone(), root, scope, authorization: None, reporter })
     }
 
     pub fn url(&self, path: &str) -> String {
-        format!("{}/v2/{}/{path}", self.origin, self.repository)
+        format!("{}{path}", self.root)
     }
 
     /// Returns the upload URL in a response's `Location` header, if it can be trusted.
-    pub fn location(&self, response: &Response<Body>) -> Result<String> {
+    pub fn location(&self, response: &Response) -> Result<String> {
         let location = header(response, "location").context("the registry gave no place to upload to")?;
-        if location.starts_with('/') {
-            return Ok(format!("{}{location}", self.origin));
-        }
-        self.check_trusted(location).map(|()| location.to_owned())
+        self.trusted(location).map(String::from)
     }
 
-    /// Checks a URL that the registry points to. A remote URL must use HTTPS, and only a local registry may point to
-    /// this machine.
-    fn check_trusted(&self, url: &str) -> Result<()> {
-        let uri: Uri = url.parse().with_context(|| format!("the registry points to \"{url}\""))?;
-        let is_trusted = if is_loopback(uri.host().unwrap_or_default()) {
+    /// Checks an address that the registry points to. A remote one must use HTTPS, and only a local registry may point
+    /// to this machine.
+    fn trusted(&self, address: &str) -> Result<Url> {
+        let url = self.root.join(address).with_context(|| format!("the registry points to \"{address}\""))?;
+        let is_trusted = if is_loopback(url.host_str().unwrap_or_default()) {
             is_loopback(&self.host)
         } else {
-            uri.scheme_str() == Some("https")
+            url.scheme() == "https"
         };
         ensure!(is_trusted, "the registry points to {url}, which is not a remote https address");
-        Ok(())
+        Ok(url)
     }
 
     /// Sends a request, and authenticates if challenged. Fails unless the status is a success or is `tolerated`.
     pub fn send(
         &mut self,
-        method: &str,
+        method: Method,
         url: &str,
         kind: &str,
         body: &[u8],
         tolerated: Option<StatusCode>,
-    ) -> Result<Response<Body>> {
-        let mut response = self.attempt(method, url, kind, body)?;
-        if response.status() == StatusCode::UNAUTHORIZED && self.is_own(url) {
+    ) -> Result<Response> {
+        let mut request = Request::new(method, url.parse()?);
+        request.body = [Method::PUT, Method::POST].contains(&request.method).then_some(body);
+        request.headers.push((if request.body.is_some() { "Content-Type" } else { "Accept" }, kind.into()));
+        let is_own = request.url.origin() == self.root.origin();
+        if is_own {
+            request.authorization.clone_from(&self.authorization);
+        }
+        let mut response = self.attempt(&request)?;
+        // Only the registry itself may ask for credentials, and not a host that it redirects to.
+        let is_challenge = response.status() == StatusCode::UNAUTHORIZED && self.is_from_registry(&response);
+        if is_own && is_challenge {
             self.authorization = self.authorise(header(&response, "www-authenticate").unwrap_or_default())?;
-            response = self.attempt(method, url, kind, body)?;
+            request.authorization.clone_from(&self.authorization);
+            response = self.attempt(&request)?;
         }
         self.check(response, tolerated)
     }
 
-    fn is_own(&self, url: &str) -> bool {
-        url.starts_with(&format!("{}/", self.origin))
+    fn is_from_registry(&self, response: &Response) -> bool {
+        Url::parse(&response.get_uri().to_string()).is_ok_and(|url| url.origin() == self.root.origin())
     }
 
-    fn attempt(&self, method: &str, url: &str, kind: &str, body: &[u8]) -> Result<Response<Body>> {
-        let has_body = ["PUT", "POST"].contains(&method);
-        let mut request =
-            Request::builder().method(method).uri(url).header(if has_body { "Content-Type" } else { "Accept" }, kind);
-        if self.is_own(url)
-            && let Some(authorization) = &self.authorization
-        {
-            request = request.header("Authorization", authorization);
-        }
-        let response = if has_body { self.agent.run(request.body(body)?) } else { self.agent.run(request.body(())?) };
-        response.map_err(|error| anyhow!("cannot reach the registry {} ({error})", self.host))
+    fn attempt(&self, request: &Request) -> Result<Response> {
+        let response = self.http.send(request, |_, next| self.trusted(next.as_str()).map(|_| true));
+        response.with_context(|| format!("cannot reach the registry {}", self.host))
     }
 
-    fn check(&self, mut response: Response<Body>, tolerated: Option<StatusCode>) -> Result<Response<Body>> {
+    fn check(&self, mut response: Response, tolerated: Option<StatusCode>) -> Result<Response> {
         let (status, host) = (response.status(), &self.host);
         if status.is_success() || Some(status) == tolerated {
             return Ok(response);
@@ -125,6 +134,10 @@ impl Client {
                 | Missing::NoCredentialConfigured
                 | Missing::HelperFailure { .. },
             ) => Ok(None),
+            Err(Missing::HelperCommunicationError) => {
+                self.reporter.note("Docker's credential helper cannot be run, so the request is anonymous");
+                Ok(None)
+            }
             Err(error) => bail!("cannot read Docker's credentials for {server}: {error}"),
         }
     }
@@ -142,32 +155,29 @@ impl Client {
         }
         let parameter = |key: &str| Some(challenge.split_once(&format!("{key}=\""))?.1.split_once('"')?.0);
         let realm = parameter("realm").context("the registry names no place to ask for a token")?;
-        self.check_trusted(realm)?;
         let wanted = [("service", parameter("service").unwrap_or_default()), ("scope", &self.scope)];
-        let response = match (&credential, basic) {
-            (Some(DockerCredential::IdentityToken(token)), _) => {
-                let own = [("grant_type", "refresh_token"), ("refresh_token", token), ("client_id", "kengine")];
-                self.agent.post(realm).send_form(own.into_iter().chain(wanted))
-            }
-            (_, Some(basic)) => self.agent.get(realm).query_pairs(wanted).header("Authorization", basic).call(),
-            _ => self.agent.get(realm).query_pairs(wanted).call(),
-        };
-        let answer = json(&mut self.check(response.with_context(|| format!("cannot reach {realm}"))?, None)?)?;
+        let (mut request, form) = (Request::new(Method::GET, self.trusted(realm)?), &mut String::new());
+        if let Some(DockerCredential::IdentityToken(token)) = &credential {
+            let own = [("grant_type", "refresh_token"), ("refresh_token", token), ("client_id", "kengine")];
+            *form = form_urlencoded::Serializer::new(String::new()).extend_pairs(own).extend_pairs(wanted).finish();
+            (request.method, request.body) = (Method::POST, Some(form.as_bytes()));
+            request.headers.push(("Content-Type", "application/x-www-form-urlencoded".into()));
+        } else {
+            request.url.query_pairs_mut().extend_pairs(wanted);
+            request.authorization = basic;
+        }
+        let answer = json(&mut self.check(self.attempt(&request)?, None)?)?;
         let token =
             answer["token"].as_str().or(answer["access_token"].as_str()).context("the registry gave no token")?;
         Ok(Some(format!("Bearer {token}")))
     }
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
 /// Reads a response body under a small size limit, which suits anything but a bundle.
-pub(super) fn small_body(response: &mut Response<Body>) -> Result<Vec<u8>> {
+pub(super) fn small_body(response: &mut Response) -> Result<Vec<u8>> {
     response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec().context("cannot read the registry's answer")
 }
 
-fn json(response: &mut Response<Body>) -> Result<Json> {
+fn json(response: &mut Response) -> Result<Json> {
     serde_json::from_slice(&small_body(response)?).context("the registry's answer is not JSON")
 }

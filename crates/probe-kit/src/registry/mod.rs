@@ -14,7 +14,7 @@ use kengine_host::read_limited;
 use kengine_store::{Guard, write_atomically};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
-use ureq::http::StatusCode;
+use ureq::http::{Method, StatusCode};
 
 use super::bundle::{Bundle, MAX_MIB};
 use crate::bundle::claim_bundle;
@@ -50,22 +50,33 @@ pub fn push(file: &Path, reference: &str, reporter: &dyn Reporter) -> Result<Tra
     let (reference, packed): (Reference, _) = (reference.parse()?, read_limited(file, MAX_MIB)?);
     ensure!(reference.digest.is_none(), "push to a tag: the digest follows from the bundle");
     Bundle::read(&packed).with_context(|| file.display().to_string())?;
-    let mut client = Client::new(&reference, "pull,push");
+    let mut client = Client::new(&reference, "pull,push", reporter)?;
     let mut upload = |kind: &str, bytes: &[u8]| {
         let digest = digest(bytes);
-        let found =
-            client.send("HEAD", &client.url(&format!("blobs/{digest}")), "*/*", &[], Some(StatusCode::NOT_FOUND))?;
+        let found = client.send(
+            Method::HEAD,
+            &client.url(&format!("blobs/{digest}")),
+            "*/*",
+            &[],
+            Some(StatusCode::NOT_FOUND),
+        )?;
         if !found.status().is_success() {
-            let opened = client.send("POST", &client.url("blobs/uploads/"), BYTES, &[], None)?;
+            let opened = client.send(Method::POST, &client.url("blobs/uploads/"), BYTES, &[], None)?;
             let location = client.location(&opened)?;
             let joint = if location.contains('?') { '&' } else { '?' };
-            client.send("PUT", &format!("{location}{joint}digest={digest}"), BYTES, bytes, None)?;
+            client.send(Method::PUT, &format!("{location}{joint}digest={digest}"), BYTES, bytes, None)?;
         }
         anyhow::Ok(json!({"mediaType": kind, "digest": digest, "size": bytes.len()}))
     };
     let (config, layer) = (upload(CONFIG, b"{}")?, upload(LAYER, &packed)?);
     let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": [layer]}).to_string();
-    client.send("PUT", &client.url(&format!("manifests/{}", reference.tag)), MANIFEST, manifest.as_bytes(), None)?;
+    client.send(
+        Method::PUT,
+        &client.url(&format!("manifests/{}", reference.tag)),
+        MANIFEST,
+        manifest.as_bytes(),
+        None,
+    )?;
     remember(&reference, manifest.as_bytes(), &packed, reporter);
     Ok(transfer(reference, manifest.as_bytes(), file))
 }
@@ -124,12 +135,12 @@ fn layer(reference: &Reference, manifest: &[u8]) -> Result<(String, u64)> {
 
 /// Downloads and caches a bundle. Returns the manifest and the bundle.
 fn download(reference: &Reference, reporter: &dyn Reporter) -> Result<(Vec<u8>, Vec<u8>)> {
-    let mut client = Client::new(reference, "pull");
+    let mut client = Client::new(reference, "pull", reporter)?;
     let url = client.url(&format!("manifests/{}", reference.digest.as_ref().unwrap_or(&reference.tag)));
-    let manifest = small_body(&mut client.send("GET", &url, MANIFEST, &[], None)?)?;
+    let manifest = small_body(&mut client.send(Method::GET, &url, MANIFEST, &[], None)?)?;
     let ((hex, size), mut packed) = (layer(reference, &manifest)?, Vec::new());
     reporter.note(&format!("Pulling {reference}"));
-    let blob = client.send("GET", &client.url(&format!("blobs/sha256:{hex}")), "*/*", &[], None)?;
+    let blob = client.send(Method::GET, &client.url(&format!("blobs/sha256:{hex}")), "*/*", &[], None)?;
     blob.into_body().into_reader().take(size).read_to_end(&mut packed).context("the download broke off")?;
     ensure!(sha256(&packed) == hex, "the bundle that the registry sent does not match its digest");
     Bundle::read(&packed)?;

@@ -28,7 +28,8 @@ pub(super) fn hex_of(digest: &str) -> Result<&str> {
 
 pub(super) fn is_loopback(host: &str) -> bool {
     let name = host.strip_prefix('[').map_or(host.split(':').next(), |rest| rest.split(']').next()).unwrap_or_default();
-    name == "localhost" || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    let is_local = |address: IpAddr| address.to_canonical().is_loopback() || address.is_unspecified();
+    name.trim_end_matches('.') == "localhost" || name.parse().is_ok_and(is_local)
 }
 
 impl FromStr for Reference {

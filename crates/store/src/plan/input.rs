@@ -2,9 +2,12 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
+use kengine_base::setting::{FIELD, INPUT, LIMIT, SHUFFLE};
 use serde::{Deserialize, Serialize};
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
+use super::Field;
 use super::path::lossy;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,30 +31,83 @@ pub enum InputSource {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
+pub struct Source {
+    pub contents: InputSource,
+    /// The value of its items' label `source`. They have that label only if the job has several sources.
+    pub label: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Input {
-    pub source: InputSource,
-    /// Whether a `text` or `prompt` is a user's message, to be put in the chat template.
-    pub chat: bool,
+    pub sources: Vec<Source>,
     pub reading: Reading,
+    pub prompting: Prompting,
 }
 
 impl Input {
     /// Returns an input with no chat template, whose format follows from its file name.
-    pub fn plain(source: InputSource) -> Self {
-        Self { source, chat: false, reading: Reading::default() }
+    pub fn plain(contents: InputSource) -> Self {
+        Self {
+            sources: vec![Source { contents, label: None }],
+            reading: Reading::default(),
+            prompting: Prompting::default(),
+        }
+    }
+
+    /// Whether the input is one text that the plan itself holds.
+    pub fn is_lone_prompt(&self) -> bool {
+        matches!(self.sources[..], [Source { contents: InputSource::Prompt(_) | InputSource::Example(_), .. }])
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let labels: Vec<&String> = self.sources.iter().flat_map(|source| &source.label).collect();
+        ensure!(!self.sources.is_empty(), "there is no {INPUT}");
+        for (index, label) in labels.iter().enumerate() {
+            ensure!(!labels[..index].contains(label), "{INPUT} {label} is given twice");
+        }
+        for source in self.reading.fields.iter().flat_map(|field| &field.source) {
+            let known = labels.iter().map(|label| label.as_str()).collect::<Vec<_>>().join(", ");
+            ensure!(!labels.is_empty(), "{FIELD} names the input {source}, but there is only one: leave the name out");
+            ensure!(labels.contains(&source), "{FIELD} names the input {source}, but the inputs are {known}");
+        }
+        ensure!(self.reading.limit != Some(0), "{LIMIT} must be 1 or more");
+        ensure!(self.reading.shuffle_seed.is_none() || self.reading.limit.is_some(), "{SHUFFLE} needs {LIMIT}");
+        Ok(())
     }
 }
 
-/// The user's settings for how an input file is read.
+/// The user's settings for how files become items. A run folder keeps the items that result.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Reading {
     /// The format of the input. `None` infers it from each file's name.
     pub format: Option<InputFormat>,
     pub text_field: Option<String>,
+    pub fields: Vec<Field>,
     /// The number of tokens in each item that is cut from running text. A stored plan has the number if any text was
     /// cut.
     pub window: Option<usize>,
+    /// The most items that are taken from each source.
+    pub limit: Option<usize>,
+    /// With a seed, the items under `limit` are a sample and not the first.
+    pub shuffle_seed: Option<u64>,
+    /// Whether an item that cannot be used is left out with a warning, and does not stop the job.
+    pub skips_invalid: bool,
+}
+
+/// The user's settings for how an item becomes tokens.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Prompting {
+    /// Whether a `text` or `prompt` is a user's message, to be put in the chat template.
+    pub chat: bool,
+    /// The chat template's variables, unless an item sets them itself.
+    pub template_variables: Map<String, Json>,
+    /// The text between a prompt and its continuation. `None` is empty, but warns if that glues two words together.
+    pub join: Option<String>,
+    /// Whether plain text begins with a BOS even if the tokenizer adds none.
+    pub add_bos: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

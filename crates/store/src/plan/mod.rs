@@ -5,6 +5,7 @@
 //! checks it and does not rely on the command line's checks.
 
 mod comparison;
+mod field;
 mod input;
 mod jobs;
 mod model;
@@ -16,7 +17,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use comparison::{ComparePlan, ExplainPlan, Repair, Rule, Side};
-pub use input::{Input, InputFormat, InputSource, Reading};
+pub use field::{Field, Role};
+pub use input::{Input, InputFormat, InputSource, Prompting, Reading, Source};
 pub use jobs::{Choice, ProbePlan, PrunePlan, Ranking, RecordPlan, RunPlan, ScorePlan, Shard, SweepPlan, Tokens};
 pub use model::ModelPlan;
 pub use sweep::{Design, Mode, Scope};

@@ -33,8 +33,9 @@ pub(super) fn recorded_model(session: &Session, run: &Run, loaded: &[&LoadedMode
     if let Some(model) = loaded.iter().find_map(|model| model.serving(&plan)) {
         return Ok(model);
     }
-    let model =
-        LoadedModel::open(&plan, session.reporter(), session.cancel_token()).context("its model cannot be opened")?;
+    let model = LoadedModel::open(&plan, session.reporter(), session.cancel_token(), |_| Ok(()))
+        .context("its model cannot be opened")?
+        .0;
     ensure!(run.model.is_same_model(&model.record()), "{} is no longer the model that it was", plan.name);
     Ok(model)
 }

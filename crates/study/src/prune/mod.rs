@@ -16,6 +16,7 @@ use serde::Serialize;
 
 use crate::ablation::spell;
 use crate::job::in_folder;
+use crate::locate::fetch_companions;
 use crate::measure::{Scored, Untouched, Walker};
 use crate::probes::{self, OwnProbe};
 use crate::score::{Figures, Tally};
@@ -80,6 +81,8 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
     let kept_in = |&layer: &usize| (layer, (0..info.experts).filter(|&expert| is_kept(layer, expert)).collect());
     let kept: BTreeMap<usize, Vec<usize>> = info.expert_layers.iter().map(kept_in).collect();
     let pruned = Pruned::new(model.checkpoint(), &kept)?;
+    fetch_companions(&model.plan.name, reporter)?;
+    model.protect(&guard)?;
 
     let options = vec![("mode", Mode::Mask.to_string()), ("cells", spell(&removed, usize::MAX))];
     let mask = [OwnProbe { name: "ablate", options }.load(session)?];

@@ -44,6 +44,10 @@ pub struct Summary {
     pub expert_load: Option<Vec<LayerLoad>>,
 }
 
+pub(crate) fn purpose(plan: &RunPlan) -> Purpose {
+    Purpose::Generate { room: if plan.needs_room { plan.max_tokens } else { plan.max_tokens.min(1) } }
+}
+
 pub fn run(
     session: &Session,
     plan: &RunPlan,
@@ -56,7 +60,7 @@ pub fn run(
         input: &plan.input,
         probes: &plan.probes,
         own_probes: &[],
-        purpose: Purpose::Generate { room: if plan.needs_room { plan.max_tokens } else { plan.max_tokens.min(1) } },
+        purpose: purpose(plan),
         format: plan.format,
         files: vec![GENERATIONS_FILE.into()],
     };

@@ -68,9 +68,11 @@ pub fn sweep(session: &Session, plan: &SweepPlan, destination: &Destination) -> 
     let (guard, entries) = (Guard::default(), entries(plan));
     let input = OpenInput::open(&plan.input, &guard)?;
     destination.check_resumable(&guard, &entries)?;
-    let model = &session.load_guarded(&plan.model, &guard)?;
-    let mut work = targets::targets(design, model.info())?;
-    let mut corpus = input.read(&model.encoder(), Purpose::Score, &mut [], reporter)?;
+    let (model, (mut work, mut corpus)) = session.load_after(&plan.model, |encoder| {
+        Ok((targets::targets(design, encoder.info)?, input.read(encoder, Purpose::Score, &mut [])?))
+    })?;
+    let model = &model;
+    model.protect(&guard)?;
     let (groups, sizes) = (corpus.groups_by(&plan.by)?, Size::of_each(&mut corpus)?);
 
     let probes = load_probes(session, design, &work.cells(design))?;
@@ -87,6 +89,7 @@ pub fn sweep(session: &Session, plan: &SweepPlan, destination: &Destination) -> 
     }
     let fingerprint = fingerprint(plan, &record, model);
     record.fingerprint = Some(fingerprint.clone());
+    corpus.report_notes(reporter);
     let sweep = Sweep { plan, model, corpus, sizes, groups, probes, work, reporter };
     in_folder(session, &guard, destination, &entries, record, |folder| sweep.run(folder, &fingerprint))
 }

@@ -12,13 +12,13 @@ use safetensors::Dtype;
 pub(crate) use header::Entry;
 pub use header::Header;
 
+use super::DOWNLOAD_AGAIN;
 use super::blocks::Quantisation;
 use super::mapping::{Mapping, WeightFiles};
 use super::shards::{Shards, Stored};
 use super::tensor::Span;
-use super::{Config, DOWNLOAD_AGAIN};
 
-const DESCRIBED_BY: &str = "the file's metadata";
+pub(crate) const DESCRIBED_BY: &str = "the file's metadata";
 
 /// The names of all parts if `name` is one of a series, and else just `name`.
 pub fn part_names(name: &str) -> Vec<String> {
@@ -111,9 +111,4 @@ impl Entry {
             self.name
         )
     }
-}
-
-pub(crate) fn end_tokens(metadata: &Config) -> Result<Vec<u32>> {
-    let id = |kind: &str| metadata.optional(&format!("tokenizer.ggml.{kind}_token_id")).transpose();
-    ["eos", "eot", "eom"].into_iter().filter_map(id).collect()
 }

@@ -1,18 +1,21 @@
 //! The flags that several commands share, and the parts of a plan that they become.
 
+mod input;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use jiff::civil::Date;
 use kengine_engine::{Device, Precisions};
 use kengine_host::Limits;
-use kengine_store::plan::{Input, InputFormat, InputSource, ModelPlan, ProbePlan, Reading, Shard};
+use kengine_store::plan::{ModelPlan, ProbePlan};
 use kengine_store::{Destination, Format};
 
 use crate::invocation::Invocation;
+pub use input::{CorpusArguments, InputArguments, unless_stdin};
 
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 const DEFAULT_BATCH_TOKENS: usize = 512;
@@ -154,83 +157,6 @@ impl OutputArguments {
     }
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum FormatName {
-    /// JSON Lines, or a JSON array
-    #[value(alias = "json")]
-    Jsonl,
-    /// Cells between commas, semicolons or tabs, under a header
-    #[value(alias = "tsv")]
-    Csv,
-    /// An item in each row
-    Parquet,
-    /// Running text, cut into windows
-    Text,
-    /// Plain text with an item on each line
-    Lines,
-}
-
-/// The flags that say how to read `--input`.
-#[derive(Args)]
-pub struct ReadingArguments {
-    /// How to read --input [default: by the file's name, or else jsonl]
-    #[arg(long, value_enum, value_name = "FORMAT", requires = "input", conflicts_with = "prompt")]
-    input_format: Option<FormatName>,
-    /// The column that holds the text, if it has another name
-    #[arg(long, value_name = "NAME", requires = "input", conflicts_with = "prompt")]
-    text_field: Option<String>,
-    /// The tokens in each item that is cut from running text [default: 512]
-    #[arg(long, value_name = "TOKENS", requires = "input", conflicts_with = "prompt", value_parser = count(2..=1 << 32))]
-    window: Option<usize>,
-}
-
-impl ReadingArguments {
-    pub fn settle(&self) -> Reading {
-        let format = self.input_format.map(|name| match name {
-            FormatName::Jsonl => InputFormat::Json,
-            FormatName::Csv => InputFormat::Csv,
-            FormatName::Parquet => InputFormat::Parquet,
-            FormatName::Text => InputFormat::Text,
-            FormatName::Lines => InputFormat::Lines,
-        });
-        Reading { format, text_field: self.text_field.clone(), window: self.window }
-    }
-}
-
-/// The flags of a job that scores text.
-#[derive(Args)]
-pub struct CorpusArguments {
-    /// Items in JSON, CSV, TSV, Parquet or plain text, gzipped or not; a folder of text files; or - for stdin
-    #[arg(long, value_name = "FILE")]
-    input: Option<PathBuf>,
-    #[command(flatten)]
-    reading: ReadingArguments,
-    /// One text to score instead
-    #[arg(long, value_name = "TEXT", conflicts_with = "input", allow_hyphen_values = true)]
-    prompt: Option<String>,
-    /// Send each item's prompt as a user's message, and score its continuation or choices as the answer
-    #[arg(long)]
-    chat: bool,
-    /// Also give the figures for each value of this label. Repeat it for more
-    #[arg(long, value_name = "LABEL")]
-    pub by: Vec<String>,
-    /// The seed of the intervals and all other draws
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub seed: u64,
-    /// Do only part I of N, counted from 0, for `kengine merge`
-    #[arg(long, value_name = "I/N")]
-    pub shard: Option<Shard>,
-}
-
-impl CorpusArguments {
-    pub fn input(&self) -> Result<Input> {
-        let source = self.prompt.clone().map(InputSource::Prompt).or(self.input.clone().map(input_source));
-        let source =
-            source.context("there is no text to score: give --input, such as examples/corpus.jsonl, or --prompt")?;
-        Ok(Input { source, chat: self.chat, reading: self.reading.settle() })
-    }
-}
-
 /// The flags of a job that takes the user's probes.
 #[derive(Args)]
 pub struct JobArguments {
@@ -253,41 +179,4 @@ impl JobArguments {
         let probes = ProbePlan { probes: self.probe, options: self.set, kept_in: None, limits: self.limits.settle() };
         (self.model.settle(), probes, self.output.format())
     }
-}
-
-const EXAMPLE_PROMPT: &str = "In two sentences, why is the sky blue?";
-
-/// The flags of a job that generates.
-#[derive(Args)]
-pub struct PromptArguments {
-    /// The text to continue [default: an example question]
-    #[arg(long, value_name = "TEXT", conflicts_with = "input", allow_hyphen_values = true)]
-    prompt: Option<String>,
-    /// Items in JSON, CSV, TSV, Parquet or plain text, gzipped or not; a folder of text files; or - for stdin
-    #[arg(long, value_name = "FILE")]
-    input: Option<PathBuf>,
-    #[command(flatten)]
-    reading: ReadingArguments,
-    /// Send the text as a user's message, through the model's chat template
-    #[arg(long)]
-    chat: bool,
-}
-
-impl PromptArguments {
-    pub fn settle(self) -> Input {
-        let source = match self.prompt {
-            Some(text) => InputSource::Prompt(text),
-            None => self.input.map_or(InputSource::Example(EXAMPLE_PROMPT.into()), input_source),
-        };
-        Input { source, chat: self.chat, reading: self.reading.settle() }
-    }
-}
-
-/// A path of `-` stands for stdin.
-pub fn unless_stdin(path: PathBuf) -> Option<PathBuf> {
-    (path.as_os_str() != "-").then_some(path)
-}
-
-fn input_source(path: PathBuf) -> InputSource {
-    unless_stdin(path).map_or(InputSource::Stdin, InputSource::File)
 }
