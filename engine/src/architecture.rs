@@ -400,6 +400,8 @@ pub struct ModelInfo {
     pub expert_groups: usize,
     /// Whether the routing weights of a token's experts are renormalised to a constant sum.
     pub renormalises: bool,
+    /// Whether excluding an expert can change a token that did not choose it.
+    pub couples_experts: bool,
     pub hidden_size: usize,
     pub vocab_size: usize,
     /// The number of positions that the model is made for.

@@ -9,7 +9,7 @@ use crate::batch::Selection;
 use crate::inventory::Weight;
 use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
-use crate::{Access, Matrix, Precision};
+use crate::{Access, Matrix, Precision, Routing, Stage};
 
 /// The numbers of tensors that have been copied between the host and a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,6 +94,14 @@ pub(crate) trait Backend: Send + Sync {
         access: Access,
         visit: impl FnOnce(&mut Matrix) -> Result<()>,
     ) -> Result<()>;
+
+    /// Marks a tensor as a stage, for a backend that records what it computes.
+    fn name(&self, _tensor: &Self::Tensor, _stage: Stage) {}
+
+    /// Turns router logits into a routing, which `choose` does on the host.
+    fn route(&self, logits: Self::Tensor, choose: impl FnOnce(Matrix) -> Result<Routing>) -> Result<Routing> {
+        choose(self.download(logits)?)
+    }
 
     fn select_rows(&self, tensor: &Self::Tensor, rows: &[usize]) -> Result<Self::Tensor>;
 

@@ -8,6 +8,7 @@
 
 mod architecture;
 mod backend;
+mod backward;
 mod batch;
 mod candle;
 mod checkpoint;
@@ -37,12 +38,13 @@ mod visit;
 
 pub use architecture::ModelInfo;
 pub use backend::Transfers;
+pub use backward::GoalSource;
 pub use batch::{Batch, BatchRow, Cache, CacheId, Context, LogitsSink, Row, SavedState};
 pub use checkpoint::{Checkpoint, Description, Identity, Pruned, write_sample};
 pub use cpu::Kernel;
 pub use distribution::Distribution;
 pub use formats::WeightFiles;
-pub use hooks::{Access, Hooks, NoHooks, Site, Stage};
+pub use hooks::{Access, Goal, Gradient, Hooks, Loss, NoHooks, Site, Stage, Variable};
 pub use lens::Lens;
 pub use matrix::Matrix;
 pub use model::Model;

@@ -1,5 +1,6 @@
 //! A checkpoint on a backend, with its KV caches. Batches are checked here before they run.
 
+use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,10 +12,15 @@ use rayon::ThreadPool;
 
 use crate::architecture::Architecture;
 use crate::backend::{Backend, CacheSlot, LayerCaches, Transfers};
+use crate::backward::Backward;
 use crate::batch::CacheOwner;
+use crate::cpu::Cpu;
 use crate::forward::Step;
 use crate::spin_wait::SpinWait;
-use crate::{Batch, Cache, CacheId, Context, Hooks, LogitsSink, ModelInfo, Row, SavedState, WeightFiles};
+use crate::{
+    Batch, Cache, CacheId, Context, GoalSource, Hooks, LogitsSink, Loss, ModelInfo, Precisions, Row, SavedState,
+    WeightFiles,
+};
 
 /// Batches of up to this many rows keep the pool's threads spinning. With more rows, the time to wake a thread is
 /// negligible beside its work.
@@ -46,6 +52,11 @@ pub trait Model: Send + Sync {
     /// Runs a batch, and returns its state if it pauses. After an error in a hook or in `sink`,
     /// the batch's caches are closed, since they may be half written.
     fn forward(&self, batch: Batch, hooks: &mut dyn Hooks, sink: &mut LogitsSink) -> Result<Option<SavedState>>;
+
+    /// Runs a batch of whole items in f32, and then the backward pass of `losses`, whose gradients go to `hooks`. The
+    /// hooks may change which experts run, but no value. The batch's caches stay empty.
+    fn differentiate(&self, batch: Batch, losses: &[Loss], hooks: &mut dyn Hooks, goals: &mut GoalSource)
+    -> Result<()>;
 }
 
 struct Sequence<C> {
@@ -74,7 +85,7 @@ pub(crate) struct OnBackend<B: Backend> {
     caches: Arc<Mutex<CacheTable<B::Cache>>>,
 }
 
-impl<B: Backend> OnBackend<B> {
+impl<B: Backend + 'static> OnBackend<B> {
     pub fn new(
         backend: B,
         architecture: Architecture,
@@ -133,7 +144,7 @@ impl<B: Backend> OnBackend<B> {
     }
 }
 
-impl<B: Backend> Model for OnBackend<B> {
+impl<B: Backend + 'static> Model for OnBackend<B> {
     fn info(&self) -> &ModelInfo {
         &self.architecture.info
     }
@@ -220,6 +231,25 @@ impl<B: Backend> Model for OnBackend<B> {
         let kept = ids.into_iter().zip(sequences).enumerate().filter(|(index, _)| !closing.contains(index));
         self.caches().sequences.extend(kept.map(|(_, cache)| cache));
         Ok(state)
+    }
+
+    fn differentiate(
+        &self,
+        batch: Batch,
+        losses: &[Loss],
+        hooks: &mut dyn Hooks,
+        goals: &mut GoalSource,
+    ) -> Result<()> {
+        self.check(&batch)?;
+        let cpu = (&self.backend as &dyn Any).downcast_ref::<Cpu>().filter(|_| batch.precisions == Precisions::F32);
+        let backward = Backward::new(
+            cpu.context("gradients need the CPU backend and f32")?,
+            &self.architecture,
+            &self.cancel,
+            &batch.rows,
+        )?;
+        let outcome = self.pool.install(|| backward.run(losses, hooks, goals));
+        self.weight_files.check().and(outcome)
     }
 }
 

@@ -9,7 +9,7 @@ use wasmtime::format_err;
 
 use crate::sandbox::{Exports, Sandbox};
 use crate::state::{Lent, State};
-use crate::subscriptions::Place;
+use crate::subscriptions::{Place, Subscriptions};
 use crate::{ModelView, Outputs, Pass, Probe};
 
 /// The handle of whatever is lent.
@@ -51,8 +51,12 @@ impl Instance {
         self.sandbox.store.data()
     }
 
-    fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         &self.state().settings.name
+    }
+
+    pub fn subscriptions(&self) -> &Subscriptions {
+        &self.state().subscriptions
     }
 
     pub fn access(&self, place: Place) -> Option<Access> {
@@ -93,6 +97,12 @@ impl Instance {
             Place::Stage { stage, layer } => {
                 exported(&exports.stage)?.call_on_stage(store, stage.name(), layer.map(|layer| layer as u32), borrow())
             }
+            Place::Gradient { gradient, layer } => exported(&exports.stage)?.call_on_stage(
+                store,
+                &gradient.to_string(),
+                layer.map(|layer| layer as u32),
+                borrow(),
+            ),
             Place::Logits => exported(&exports.logits)?.call_on_logits(store, borrow()),
             Place::Passes | Place::Contribution { .. } => Err(format_err!("no rows are lent there")),
         });

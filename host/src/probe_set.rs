@@ -1,9 +1,10 @@
 //! The running probes of a job, as the engine's hooks.
 
+use std::collections::BTreeSet;
 use std::mem::take;
 
-use anyhow::Result;
-use kengine_engine::{Access, Hooks, Matrix, Routing, Row, Scores, Site};
+use anyhow::{Result, ensure};
+use kengine_engine::{Access, Hooks, Loss, Matrix, Routing, Row, Scores, Site};
 
 use crate::instance::Instance;
 use crate::state::Lent;
@@ -21,7 +22,22 @@ impl ProbeSet {
         model: &ModelView,
         mut outputs: impl FnMut(&Probe) -> Box<dyn Outputs>,
     ) -> Result<Self> {
-        probes.iter().map(|probe| Instance::start(probe, model, outputs(probe))).collect::<Result<_>>().map(Self)
+        let set =
+            Self(probes.iter().map(|probe| Instance::start(probe, model, outputs(probe))).collect::<Result<_>>()?);
+        // The backward pass computes each layer again, without the probes.
+        if let Some(writer) = set.0.iter().find(|instance| instance.subscriptions().writes_values()) {
+            ensure!(
+                set.losses().is_empty(),
+                "gradients cannot be read beside the probe {}, which may rewrite values. Only the choice of experts may change",
+                writer.name()
+            );
+        }
+        Ok(set)
+    }
+
+    /// The losses whose gradients the probes have subscribed to.
+    pub fn losses(&self) -> Vec<Loss> {
+        BTreeSet::from_iter(self.0.iter().flat_map(|instance| instance.subscriptions().losses())).into_iter().collect()
     }
 
     pub fn begin_pass(&mut self, pass: &Pass) -> Result<()> {

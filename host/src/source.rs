@@ -17,6 +17,7 @@ macro_rules! built_in {
 const BUILT_IN: &[(&str, &[u8])] = built_in!(
     "ablate",
     "expert-atlas",
+    "expert-gradients",
     "expert-stats",
     "route-dump",
     "route-replay",

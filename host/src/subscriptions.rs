@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use kengine_engine::{Access, Site, Stage};
+use kengine_engine::{Access, Gradient, Loss, Site, Stage};
 
 use crate::Hook;
 
@@ -26,6 +26,10 @@ pub(crate) enum Place {
         layer: Option<usize>,
     },
     Logits,
+    Gradient {
+        gradient: Gradient,
+        layer: Option<usize>,
+    },
 }
 
 impl From<Site> for Place {
@@ -34,6 +38,7 @@ impl From<Site> for Place {
             Site::Stage { stage, layer } => Self::Stage { stage, layer },
             Site::Contribution { layer, expert } => Self::Contribution { layer, expert: Some(expert) },
             Site::Logits => Self::Logits,
+            Site::Gradient { gradient, layer } => Self::Gradient { gradient, layer },
         }
     }
 }
@@ -45,7 +50,7 @@ impl Place {
             Self::Scores { .. } => Hook::Scores,
             Self::Routing { .. } => Hook::Routing,
             Self::Contribution { .. } => Hook::Contribution,
-            Self::Stage { .. } => Hook::Stage,
+            Self::Stage { .. } | Self::Gradient { .. } => Hook::Stage,
             Self::Logits => Hook::Logits,
         }
     }
@@ -59,6 +64,8 @@ impl Place {
             }
             Self::Stage { stage, layer: Some(layer) } => format!(" at {} of layer {layer}", stage.name()),
             Self::Stage { stage, layer: None } => format!(" at {}", stage.name()),
+            Self::Gradient { gradient, layer: Some(layer) } => format!(" at {gradient} of layer {layer}"),
+            Self::Gradient { gradient, layer: None } => format!(" at {gradient}"),
         };
         format!("the {} hook{detail}", self.hook().name())
     }
@@ -86,6 +93,18 @@ impl Subscriptions {
             _ => None,
         };
         self.places.get(&place).max(whole_layer).copied()
+    }
+
+    pub fn losses(&self) -> impl Iterator<Item = Loss> {
+        self.places
+            .keys()
+            .filter_map(|place| if let Place::Gradient { gradient, .. } = place { Some(gradient.loss) } else { None })
+    }
+
+    /// Whether the probe may write a value, and not only choose experts.
+    pub fn writes_values(&self) -> bool {
+        let is_routing = |place: &Place| matches!(place, Place::Scores { .. } | Place::Routing { .. });
+        self.places.iter().any(|(place, &access)| access == Access::Write && !is_routing(place))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -73,7 +73,7 @@ fn a_scaffold_replaces_nothing_and_a_missing_toolchain_is_named() {
 #[test]
 fn the_reference_names_every_function_of_the_interface() {
     let read = |name: &str| std::fs::read_to_string(fixtures::path("../..").join(name)).unwrap();
-    let (wit, reference) = (read("wit/v0.1.0/probe.wit"), read("docs/interface.md"));
+    let (wit, reference) = (read("wit/v0.1.1/probe.wit"), read("docs/interface.md"));
     let functions: Vec<&str> = wit.lines().filter_map(|line| Some(line.split_once(": func(")?.0.trim())).collect();
     assert!(functions.len() > 60);
     functions.iter().for_each(|name| assert!(reference.contains(&format!("`{name}(")), "{name}"));

@@ -73,7 +73,7 @@ fn a_file_that_is_no_probe_is_refused() {
         (b"\0asm\x01\0\0\0", "core WASM module"),
         (b"\0asm\x0d\0\x01\0", "no kengine probe"),
         (&probe[..probe.len() / 2], "not a valid WASM component"),
-        (&newer, "version 0.9.0 of the probe interface, but this kengine has 0.1.0"),
+        (&newer, "version 0.9.0 of the probe interface, but this kengine has 0.1.1"),
     ] {
         scratch.write("x.wasm", contents);
         scratch.job("run --probe x.wasm").fails(&["probe x.wasm", cause]);

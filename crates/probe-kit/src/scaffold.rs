@@ -23,7 +23,9 @@ macro_rules! embed {
     };
 }
 
-pub(crate) const WIT: Files = embed!("wit/deps/kengine-probe/probe.wit" = "wit/v0.1.0/probe.wit");
+pub(crate) const WIT: Files = embed!("wit/deps/kengine-probe/probe.wit" = "wit/v0.1.1/probe.wit");
+/// JavaScript spells the version in its imports, so its scaffold keeps the first one, and older sources fit into it.
+const FIRST_WIT: Files = embed!("wit/deps/kengine-probe/probe.wit" = "wit/v0.1.0/probe.wit");
 pub(crate) const PYTHON_SDK: Files = embed!("kengine_probe/" in "probes/sdk-python/kengine_probe/":
     "__init__.py", "_glue.py", "_guards.py", "_handles.py", "_options.py", "_outputs.py", "_probe.py", "_wit.py", "model.py", "py.typed");
 const RUST_SDK: Files =
@@ -76,12 +78,14 @@ pub fn scaffold(folder: &Path, language: Language) -> Result<()> {
     check_probe_name(&name)?;
     let is_free = !folder.exists() || fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_none());
     ensure!(is_free, "{} exists already, and is not an empty folder", folder.display());
+    let wit = if matches!(language, Language::JavaScript) { FIRST_WIT } else { WIT };
     let files =
-        [&language.files().concat()[..], COMMON, WIT, &[(".gitignore", "*.wasm\n/build\n/target\n__pycache__\n")]]
+        [&language.files().concat()[..], COMMON, wit, &[(".gitignore", "*.wasm\n/build\n/target\n__pycache__\n")]]
             .concat();
     write_all(folder, &files, |text| {
+        let text = if wit == WIT { text.replace("@0.1.0", "@0.1.1") } else { text.to_owned() };
         text.replace("`SOURCE`", &format!("`{}`", language.source()))
-            .replace("../../wit/v0.1.0", "../wit/deps/kengine-probe")
+            .replace("../../wit/v0.1.1", "../wit/deps/kengine-probe")
             .replace("probe-name", &name)
     })
 }

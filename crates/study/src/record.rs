@@ -112,7 +112,7 @@ fn walk(
         let forced = corpus
             .items()?
             .map(|item| item.and_then(|item| Ok((item.pass(item.index, 0, PassKind::Forced, &probes)?, item))));
-        let walker = Walker { model: &model, hooks: &mut hooks, untouched: None, feeds_last: false, reporter };
+        let walker = Walker::new(&model, &mut hooks, reporter);
         walker.run(forced, |_, _, _| Ok(()), |pass, item, _| passes.push(&PassRow::new(&pass, &item, 0)))?;
         reporter.task_ends();
         // The dumps end here, because only the tokens of the free run are kept.

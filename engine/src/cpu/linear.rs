@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::kernels::{PairKernel, SUMS, Strided};
+use super::kernels::PairKernel;
 use super::{Kernel, each_row};
 use crate::formats::StoredRows;
 use crate::precision::bf16_bits;
@@ -138,32 +138,12 @@ fn panel_rows(weights: StoredRows, inputs: usize) -> usize {
     (PANEL_BYTES / (value_bytes * weights.width())).max(1).next_multiple_of(PANEL_MULTIPLE)
 }
 
-/// Computes `inputs * weights`, summed term by term, for weights that have a row for each input value.
-pub(super) fn multiply_transposed(
-    kernel: Kernel,
+pub(super) fn copies(
     inputs: &[&[f32]],
-    weights: StoredRows,
+    width: usize,
     precision: Precision,
+    copy: impl Fn(&[f32], &mut [f32]) + Sync,
 ) -> Matrix {
-    let (depth, outputs) = (weights.count(), weights.width());
-    let inputs = copies(inputs, depth, precision, |input, copy| copy.copy_from_slice(input));
-    let (left, width) = (Strided { values: inputs.values(), stride: depth }, outputs.next_multiple_of(SUMS));
-    let terms = (PANEL_BYTES / (width * size_of::<f32>())).clamp(8, 64).min(depth);
-    let (mut sums, mut panel) = (Matrix::zeros(inputs.row_count(), width), Matrix::zeros(terms, width));
-    for first in (0..depth).step_by(terms) {
-        kernel.with_floats(weights.slice(first..depth.min(first + terms)), &mut |rows| {
-            rows.bytes
-                .chunks(rows.row_bytes())
-                .zip(panel.rows_mut())
-                .for_each(|(row, out)| rows.encoding.widen(row, out));
-            let right = &panel.values()[..rows.count() * width];
-            kernel.add_products(inputs.row_count(), left.from(0, first), right, width, sums.values_mut(), width);
-        });
-    }
-    copies(&rows(&sums), outputs, precision, |sums, copy| copy.copy_from_slice(&sums[..outputs]))
-}
-
-fn copies(inputs: &[&[f32]], width: usize, precision: Precision, copy: impl Fn(&[f32], &mut [f32]) + Sync) -> Matrix {
     let mut copies = Matrix::unfilled(inputs.len(), width);
     each_row(&mut copies, precision, |index, row| copy(inputs[index], row));
     copies

@@ -3,16 +3,19 @@
 //! Work is divided between threads by outputs, never within a sum, so no value depends on the
 //! number of threads or on the other rows of a batch.
 
+mod adjoint;
 mod attention;
 mod cache;
 mod kernels;
 mod linear;
+mod transposed;
 
 use std::ops::Range;
 
 use anyhow::Result;
 use rayon::prelude::*;
 
+pub(crate) use adjoint::{AttentionTrace, MlpTrace};
 pub(crate) use cache::bytes_per_token as cache_bytes_per_token;
 pub use kernels::Kernel;
 
@@ -27,7 +30,7 @@ use crate::{Access, Matrix, Precision};
 
 pub(crate) struct Cpu {
     tensors: Vec<MappedTensor>,
-    kernel: Kernel,
+    pub kernel: Kernel,
     /// Whether the weights may not all stay in memory, in which case the chosen experts are prefetched from the disk.
     is_large: bool,
     weights_bytes: usize,
@@ -62,7 +65,7 @@ impl Cpu {
         let weights = linears.map(|linear| self.weights(&linear.weight));
         let mut outputs = if linears.iter().any(|linear| linear.transposed) {
             std::array::from_fn(|index| {
-                let multiply = if linears[index].transposed { linear::multiply_transposed } else { linear::multiply };
+                let multiply = if linears[index].transposed { transposed::multiply } else { linear::multiply };
                 multiply(self.kernel, inputs, weights[index], precision)
             })
         } else {
@@ -85,29 +88,49 @@ impl Cpu {
         weight: impl Fn(usize) -> f32 + Sync,
         precision: Precision,
     ) -> Matrix {
-        let gated = match &expert.gating {
-            Gating::Silu { gate, up } => {
-                let [mut gated, up] = self.project_each(inputs, [gate, up], precision);
-                each_row(&mut gated, precision, |index, row| self.kernel.silu_times(row, up.row(index)));
-                gated
+        let mut output = self.activate(self.gate_and_up(inputs, expert, precision), expert, precision);
+        each_row(&mut output, precision, |index, row| scale(row, weight(index)));
+        output
+    }
+
+    /// Returns an MLP's projections before its activation: the gate and `up`, or one matrix with both.
+    fn gate_and_up(&self, inputs: &[&[f32]], mlp: &Mlp, precision: Precision) -> Vec<Matrix> {
+        match &mlp.gating {
+            Gating::Silu { gate, up } => self.project_each(inputs, [gate, up], precision).into(),
+            Gating::Clamped { both, .. } => vec![self.project(inputs, both, precision)],
+        }
+    }
+
+    /// Applies an MLP's activation to the output of [`Self::gate_and_up`], and then its last projection.
+    fn activate(&self, mut projected: Vec<Matrix>, mlp: &Mlp, precision: Precision) -> Matrix {
+        let mut gated = projected.remove(0);
+        match mlp.gating {
+            Gating::Silu { .. } => {
+                each_row(&mut gated, precision, |index, row| self.kernel.silu_times(row, projected[0].row(index)))
             }
-            &Gating::Clamped { ref both, alpha, limit } => {
-                let both = self.project(inputs, both, precision);
-                let mut gated = Matrix::unfilled(inputs.len(), both.width() / 2);
+            Gating::Clamped { alpha, limit, .. } => {
+                let half = Matrix::unfilled(gated.row_count(), gated.width() / 2);
+                let both = std::mem::replace(&mut gated, half);
                 each_row(&mut gated, precision, |index, row| {
                     self.kernel.clamped_gate(both.row(index), alpha, limit, row)
                 });
-                gated
             }
-        };
-        let mut output = self.project(&gated.rows().collect::<Vec<_>>(), &expert.down, precision);
-        each_row(&mut output, precision, |index, row| scale(row, weight(index)));
-        output
+        }
+        self.project(&gated.rows().collect::<Vec<_>>(), &mlp.down, precision)
+    }
+
+    /// Starts to read the weights of these groups' experts from the disk, if they may not be in memory.
+    pub fn prefetch(&self, experts: &Experts, groups: &[ExpertGroup]) {
+        for expert in groups.iter().filter(|_| self.is_large).map(|group| experts.get(group.expert)) {
+            for Linear { weight, .. } in expert.parts() {
+                self.tensors[weight.tensor].prefetch(weight.rows.clone());
+            }
+        }
     }
 }
 
 /// Calls `work` on each row in parallel, and then rounds the row to `precision`.
-fn each_row(matrix: &mut Matrix, precision: Precision, work: impl Fn(usize, &mut [f32]) + Sync) {
+pub(crate) fn each_row(matrix: &mut Matrix, precision: Precision, work: impl Fn(usize, &mut [f32]) + Sync) {
     let width = matrix.width().max(1);
     (matrix.values_mut().par_chunks_exact_mut(width).enumerate())
         .with_min_len(VALUES_PER_TASK.div_ceil(width))
@@ -125,12 +148,16 @@ fn store(keys_values: [&Matrix; 2], heads: Heads, rows: &[CacheSlot], caches: &m
     caches.par_iter_mut().zip(by_cache).for_each(|(cache, entries)| cache.store(heads, &entries));
 }
 
-fn add(total: &mut [f32], addend: &[f32]) {
+pub(crate) fn add(total: &mut [f32], addend: &[f32]) {
     total.iter_mut().zip(addend).for_each(|(total, addend)| *total += addend);
 }
 
-fn scale(values: &mut [f32], factor: f32) {
+pub(crate) fn scale(values: &mut [f32], factor: f32) {
     values.iter_mut().for_each(|value| *value *= factor);
+}
+
+pub(crate) fn sigmoid(logit: f32) -> f32 {
+    1.0 / (1.0 + libm::expf(-logit))
 }
 
 impl Backend for Cpu {
@@ -298,7 +325,7 @@ impl Backend for Cpu {
     }
 
     fn mlp(&self, input: &Matrix, expert: &Mlp, gate: Option<&Matrix>, precision: Precision) -> Result<Matrix> {
-        let weight = |row: usize| gate.map_or(1.0, |gate| 1.0 / (1.0 + libm::expf(-gate.row(row)[0])));
+        let weight = |row: usize| gate.map_or(1.0, |gate| sigmoid(gate.row(row)[0]));
         Ok(self.expert(&input.rows().collect::<Vec<_>>(), expert, weight, precision))
     }
 
@@ -327,13 +354,7 @@ impl Backend for Cpu {
         groups: &[ExpertGroup],
         precision: Precision,
     ) -> Result<Vec<Matrix>> {
-        if self.is_large {
-            for expert in groups.iter().map(|group| experts.get(group.expert)) {
-                for Linear { weight, .. } in expert.parts() {
-                    self.tensors[weight.tensor].prefetch(weight.rows.clone());
-                }
-            }
-        }
+        self.prefetch(experts, groups);
         // A thread keeps to one expert, whose rows stay in its cache, until none is left to start;
         // then idle threads take panels from the experts that are still running.
         let run = |group: &ExpertGroup| {

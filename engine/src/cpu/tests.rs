@@ -7,7 +7,7 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 use super::attention::Attention;
 use super::cache::LayerCache;
 use super::kernels::Strided;
-use super::{Kernel, linear};
+use super::{Kernel, linear, transposed};
 use crate::architecture::Heads;
 use crate::backend::CacheSlot;
 use crate::formats::blocks::{BlockRows, Quantisation};
@@ -190,7 +190,7 @@ fn products_with_a_row_of_weights_for_each_input() {
         let expected: Vec<f64> =
             inputs.iter().flat_map(|input| (0..outputs).map(|output| dot(input, &column(output)))).collect();
         check("transposed", &expected, 1e-5, |kernel| {
-            linear::multiply_transposed(kernel, &inputs, weights, Precision::F32).values().to_vec()
+            transposed::multiply(kernel, &inputs, weights, Precision::F32).values().to_vec()
         });
     }
 }

@@ -268,6 +268,7 @@ impl<'a> Decoder<'a> {
             top_k: rule.top_k,
             expert_groups: rule.groups.map_or(1, |groups| groups.count),
             renormalises: rule.renormalises,
+            couples_experts: rule.couples_experts(),
             hidden_size,
             vocab_size,
             context_length: stated_context.max(rope.stretched_context),

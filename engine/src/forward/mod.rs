@@ -119,14 +119,16 @@ impl<B: Backend> Step<'_, B> {
 
     fn moe(&mut self, layer: usize, moe: &Moe, input: &B::Tensor) -> Result<B::Tensor> {
         let Self { backend, precisions, .. } = *self;
-        // The router logits go to the host anyway, so a hook on them costs no further transfer.
-        let mut logits = backend.download(backend.linear(input, &moe.router, precisions.router)?)?;
-        let site = Site::Stage { stage: Stage::Router, layer: Some(layer) };
-        if self.hooks.access(site).is_some() {
-            self.hooks.matrix(site, self.rows, &mut logits)?;
-        }
-        ensure_finite(&logits, self.rows, || format!("the router logits of layer {layer}"))?;
-        let groups = Scores::new(moe.rule.clone(), logits).route_with(self.hooks, layer, self.rows)?.groups();
+        let routing = backend.route(backend.linear(input, &moe.router, precisions.router)?, |mut logits| {
+            // The router logits go to the host anyway, so a hook on them costs no further transfer.
+            let site = Site::Stage { stage: Stage::Router, layer: Some(layer) };
+            if self.hooks.access(site).is_some() {
+                self.hooks.matrix(site, self.rows, &mut logits)?;
+            }
+            ensure_finite(&logits, self.rows, || format!("the router logits of layer {layer}"))?;
+            Scores::new(moe.rule.clone(), logits).route_with(self.hooks, layer, self.rows)
+        });
+        let groups = routing?.groups();
         let mut mixture = backend.experts(input, &moe.experts, &groups, precisions.experts)?;
         for (index, group) in groups.iter().enumerate() {
             let site = Site::Contribution { layer, expert: group.expert };
@@ -166,6 +168,7 @@ impl<B: Backend> Step<'_, B> {
     }
 
     fn stage(&mut self, stage: Stage, layer: Option<usize>, mut tensor: B::Tensor) -> Result<B::Tensor> {
+        self.backend.name(&tensor, stage);
         let site = Site::Stage { stage, layer };
         if let Some(access) = self.hooks.access(site) {
             self.backend.lend(&mut tensor, access, |values| self.hooks.matrix(site, self.rows, values))?;

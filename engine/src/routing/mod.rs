@@ -2,7 +2,10 @@
 //!
 //! Edits are checked here, so that a backend never sees a bad expert id or weight.
 
+mod counterfactual;
 mod rule;
+
+use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 use rayon::prelude::*;
@@ -80,7 +83,11 @@ impl Scores {
     /// The experts that top-k chooses for `row`: best first, and a tie goes to the lowest id. There are fewer
     /// than k only if exclusions have emptied the best groups.
     pub fn chosen(&self, row: usize) -> impl Iterator<Item = u32> + use<> {
-        let (top_k, standings) = (self.rule.top_k, self.standings(row));
+        self.chosen_under(row, self.standings(row))
+    }
+
+    fn chosen_under(&self, row: usize, standings: &[Standing]) -> impl Iterator<Item = u32> + use<> {
+        let top_k = self.rule.top_k;
         let mut candidates: Vec<(f32, u32)> =
             self.rule.ranking(self.logits.row(row), standings).into_iter().zip(0..).collect();
         let unforced = |candidate: &(f32, u32)| standings[candidate.1 as usize] != Standing::Forced;
@@ -106,7 +113,7 @@ impl Scores {
         } else {
             slots.chunks_exact_mut(self.rule.top_k).enumerate().for_each(choose);
         }
-        Routing { scores: self, slots }
+        Routing { scores: self, slots, standby: BTreeSet::new() }
     }
 
     fn weigh(&self, row: usize, slots: &mut [Option<Slot>]) {
@@ -129,6 +136,8 @@ pub struct Slot {
 pub struct Routing {
     scores: Scores,
     slots: Vec<Option<Slot>>,
+    /// The experts, each with a row, that the backward pass runs besides those in the slots.
+    standby: BTreeSet<(u32, usize)>,
 }
 
 /// The rows of a batch that one expert runs on, ascending, and its weight in each.

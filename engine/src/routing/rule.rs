@@ -112,6 +112,28 @@ impl RoutingRule {
         scores
     }
 
+    /// The derivative by its logit of the logarithm of an expert's weight, before any normalisation.
+    pub(super) fn log_slope(&self, logit: f32) -> f64 {
+        match self.gate {
+            Gate::SoftmaxOfChosen | Gate::Softmax => 1.0,
+            Gate::BiasBeforeSigmoid | Gate::BiasAfterSigmoid => sigmoid(-logit),
+        }
+    }
+
+    /// The softmax over all experts that are not excluded.
+    pub(super) fn shares_of_all(&self, logits: &[f32], standings: &[Standing]) -> Vec<f64> {
+        let present = |(&logit, &standing): (&f32, &Standing)| {
+            if standing == Standing::Excluded { f32::NEG_INFINITY } else { logit }
+        };
+        let logits: Vec<f32> = logits.iter().zip(standings).map(present).collect();
+        logits.iter().copied().map(softmax(&logits)).collect()
+    }
+
+    /// Whether excluding an expert can change a row that did not choose it.
+    pub fn couples_experts(&self) -> bool {
+        self.groups.is_some() || (matches!(self.gate, Gate::SoftmaxOfChosen | Gate::Softmax) && !self.renormalises)
+    }
+
     pub(super) fn weigh(&self, logits: &[f32], standings: &[Standing], slots: &mut [Option<Slot>]) {
         let chosen: Vec<f32> = slots.iter().flatten().map(|slot| logits[slot.expert as usize]).collect();
         let weights: Vec<f64> = match self.gate {

@@ -15,6 +15,7 @@ impl model::Host for State {
             "experts" => integer(info.experts),
             "top-k" => integer(info.top_k),
             "renormalises" => Value::Boolean(info.renormalises),
+            "couples-experts" => Value::Boolean(info.couples_experts),
             "hidden-size" => integer(info.hidden_size),
             "vocab-size" => integer(info.vocab_size),
             "context-length" => integer(info.context_length),

@@ -4,7 +4,7 @@ use wasmtime::component::Resource;
 
 use super::NOT_LENT;
 use crate::bindings::host::{Candidates, HostCandidates, HostRouting, Routing as Handle};
-use crate::bindings::types::Row;
+use crate::bindings::types::{Ranked, Row};
 use crate::state::{Lent, State};
 
 impl State {
@@ -48,6 +48,10 @@ impl State {
         }
         Ok(())
     }
+}
+
+fn ranked(slots: Vec<Slot>) -> Vec<Ranked> {
+    slots.into_iter().map(|Slot { expert, weight }| Ranked { index: expert, value: weight }).collect()
 }
 
 impl HostCandidates for State {
@@ -108,6 +112,19 @@ impl HostRouting for State {
 
     fn select(&mut self, _: Resource<Handle>, first: u32, experts: Vec<Option<u32>>) -> Result<()> {
         self.edit_routing(first, experts.len(), |routing, row, part| routing.select(row, &experts[part]))
+    }
+
+    fn without(&mut self, _: Resource<Handle>, row: u32, expert: u32) -> Result<Vec<Ranked>> {
+        self.routing()?.without(row as usize, expert).map(ranked)
+    }
+
+    fn weigh(&mut self, _: Resource<Handle>, row: u32, experts: Vec<u32>) -> Result<Vec<Ranked>> {
+        self.routing()?.weighed(row as usize, &experts).map(ranked)
+    }
+
+    fn stand_by(&mut self, _: Resource<Handle>, row: u32, experts: Vec<u32>) -> Result<()> {
+        let Lent::Routing(routing) = &mut self.lent else { bail!(NOT_LENT) };
+        experts.into_iter().try_for_each(|expert| routing.stand_by(row as usize, expert))
     }
 
     fn drop(&mut self, _: Resource<Handle>) -> Result<()> {

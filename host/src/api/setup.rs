@@ -1,5 +1,5 @@
 use anyhow::{Context, Result, ensure};
-use kengine_engine::{Access, ModelInfo};
+use kengine_engine::{Access, Gradient, ModelInfo};
 use wasmtime::component::Resource;
 
 use crate::bindings::host::{HostSetup, Setup};
@@ -106,14 +106,22 @@ impl HostSetup for State {
         access: types::Access,
     ) -> Answer {
         self.subscribe(Hook::Stage, access, |info| {
-            let stage = *info.stages.iter().find(|stage| stage.name() == name).with_context(|| {
+            let gradient = Gradient::named(&name);
+            ensure!(
+                gradient.is_none() || access == types::Access::Read,
+                "{name} is a gradient, which cannot be written"
+            );
+            let own_name = gradient.map_or(&name[..], |gradient| gradient.by.stage().name());
+            let stage = *info.stages.iter().find(|stage| stage.name() == own_name).with_context(|| {
                 let known: Vec<&str> = info.stages.iter().map(|stage| stage.name()).collect();
                 format!("the model has no stage \"{name}\"; it has {}", known.join(", "))
             })?;
             let layers = ids("layer", layers, info.layers)?.into_iter();
             let has_stage = |layer: &usize| info.layer_stages[*layer].contains(&stage);
             let layers = if stage.is_in_layer() { layers.filter(has_stage).map(Some).collect() } else { vec![None] };
-            Ok(layers.into_iter().map(|layer| Place::Stage { stage, layer }).collect())
+            let place =
+                |layer| gradient.map_or(Place::Stage { stage, layer }, |gradient| Place::Gradient { gradient, layer });
+            Ok(layers.into_iter().map(place).collect())
         })
     }
 

@@ -88,3 +88,12 @@ class Routing(Protocol):
 
     def select(self, first: int, experts: Iterable[int | None]) -> None:
         """Replaces the experts of whole rows, and has the engine weigh them by the model's rule."""
+
+    def without(self, row: int, expert: int) -> Sequence[Ranked]:
+        """The experts and weights that a row would get if the checkpoint did not have `expert`."""
+
+    def weigh(self, row: int, experts: Iterable[int]) -> Sequence[Ranked]:
+        """These experts, with the weights that `select` would give them in a row."""
+
+    def stand_by(self, row: int, experts: Iterable[int]) -> None:
+        """Has the backward pass run these experts on a row too, so that `grad.gates` has their columns."""

@@ -9,7 +9,7 @@ mod table;
 
 mod bindings {
     wit_bindgen::generate!({
-        path: "../../wit/v0.1.0",
+        path: "../../wit/v0.1.1",
         world: "full",
         pub_export_macro: true,
         export_macro_name: "export_bindings",

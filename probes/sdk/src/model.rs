@@ -38,3 +38,8 @@ pub fn vocab_size() -> u32 {
 pub fn stages() -> Vec<String> {
     known("stages")
 }
+
+/// Whether excluding an expert can change a row that did not choose it.
+pub fn couples_experts() -> bool {
+    known("couples-experts")
+}

@@ -24,7 +24,7 @@ struct StageDump {
 impl StageDump {
     /// The stages outside the layers go with the layer next to them.
     fn is_whole(&self, stage: &str, layer: Option<u32>) -> bool {
-        let layer = || layer.unwrap_or_else(|| if stage == "embed" { 0 } else { model::layers() - 1 });
+        let layer = || layer.unwrap_or_else(|| if stage.ends_with("embed") { 0 } else { model::layers() - 1 });
         stage == LOGITS || self.whole_layers.as_ref().is_none_or(|layers| layers.contains(&layer()))
     }
 }
@@ -39,7 +39,7 @@ fn save_digests(file: &TensorFile, name: &str, digests: &[Digest], positions: &[
 
 impl Probe for StageDump {
     fn describe() -> Manifest {
-        let stages = "The stages to record, or `all`, and `logits`; all but `attn_picks` if left out";
+        let stages = "The stages to record, or `all`, `logits`, and gradients such as `grad.moe_out`; all but `attn_picks` if left out";
         let whole = "Also save the tensors, in one safetensors file for each pass";
         let whole_layers = "With `whole`, the layers to save whole; the others are saved as digests";
         Manifest::new(

@@ -155,6 +155,7 @@ mod tests {
             experts: 4,
             top_k: 2,
             renormalises: true,
+            couples_experts: false,
             hidden_size: 1,
             vocab_size: 5,
             context_length: 6,

@@ -46,11 +46,15 @@ impl Untouched {
         Ok(())
     }
 
+    pub fn logits(&self, row: usize, width: usize) -> Result<Vec<f32>> {
+        let mut bytes = vec![[0; 4]; width];
+        self.at(row, width, |file| file.read_exact(bytes.as_flattened_mut()))?;
+        Ok(bytes.into_iter().map(f32::from_le_bytes).collect())
+    }
+
     /// Compares an altered model's `logits` with the untouched logits of the same token, which are in `row`.
     pub fn compare(&self, row: usize, logits: &[f32]) -> Result<(Prediction, Change)> {
-        let mut bytes = vec![[0; 4]; logits.len()];
-        self.at(row, logits.len(), |file| file.read_exact(bytes.as_flattened_mut()))?;
-        let kept: Vec<f32> = bytes.into_iter().map(f32::from_le_bytes).collect();
+        let kept = self.logits(row, logits.len())?;
         let before = &self.predictions[row];
         let after = Prediction::new(self.kernel, logits, before.gold);
         let kl = Distribution { kernel: self.kernel, logits: &kept, log_total: before.log_total }

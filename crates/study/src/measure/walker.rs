@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 
 use anyhow::Result;
 use kengine_base::Reporter;
-use kengine_engine::{Batch, BatchRow, Cache, Context, NoHooks, Row};
+use kengine_engine::{Batch, BatchRow, Cache, Context, Goal, Loss, Matrix, NoHooks, Row};
 use kengine_host::{MAX_OPEN_PASSES, Pass, ProbeSet};
 use rayon::prelude::*;
 
 use super::{Change, Prediction, Untouched};
 use crate::LoadedModel;
+use crate::statistics::{Draws, Use};
 
 /// What is known about one scored token.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +26,10 @@ pub(crate) struct Walker<'a> {
     pub hooks: &'a mut ProbeSet,
     /// The store for the untouched logits. If it is set, every batch also runs without the hooks.
     pub untouched: Option<Untouched>,
+    /// The model that runs without the hooks, if it is another one.
+    pub original: Option<&'a LoadedModel>,
+    /// The seed of the tokens that are drawn for gradients.
+    pub seed: u64,
     /// Whether the last token is fed. It predicts nothing, so it is fed only for the probes' sake.
     pub feeds_last: bool,
     /// The reporter is told the number of rows fed so far.
@@ -42,7 +47,11 @@ struct Walk<T, R> {
     untouched_cache: Cache,
 }
 
-impl Walker<'_> {
+impl<'a> Walker<'a> {
+    pub fn new(model: &'a LoadedModel, hooks: &'a mut ProbeSet, reporter: &'a dyn Reporter) -> Self {
+        Self { model, hooks, untouched: None, original: None, seed: 0, feeds_last: false, reporter }
+    }
+
     /// Runs all `passes`. `read` maps each scored token and its logits to a reading, and `on_end` gets each pass with
     /// its readings, in input order.
     pub fn run<T, R: Send>(
@@ -51,21 +60,22 @@ impl Walker<'_> {
         read: impl Fn(&Pass, Scored, &[f32]) -> Result<R> + Sync,
         mut on_end: impl FnMut(Pass, T, Vec<R>) -> Result<()>,
     ) -> Result<()> {
-        let (mut walks, mut fed) = (VecDeque::<Walk<T, R>>::new(), 0);
+        let (mut walks, mut fed, losses) = (VecDeque::<Walk<T, R>>::new(), 0, self.hooks.losses());
+        let original = self.original.unwrap_or(self.model);
         loop {
             let mut waiting: usize = walks.iter().map(|walk| walk.end - walk.fed).sum();
             while waiting < self.model.plan.batch_tokens && walks.len() < MAX_OPEN_PASSES {
                 let Some((pass, tag)) = passes.next().transpose()? else { break };
                 self.hooks.begin_pass(&pass)?;
                 let end = pass.tokens.len() - usize::from(!self.feeds_last);
-                let (cache, untouched_cache) = (self.model.engine().open_cache(), self.model.engine().open_cache());
+                let (cache, untouched_cache) = (self.model.engine().open_cache(), original.engine().open_cache());
                 walks.push_back(Walk { pass, tag, readings: Vec::new(), fed: 0, end, cache, untouched_cache });
                 waiting += end;
             }
             if walks.is_empty() {
                 return Ok(());
             }
-            fed += self.step(walks.make_contiguous(), &read)?;
+            fed += self.step(walks.make_contiguous(), &losses, &read)?;
             while let Some(walk) = walks.pop_front_if(|walk| walk.fed == walk.end) {
                 self.hooks.end_pass(&walk.pass)?;
                 on_end(walk.pass, walk.tag, walk.readings)?;
@@ -78,11 +88,18 @@ impl Walker<'_> {
     fn step<T, R: Send>(
         &mut self,
         walks: &mut [Walk<T, R>],
+        losses: &[Loss],
         read: &(impl Fn(&Pass, Scored, &[f32]) -> Result<R> + Sync),
     ) -> Result<usize> {
         let mut places = Vec::new();
         for (index, walk) in walks.iter_mut().enumerate() {
-            let end = walk.end.min(walk.fed + self.model.plan.batch_tokens - places.len());
+            let room = self.model.plan.batch_tokens.saturating_sub(places.len());
+            // The backward pass takes whole items, so an item that does not fit waits for a batch of its own.
+            let end = match losses {
+                [] => walk.end.min(walk.fed + room),
+                _ if walk.end <= room || places.is_empty() => walk.end,
+                _ => break,
+            };
             places.extend((std::mem::replace(&mut walk.fed, end)..end).map(|position| (index, position)));
         }
         let batch = |cache_of: fn(&Walk<T, R>) -> &Cache| {
@@ -109,10 +126,14 @@ impl Walker<'_> {
         if let Some(untouched) = &mut self.untouched {
             untouched.clear();
             let mut keep = |rows: &[usize], logits: &_| untouched.push(logits, |index| gold(rows[index]));
-            self.model.engine().forward(batch(|walk| &walk.untouched_cache), &mut NoHooks, &mut keep)?;
+            self.original.unwrap_or(self.model).engine().forward(
+                batch(|walk| &walk.untouched_cache),
+                &mut NoHooks,
+                &mut keep,
+            )?;
         }
         let (mut readings, untouched) = (Vec::new(), self.untouched.as_ref());
-        self.model.engine().forward(batch(|walk| &walk.cache), self.hooks, &mut |rows, logits| {
+        let mut read_rows = |rows: &[usize], logits: &Matrix| {
             let first = readings.len();
             let read_row = |(index, &row): (usize, &usize)| {
                 let ((walk, position), logits) = (places[row], logits.row(index));
@@ -126,8 +147,27 @@ impl Walker<'_> {
                 Ok((walk, read(passes[walk], Scored { position: position as u32, prediction, untouched }, logits)?))
             };
             readings.extend(rows.par_iter().enumerate().map(read_row).collect::<Result<Vec<_>>>()?);
-            Ok(())
-        })?;
+            anyhow::Ok(first)
+        };
+        let (engine, batch, seed) = (self.model.engine(), batch(|walk| &walk.cache), self.seed);
+        if losses.is_empty() {
+            engine.forward(batch, self.hooks, &mut |rows, logits| read_rows(rows, logits).map(drop))?;
+        } else {
+            let draws =
+                losses.iter().map(|loss| if let Loss::Draw(draw) = loss { usize::from(*draw) + 1 } else { 0 }).max();
+            engine.differentiate(batch, losses, self.hooks, &mut |rows, logits| {
+                let goal = |(&row, scored): (&usize, usize)| {
+                    let (walk, position) = places[row];
+                    let mut dice = Draws::new(seed, Use::Labels, [passes[walk].item as usize, position]);
+                    let uniforms = (0..draws.unwrap_or(0)).map(|_| [dice.uniform(), dice.uniform()]).collect();
+                    let reference = untouched
+                        .filter(|_| losses.contains(&Loss::Kl))
+                        .map(|kept| kept.logits(scored, logits.width()));
+                    Ok(Goal { gold: gold(row), uniforms, reference: reference.transpose()?.unwrap_or_default() })
+                };
+                rows.iter().zip(read_rows(rows, logits)?..).map(goal).collect()
+            })?;
+        }
         readings.into_iter().for_each(|(walk, reading)| walks[walk].readings.push(reading));
         Ok(places.len())
     }

@@ -160,11 +160,7 @@ fn measure(
         tallies.push(Tally::of(&tokens));
         Ok(())
     };
-    Walker { model, hooks: &mut hooks, untouched, feeds_last: false, reporter }.run(
-        passes,
-        |_, scored, _| Ok(scored),
-        on_end,
-    )?;
+    Walker { untouched, ..Walker::new(model, &mut hooks, reporter) }.run(passes, |_, scored, _| Ok(scored), on_end)?;
     hooks.finish().map(|()| tallies)
 }
 

@@ -162,11 +162,7 @@ fn walk(session: &Session, job: Prepared, portion: &Portion, is_shard: bool, fol
         }
         pass_table.push(&PassRow::new(&pass, &item, sequence))
     };
-    Walker { model: &model, hooks: &mut hooks, untouched, feeds_last: false, reporter }.run(
-        passes,
-        |_, scored, _| Ok(scored),
-        on_end,
-    )?;
+    Walker { untouched, ..Walker::new(&model, &mut hooks, reporter) }.run(passes, |_, scored, _| Ok(scored), on_end)?;
     reporter.task_ends();
     joinable.enter(Phase::Finishing);
     hooks.finish()?;

@@ -13,6 +13,9 @@ pub(crate) enum Use {
     Tokens = 2,
     Set = 3,
     Pruning = 4,
+    Labels = 5,
+    Audit = 6,
+    MatchedSet = 7,
 }
 
 pub(crate) struct Draws(ChaCha8Rng);
@@ -26,6 +29,11 @@ impl Draws {
     /// Draws a uniform number below `limit`. The bias is under `limit / 2^64`.
     pub fn below(&mut self, limit: usize) -> usize {
         ((u128::from(self.0.next_u64()) * limit as u128) >> 64) as usize
+    }
+
+    /// Draws a uniform number from 0 up to 1.
+    pub fn uniform(&mut self) -> f64 {
+        (self.0.next_u64() >> 11) as f64 / (1u64 << 53) as f64
     }
 
     /// Draws `count` distinct numbers below `limit`, or all of them if there are fewer. Every subset is equally likely

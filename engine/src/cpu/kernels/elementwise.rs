@@ -123,3 +123,40 @@ pub(super) fn clamped_gate(_: impl Simd, pairs: &[f32], alpha: f32, limit: f32, 
         *output = (up.clamp(-limit, limit) + 1.0) * (gate / (1.0 + exp(-alpha * gate)));
     }
 }
+
+/// A dot product with interleaved partial sums.
+#[inline(always)]
+pub(super) fn dot(_: impl Simd, left: &[f32], right: &[f32]) -> f32 {
+    let mut sums = [0.0; SUMS];
+    let ((left, left_tail), (right, right_tail)) = (left.as_chunks::<SUMS>(), right.as_chunks::<SUMS>());
+    for (left, right) in left.iter().zip(right) {
+        for lane in 0..SUMS {
+            sums[lane] = left[lane].mul_add(right[lane], sums[lane]);
+        }
+    }
+    for (sum, (left, &right)) in sums.iter_mut().zip(left_tail.iter().zip(right_tail)) {
+        *sum = left.mul_add(right, *sum);
+    }
+    total(sums)
+}
+
+/// Replaces `gate` and `up` by the derivatives of `silu(gate) * up` with respect to each.
+#[inline(always)]
+pub(super) fn silu_slopes(_: impl Simd, gate: &mut [f32], up: &mut [f32]) {
+    for (gate, up) in gate.iter_mut().zip(up) {
+        let sigmoid = 1.0 / (1.0 + exp(-*gate));
+        (*gate, *up) = (*up * sigmoid * (1.0 + *gate * (1.0 - sigmoid)), *gate * sigmoid);
+    }
+}
+
+/// Replaces each pair by the derivatives of [`clamped_gate`] with respect to its two values.
+#[inline(always)]
+pub(super) fn clamped_slopes(_: impl Simd, pairs: &mut [f32], alpha: f32, limit: f32) {
+    for [gate, up] in pairs.as_chunks_mut().0 {
+        let clamped = if *gate > limit { limit } else { *gate };
+        let sigmoid = 1.0 / (1.0 + exp(-alpha * clamped));
+        let by_gate = (up.clamp(-limit, limit) + 1.0) * sigmoid * (1.0 + alpha * clamped * (1.0 - sigmoid));
+        (*gate, *up) =
+            (if *gate > limit { 0.0 } else { by_gate }, if up.abs() > limit { 0.0 } else { clamped * sigmoid });
+    }
+}

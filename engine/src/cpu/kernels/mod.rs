@@ -191,12 +191,15 @@ dispatch! {
     pub(super) fn matmul::matmul(weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
     pub(super) fn products::add_products(count: usize, left: Strided, right: &[f32], width: usize, out: &mut [f32], out_stride: usize);
     pub(super) fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
-    pub(super) fn elementwise::exponentiate(scores: &mut [f32], scale: f32, sink: f32) -> f32;
+    pub(crate) fn elementwise::exponentiate(scores: &mut [f32], scale: f32, sink: f32) -> f32;
     pub(super) fn elementwise::silu_times(gate: &mut [f32], up: &[f32]);
     pub(super) fn elementwise::rms_norm(input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]);
     pub(super) fn elementwise::rotate(heads: &mut [f32], head_size: usize, rotation: &[f32]);
     pub(super) fn elementwise::rotate_neighbours(heads: &mut [f32], head_size: usize, rotation: &[f32]);
     pub(super) fn elementwise::clamped_gate(pairs: &[f32], alpha: f32, limit: f32, output: &mut [f32]);
+    pub(super) fn elementwise::dot(left: &[f32], right: &[f32]) -> f32;
+    pub(super) fn elementwise::silu_slopes(gate: &mut [f32], up: &mut [f32]);
+    pub(super) fn elementwise::clamped_slopes(pairs: &mut [f32], alpha: f32, limit: f32);
     pub(super) fn quantised::matmul_quantised(weights: StoredRows, codes: Codes, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
     pub(super) fn quantised::with_floats(rows: StoredRows, work: &mut dyn FnMut(WeightRows));
     pub(crate) fn softmax::sum_exp(logits: &[f32], largest: f64) -> f64;

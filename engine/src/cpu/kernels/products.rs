@@ -1,4 +1,4 @@
-//! The matrix product behind both halves of attention, summed term by term.
+//! The matrix product behind attention and the backward pass, summed term by term.
 
 use super::SUMS;
 use super::simd::Simd;

@@ -1,6 +1,10 @@
 //! The places where the forward pass lets a caller read or rewrite its values.
 
+mod gradient;
+
 use anyhow::{Result, bail};
+
+pub use gradient::{Goal, Gradient, Loss, Variable};
 
 use crate::{Matrix, Routing, Row, Scores};
 
@@ -82,6 +86,11 @@ pub enum Site {
         expert: usize,
     },
     Logits,
+    /// The backward pass lends these, for reading only.
+    Gradient {
+        gradient: Gradient,
+        layer: Option<usize>,
+    },
 }
 
 /// An observer of the forward pass. An error stops the pass.

@@ -1,0 +1,74 @@
+//! The product of activations and weights that have a row for each input value. Every product of the backward pass is
+//! of this kind.
+//!
+//! The weights are widened a slab at a time, into strips of a few columns. A task adds a slab's terms to one strip of
+//! the output for a block of inputs, so each sum still runs term by term in one thread.
+
+use rayon::prelude::*;
+
+use super::kernels::Strided;
+use super::linear::copies;
+use super::{Kernel, each_row};
+use crate::formats::StoredRows;
+use crate::{Matrix, Precision};
+
+/// The columns in a strip, which is the widest tile of any kernel.
+const STRIP: usize = 64;
+
+/// The rows of weights that are widened together. A strip of that many stays in the L1 cache.
+const TERMS: usize = 96;
+
+/// With few inputs the widening is most of the work, and smaller pieces keep it in the cache.
+const FEW_INPUTS: usize = 6;
+const TERMS_FOR_FEW: usize = 16;
+
+/// The pieces in a slab.
+const PIECES: usize = 6;
+
+/// The most inputs in a task.
+const BLOCK_ROWS: usize = 96;
+
+/// Computes `inputs * weights`.
+pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, precision: Precision) -> Matrix {
+    let (count, depth, strips) = (inputs.len(), weights.count(), weights.width().div_ceil(STRIP));
+    let terms = depth.min(if count < FEW_INPUTS { TERMS_FOR_FEW } else { TERMS });
+    // The padding keeps rows from mapping to the same sets of the CPU cache.
+    let stride = depth + STRIP / 4;
+    let inputs = copies(inputs, stride, precision, |input, copy| copy[..depth].copy_from_slice(input));
+    let (left, block) = (Strided { values: inputs.values(), stride }, BLOCK_ROWS.min(count).max(1));
+    // Each row of `sums` is one task's output: a strip for a block of inputs.
+    let mut sums = Matrix::zeros(count.div_ceil(block) * strips, block * STRIP);
+    let mut slab = Matrix::unfilled(PIECES.min(depth.div_ceil(terms)), strips * terms * STRIP);
+    for first in (0..depth).step_by(terms * PIECES) {
+        let pieces: Vec<_> = (first..depth).step_by(terms).take(PIECES).map(|at| at..depth.min(at + terms)).collect();
+        let widened = slab.values_mut().par_chunks_exact_mut(strips * terms * STRIP);
+        widened.zip(&pieces).for_each(|(to, piece)| widen(kernel, weights.slice(piece.clone()), to, terms));
+        sums.values_mut().par_chunks_exact_mut(block * STRIP).enumerate().for_each(|(task, sums)| {
+            let (row, strip) = (task / strips * block, task % strips);
+            for (piece, widened) in pieces.iter().zip(slab.rows()) {
+                let right = &widened[strip * terms * STRIP..][..piece.len() * STRIP];
+                kernel.add_products(block.min(count - row), left.from(row, piece.start), right, STRIP, sums, STRIP);
+            }
+        });
+    }
+    let mut product = Matrix::unfilled(count, weights.width());
+    each_row(&mut product, precision, |index, row| {
+        for (strip, part) in row.chunks_mut(STRIP).enumerate() {
+            part.copy_from_slice(&sums.row(index / block * strips + strip)[index % block * STRIP..][..part.len()]);
+        }
+    });
+    product
+}
+
+/// Writes `weights` as f32, strip after strip. Each strip has room for `terms` rows.
+fn widen(kernel: Kernel, weights: StoredRows, to: &mut [f32], terms: usize) {
+    kernel.with_floats(weights, &mut |rows| {
+        for (term, row) in rows.bytes.chunks(rows.row_bytes()).enumerate() {
+            for (part, strip) in row.chunks(STRIP * rows.encoding.bytes()).zip(to.chunks_exact_mut(terms * STRIP)) {
+                let (values, padding) = strip[term * STRIP..][..STRIP].split_at_mut(part.len() / rows.encoding.bytes());
+                rows.encoding.widen(part, values);
+                padding.fill(0.0);
+            }
+        }
+    });
+}
