@@ -11,6 +11,7 @@ import sys
 import chats
 import families
 import generation
+import gradients
 import llama_cpp
 import measurement
 import precision
@@ -26,6 +27,7 @@ PARTS = {
     "manifest": measurement.write_manifest,
     "precision": precision.write_precision,
     "families": families.write_families,
+    "gradients": gradients.write_gradients,
     "gguf": llama_cpp.write_gguf,
     "smol": families.write_smol,
 }
