@@ -4,8 +4,17 @@
 use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
 
-const SOURCES: [&str; 7] =
-    ["../../engine/src", "src/ablation.rs", "src/measure", "src/shard", "src/statistics", "src/sweep", "src/tap.rs"];
+const SOURCES: [&str; 9] = [
+    "../../engine/src",
+    "src/ablation.rs",
+    "src/gradients.rs",
+    "src/measure",
+    "src/prune",
+    "src/shard",
+    "src/statistics",
+    "src/sweep",
+    "src/tap.rs",
+];
 
 fn add(path: &Path, digest: &mut DefaultHasher) -> std::io::Result<()> {
     if path.is_file() {

@@ -47,6 +47,8 @@ pub(crate) struct Inventory {
     pub specs: Vec<TensorSpec>,
     /// The name prefixes of tensors that the checkpoint may hold but that are not run.
     pub skipped: Vec<String>,
+    /// The name prefixes of the multi-token prediction layers, which are not run either.
+    pub prediction_layers: Vec<String>,
 }
 
 impl Inventory {
@@ -56,7 +58,7 @@ impl Inventory {
     }
 
     pub fn skips(&self, name: &str) -> bool {
-        self.skipped.iter().any(|start| name.starts_with(start))
+        self.skipped.iter().chain(&self.prediction_layers).any(|start| name.starts_with(start))
     }
 
     /// The number of values in `weight`.

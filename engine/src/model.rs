@@ -32,9 +32,6 @@ pub trait Model: Send + Sync {
     /// The memory that one sequence's KV cache takes at this length.
     fn cache_bytes(&self, positions: usize) -> usize;
 
-    /// The number of weights that a token is multiplied by, from the start of `first_layer` to its logits.
-    fn weights_per_token(&self, first_layer: usize) -> usize;
-
     /// The memory that is free for KV caches on the model's device, if the system says.
     fn spare_bytes(&self) -> Option<usize>;
 
@@ -151,10 +148,6 @@ impl<B: Backend + 'static> Model for OnBackend<B> {
 
     fn cache_bytes(&self, positions: usize) -> usize {
         self.architecture.cached_heads().map(|heads| self.backend.cache_bytes(heads, positions)).sum()
-    }
-
-    fn weights_per_token(&self, first_layer: usize) -> usize {
-        self.architecture.weights_per_token(first_layer)
     }
 
     fn transfers(&self) -> Transfers {

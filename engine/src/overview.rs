@@ -38,6 +38,9 @@ pub struct Overview {
     pub parameters: usize,
     /// The number of parameters that one token is multiplied by.
     pub active_parameters: usize,
+    /// For each layer, the number of those parameters from its start to the logits. One more entry is the head's alone.
+    #[serde(skip)]
+    pub active_from_layer: Vec<usize>,
     pub weights_bytes: Option<usize>,
     /// The size of the routed experts' weights, which need not stay in memory.
     pub expert_bytes: Option<usize>,
@@ -99,6 +102,7 @@ fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Result
         stages: info.stages.iter().copied().map(Stage::name).collect(),
         parameters: sizes.map(|(_, spec)| spec.shape.iter().product::<usize>()).sum(),
         active_parameters: architecture.weights_per_token(0),
+        active_from_layer: (0..=info.layers).map(|layer| architecture.weights_per_token(layer)).collect(),
         weights_bytes,
         expert_bytes: None,
         cache_bytes_per_token: architecture.cached_heads().map(cpu::cache_bytes_per_token).sum(),

@@ -20,6 +20,8 @@ _TEXT = {
     "labels": {"label", "value"},
     "cells_by_label": {"label", "value"},
     "sets_by_label": {"label", "value"},
+    "matched_sets_by_label": {"label", "value"},
+    "contrasts": {"label", "value"},
     "expert-atlas/atlas": {"label"},
     "expert-atlas/experts": {"top_label"},
 }

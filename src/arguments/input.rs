@@ -38,6 +38,29 @@ pub struct InputArguments {
     prompt: Option<String>,
     #[command(flatten)]
     reading: ReadingArguments,
+    #[command(flatten)]
+    prompting: PromptingArguments,
+    /// Only print the first items as the model would see them, with the scored part marked
+    #[arg(long)]
+    pub show_tokens: bool,
+}
+
+/// The flags that say on which text a pruned model is measured.
+#[derive(Args)]
+#[command(next_help_heading = "Held-out text", mut_group("PromptingArguments", |group| group.requires("input")))]
+pub struct HeldOutArguments {
+    /// Measure the pruned model on these items, and not on the sweep's own. They are read as --input is in `score`
+    #[arg(long = "held-out", value_name = "FILE")]
+    input: Vec<PathBuf>,
+    #[command(flatten)]
+    reading: ReadingArguments,
+    #[command(flatten)]
+    prompting: PromptingArguments,
+}
+
+/// The flags that say how an item becomes tokens.
+#[derive(Args)]
+struct PromptingArguments {
     /// Put this between a prompt and its continuation or choice, such as " "
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     join: Option<String>,
@@ -50,16 +73,13 @@ pub struct InputArguments {
     /// Begin plain text with a BOS even if the tokenizer adds none
     #[arg(long)]
     add_bos: bool,
-    /// Only print the first items as the model would see them, with the scored part marked
-    #[arg(long)]
-    pub show_tokens: bool,
 }
 
 /// The flags that say how to read `--input`.
 #[derive(Args)]
 #[group(requires = "input", multiple = true)]
 struct ReadingArguments {
-    /// How to read --input [default: by the file's name, or else jsonl]
+    /// How to read the files [default: by the file's name, or else jsonl]
     #[arg(long, value_enum, value_name = "FORMAT")]
     input_format: Option<FormatName>,
     /// Take id, text, prompt, continuation, messages, choices, choice_labels, answer, tools or documents from a column or a dotted path. Repeat it for more
@@ -97,20 +117,40 @@ fn template_variable(text: &str) -> Result<(String, Json), &'static str> {
 impl InputArguments {
     /// Without `--input` or `--prompt`, the input is an example question.
     pub fn settle(&self, seed: u64) -> Input {
-        let Self { input: paths, prompt, reading, join, chat, template_var, add_bos, show_tokens: _ } = self;
-        let source = |path: &PathBuf| Source {
-            contents: unless_stdin(path.clone()).map_or(InputSource::Stdin, InputSource::File),
-            label: (paths.len() > 1).then(|| label(path, paths)),
-        };
+        let Self { input: paths, prompt, reading, prompting, show_tokens: _ } = self;
         let sources = match prompt {
             Some(text) => Input::plain(InputSource::Prompt(text.clone())).sources,
             None if paths.is_empty() => Input::plain(InputSource::Example(EXAMPLE_PROMPT.into())).sources,
-            None => paths.iter().map(source).collect(),
+            None => sources(paths),
         };
-        let template_variables = template_var.iter().cloned().collect();
-        let prompting = Prompting { chat: *chat, template_variables, join: join.clone(), add_bos: *add_bos };
-        Input { sources, reading: reading.settle(seed), prompting }
+        Input { sources, reading: reading.settle(seed), prompting: prompting.settle() }
     }
+}
+
+impl HeldOutArguments {
+    pub fn settle(&self, seed: u64) -> Option<Input> {
+        let Self { input: paths, reading, prompting } = self;
+        paths.first().map(|_| Input {
+            sources: sources(paths),
+            reading: reading.settle(seed),
+            prompting: prompting.settle(),
+        })
+    }
+}
+
+impl PromptingArguments {
+    fn settle(&self) -> Prompting {
+        let template_variables = self.template_var.iter().cloned().collect();
+        Prompting { chat: self.chat, template_variables, join: self.join.clone(), add_bos: self.add_bos }
+    }
+}
+
+fn sources(paths: &[PathBuf]) -> Vec<Source> {
+    let source = |path: &PathBuf| Source {
+        contents: unless_stdin(path.clone()).map_or(InputSource::Stdin, InputSource::File),
+        label: (paths.len() > 1).then(|| label(path, paths)),
+    };
+    paths.iter().map(source).collect()
 }
 
 /// An input is known by its file's name, or by its whole path if another has that name too.

@@ -15,7 +15,7 @@ use kengine_store::plan::{ModelPlan, ProbePlan};
 use kengine_store::{Destination, Format};
 
 use crate::invocation::Invocation;
-pub use input::{CorpusArguments, InputArguments, unless_stdin};
+pub use input::{CorpusArguments, HeldOutArguments, InputArguments, unless_stdin};
 
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 const DEFAULT_BATCH_TOKENS: usize = 512;

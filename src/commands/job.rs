@@ -32,8 +32,14 @@ pub struct ParsedJob {
 pub fn parse(words: &[String]) -> Result<ParsedJob> {
     let (mut definition, explained) = (Job::command(), |error| anyhow!(one_line(&error)));
     let matches = definition.try_get_matches_from_mut(words).map_err(explained)?;
-    let asks_for_tokens = |(_, own): (&str, &ArgMatches)| matches!(own.try_get_one("show_tokens"), Ok(Some(&true)));
-    ensure!(!matches.subcommand().is_some_and(asks_for_tokens), "--show-tokens is no job: give it to kengine itself");
+    for flag in ["show_tokens", "dry_run"] {
+        let is_given = |(_, own): (&str, &ArgMatches)| matches!(own.try_get_one(flag), Ok(Some(&true)));
+        ensure!(
+            !matches.subcommand().is_some_and(is_given),
+            "--{} is no job: give it to kengine itself",
+            flag.replace('_', "-")
+        );
+    }
     let (folder, plan, restart) = match Job::from_arg_matches(&matches).map_err(explained)? {
         Job::Run(arguments) => (arguments.folder(), Plan::Run(arguments.settle()), false),
         Job::Score(arguments) => (arguments.folder(), Plan::Score(arguments.settle()?), false),
@@ -43,7 +49,9 @@ pub fn parse(words: &[String]) -> Result<ParsedJob> {
         Job::Record(arguments) => (arguments.folder(), Plan::Record(arguments.settle()), false),
         Job::Compare(arguments) => (arguments.folder(), Plan::Compare(arguments.settle()), false),
         Job::Explain(arguments) => (arguments.folder(), Plan::Explain(Box::new(arguments.settle())), false),
-        Job::Prune(arguments) => (arguments.folder(), Plan::Prune(arguments.settle()?), false),
+        Job::Prune(arguments @ prune::Arguments { restart, .. }) => {
+            (arguments.folder(), Plan::Prune(arguments.settle()?), restart)
+        }
     };
     let destination = folder.destination(&Invocation::new(words.iter().cloned(), &definition, &matches));
     Ok(ParsedJob { plan, destination: Destination { restart, ..destination }, json: folder.json })

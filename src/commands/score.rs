@@ -9,6 +9,9 @@ use crate::terminal::{Terminal, columns, group_name};
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// Compare with this model, which must have the same vocabulary: the paired change in NLL, and KL(this ‖ --model)
+    #[arg(long, value_name = "MODEL")]
+    against: Option<String>,
     #[command(flatten)]
     corpus: CorpusArguments,
     #[command(flatten)]
@@ -23,7 +26,7 @@ impl Arguments {
     pub fn settle(self) -> Result<ScorePlan> {
         let (input, (model, probes, format)) = (self.corpus.input()?, self.job.settle());
         let CorpusArguments { by, seed, shard, .. } = self.corpus;
-        Ok(ScorePlan { model, input, probes, format, by, seed, shard })
+        Ok(ScorePlan { model, input, probes, format, by, seed, shard, against: self.against })
     }
 }
 
@@ -42,7 +45,8 @@ pub fn show(summary: &Summary, json: bool, terminal: &Terminal) -> Result<()> {
     }
     terminal.print(&table(summary));
     if summary.figures.kl.is_some() {
-        terminal.print(&format!("\n{}", comparison(&summary.figures, "with the probes")));
+        let names = if summary.against.is_some() { ["--against", "--model"] } else { ["untouched", "with the probes"] };
+        terminal.print(&format!("\n{}", comparison(&summary.figures, names)));
     }
     terminal.note_results(&summary.out);
     Ok(())
@@ -70,10 +74,10 @@ fn table(Summary { figures: all, labels, .. }: &Summary) -> String {
     columns(&rows, &format!("<{}", ">".repeat(shown.len())))
 }
 
-/// The untouched model beside the `altered` one.
-pub fn comparison(of: &Figures, altered: &str) -> String {
+/// The untouched model beside the altered one, under these titles.
+pub fn comparison(of: &Figures, [untouched, altered]: [&str; 2]) -> String {
     let mut rows = vec![
-        [String::new(), "untouched".into(), altered.into()],
+        [String::new(), untouched.into(), altered.into()],
         ["NLL".into(), figure(of.untouched_nll), figure(of.nll)],
         ["perplexity".into(), figure(of.untouched_perplexity), figure(of.perplexity)],
         ["tokens right".into(), percent(of.untouched_token_accuracy), percent(of.token_accuracy)],

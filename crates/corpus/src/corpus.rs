@@ -43,6 +43,11 @@ impl Item {
         &self.sequences[self.answer.unwrap_or(0)]
     }
 
+    /// Makes the pass over [`Self::true_sequence`] for a job that runs only its own probes.
+    pub fn into_true_pass(mut self) -> Pass {
+        self.sequences.swap_remove(self.answer.unwrap_or(0)).into_pass(self.index, Vec::new())
+    }
+
     /// Builds what probes are told about a pass over one of the item's sequences.
     pub fn pass(&self, index: u32, sequence: usize, kind: PassKind, probes: &[Probe]) -> Result<Pass> {
         let option = |(name, value): (&String, &Json)| {

@@ -4,22 +4,17 @@ use std::fmt;
 
 use anyhow::Result;
 use kengine_base::{counted, figure, percent};
-use kengine_store::plan::{Job, Mode, Scope, Shard};
+use kengine_store::plan::{Job, Shard};
 use kengine_store::{Figure, RunRecord};
 
 use crate::routes::Routes;
-use crate::summaries::{
-    Cell, Comparison, Effect, Explanation, Generation, Pruning, Recording, Score, Set, Stage, Sweep,
-};
-
-fn number(value: Option<Figure>) -> String {
-    figure(value.map(|Figure(value)| value))
-}
+use crate::summaries::{Comparison, Explanation, Generation, Pruning, Recording, Score, Stage, number};
+use crate::sweep_finding::sweep;
 
 pub(crate) fn sentences(record: &RunRecord, routes: &[Routes]) -> Result<Vec<String>> {
     let mut sentences = match record.job {
         Job::Run => generation(&record.summary_as()?),
-        Job::Score => score(&record.summary_as()?),
+        Job::Score => score(&record.summary_as()?, record.against.as_ref().and_then(|model| model.name.as_deref())),
         Job::Sweep => sweep(&record.summary_as()?, record.sweep.as_ref().and_then(|design| design.samples)),
         Job::Compare => comparison(&record.summary_as()?),
         Job::Explain => explanation(&record.summary_as()?),
@@ -69,26 +64,7 @@ fn recording(summary: &Recording) -> Vec<String> {
     [lead].into_iter().chain(summary.free_divergences.map(free)).collect()
 }
 
-impl fmt::Display for Effect {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let interval = match self.delta_nll_low.zip(self.delta_nll_high) {
-            Some((Figure(low), Figure(high))) if low <= 0.0 && high >= 0.0 => {
-                format!("95% interval {} to {}, which includes 0", figure(low), figure(high))
-            }
-            Some((Figure(low), Figure(high))) => format!("95% interval {} to {}", figure(low), figure(high)),
-            None => "too few items for an interval".into(),
-        };
-        let Figure(flips) = self.flips.unwrap_or(Figure(0.0));
-        let about = if flips.fract() != 0.0 { "about " } else { "" };
-        let (change, flips) = (number(self.delta_nll), counted(flips.round() as usize, "position"));
-        write!(
-            f,
-            "The NLL changes by {change} nats a token ({interval}), and the likeliest token changes at {about}{flips}."
-        )
-    }
-}
-
-fn score(summary: &Score) -> Vec<String> {
+fn score(summary: &Score, against: Option<&str>) -> Vec<String> {
     if summary.items == 0 {
         return vec!["It has no items.".into()];
     }
@@ -97,10 +73,16 @@ fn score(summary: &Score) -> Vec<String> {
     let mut sentences = match summary.effect.kl {
         None => vec![format!("The perplexity is {now}, over {corpus}.")],
         kl => vec![
-            format!(
-                "The probes move the predictions by a KL of {}, and the perplexity from {before} to {now}.",
-                number(kl)
-            ),
+            match against {
+                Some(other) => format!(
+                    "The model differs from {other} by a KL of {}, and its perplexity is {now} against {before}.",
+                    number(kl)
+                ),
+                None => format!(
+                    "The probes move the predictions by a KL of {}, and the perplexity from {before} to {now}.",
+                    number(kl)
+                ),
+            },
             format!("{} That is over {corpus}.", summary.effect),
         ],
     };
@@ -111,70 +93,6 @@ fn score(summary: &Score) -> Vec<String> {
         sentences.push(format!("The model gets {right} of {questions} right{}.", untouched.unwrap_or_default()));
     }
     sentences
-}
-
-fn sweep(summary: &Sweep, samples: Option<usize>) -> Vec<String> {
-    // A confirmed cell counts with the larger of its figures, as in pruning.
-    let measured =
-        summary.strongest.iter().chain(&summary.confirmed).filter_map(|cell| Some((cell.effect.kl?.0, cell)));
-    let best = measured.min_by(|a, b| b.0.total_cmp(&a.0));
-    let name = |cell: &Cell| format!("Expert {} of layer {}", cell.expert, cell.layer);
-    let (cells, fate) =
-        (counted(summary.cells, "expert"), if summary.mode == Some(Mode::Swap) { "replaced" } else { "taken out" });
-    let mut sentences = match (&summary.together, best, summary.strongest.first()) {
-        (Some(set), ..) if set.effect.kl.is_some() => together(set),
-        (_, Some((kl, top)), _) if summary.cells == 1 => vec![
-            format!("{} moves the predictions by a KL of {} when it is {fate}.", name(top), figure(kl)),
-            top.effect.to_string(),
-        ],
-        (_, Some((kl, top)), _) => vec![
-            format!(
-                "{} matters most of the {cells} swept: when it is {fate}, the predictions move by a KL of {}.",
-                name(top),
-                figure(kl)
-            ),
-            top.effect.to_string(),
-        ],
-        (_, None, Some(top)) if top.reap.is_some() => vec![
-            format!("{} has the largest REAP of {cells}, {}.", name(top), number(top.reap)),
-            "Nothing was ablated: these are proxies, not effects.".into(),
-        ],
-        (None, ..) if summary.cells == 0 => vec!["The tables have what this part measured.".into()],
-        _ => vec!["No effect was measured: no token of this corpus reached what was swept.".into()],
-    };
-    if let Some((_, top)) = best {
-        let kl_in =
-            |cells: &[Cell]| cells.iter().find(|cell| (cell.layer, cell.expert) == (top.layer, top.expert))?.effect.kl;
-        if let Some(Figure(again)) = kl_in(&summary.confirmed) {
-            let first =
-                kl_in(&summary.strongest).map_or(String::new(), |kl| format!("{} at token scope, and ", figure(kl.0)));
-            sentences
-                .insert(1, format!("It was measured twice: its KL is {first}{} at sequence scope.", figure(again)));
-        }
-    }
-    let corpus = format!("{} in {}", counted(summary.tokens, "scored token"), counted(summary.items, "item"));
-    let how = summary.mode.zip(summary.scope).map(|(mode, scope)| format!(", in mode {mode} at {scope} scope"));
-    sentences.push(format!("The sweep is over {corpus}{}.", how.unwrap_or_default()));
-    if summary.scope == Some(Scope::Token) {
-        let sampled = samples
-            .map(|most| format!(" Its figures are estimates, each from at most {}.", counted(most, "sampled token")));
-        sentences.push(format!(
-            "Token scope understates an expert that acts through later tokens.{}",
-            sampled.unwrap_or_default()
-        ));
-    }
-    if summary.unobserved > 0 {
-        let experts = counted(summary.unobserved, "expert");
-        sentences.push(format!("The corpus says nothing about {experts}. Unobserved is not harmless."));
-    }
-    sentences
-}
-
-fn together(set: &Set) -> Vec<String> {
-    let lead = format!("Taking out {} together moves the predictions by a KL of {}.", set.cells, number(set.effect.kl));
-    let others = counted(set.random_sets, "random set");
-    let rank = |(count, p_value)| format!("The KL is as large in {count} of {others} (p = {}).", figure(p_value));
-    [lead, set.effect.to_string()].into_iter().chain(set.random_as_strong.zip(set.p_value).map(rank)).collect()
 }
 
 impl fmt::Display for Stage {
@@ -234,13 +152,17 @@ fn explanation(summary: &Explanation) -> Vec<String> {
     [lead, cause].into_iter().chain(routing).chain(verdict(&summary.comparison)).collect()
 }
 
-fn pruning(Pruning { experts, experts_before, effect }: &Pruning) -> Vec<String> {
+fn pruning(Pruning { experts, experts_before, held_out, effect }: &Pruning) -> Vec<String> {
     vec![
         format!(
             "Keeping {experts} of {experts_before} experts a layer moves the predictions by a KL of {}.",
             number(effect.kl)
         ),
         effect.to_string(),
-        "That is on the corpus that was swept. Score the new checkpoint on other text before you rely on it.".into(),
+        if *held_out {
+            "That is on held-out text. Check the new checkpoint's generated answers too before you rely on it.".into()
+        } else {
+            "That is on the corpus that was swept. Score the new checkpoint on other text before you rely on it.".into()
+        },
     ]
 }

@@ -8,6 +8,7 @@ mod peaks;
 mod provenance;
 mod routes;
 mod summaries;
+mod sweep_finding;
 mod tables;
 
 use anyhow::{Context, Result};
@@ -30,6 +31,7 @@ const SCRIPT: &str = concat!(
     include_str!("page/charts.js"),
     include_str!("page/routes.js"),
     include_str!("page/sweep.js"),
+    include_str!("page/sets.js"),
     include_str!("page/compare.js"),
     include_str!("page/jobs.js"),
     include_str!("page/main.js"),
@@ -50,15 +52,16 @@ pub fn page(run: &StoredRun, tokens: Option<usize>) -> Result<String> {
     let (lead, rest) = sentences.split_first().context("there is no finding")?;
     let rest: String = rest.iter().map(|sentence| format!("<p>{}</p>", escaped(sentence))).collect();
     let data = json!({
-        "job": job,
-        "model": record.model,
-        "summary": summary,
-        "tables": tables::gather(run)?,
-        "pieces": words.pieces,
-        "routes": routes,
-        "peaks": peaks,
-        "contexts": words.contexts,
-    });
+           "job": job,
+           "model": record.model,
+    "against": record.against.as_ref().map(|model| &model.name),
+           "summary": summary,
+           "tables": tables::gather(run)?,
+           "pieces": words.pieces,
+           "routes": routes,
+           "peaks": peaks,
+           "contexts": words.contexts,
+       });
     // In JSON a `<` can occur only inside a string, where escaping it keeps the data from closing its script tag.
     let data = data.to_string().replace('<', "\\u003c");
     let (lead, made) = (escaped(lead), provenance::html(record)?);

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader};
 
 use anyhow::{Context, Result};
 use kengine_store::names::{CELL_ITEMS, CORPUS_FILE};
+use kengine_store::plan::Design;
 use kengine_store::{Sequence, StoredRun, StoredTable, Words, plain_file};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
@@ -22,6 +23,7 @@ pub(crate) struct Peak {
     layer: usize,
     expert: usize,
     scope: String,
+    method: Option<String>,
     item: usize,
     #[serde(alias = "peak_position")]
     position: usize,
@@ -32,7 +34,7 @@ pub(crate) struct Peak {
 /// Collects each cell's tokens with the largest KL, and adds the text around them to `words`.
 pub(crate) fn gather(run: &StoredRun, words: &mut Words) -> Result<Vec<Peak>> {
     let StoredRun { folder, record } = run;
-    if !record.sweep.as_ref().is_some_and(|design| design.together.is_none() && !design.proxies_only) {
+    if !record.sweep.as_ref().is_some_and(Design::has_map_of_effects) {
         return Ok(Vec::new());
     }
     let table = StoredTable::named(folder, CELL_ITEMS, run.format());
@@ -42,7 +44,7 @@ pub(crate) fn gather(run: &StoredRun, words: &mut Words) -> Result<Vec<Peak>> {
         let Some(row) = Some(row?).filter(|row| row.get("peak_position").is_some_and(Json::is_u64)) else { continue };
         let peak =
             Peak::deserialize(Json::Object(row)).with_context(|| format!("{} is damaged", table.path.display()))?;
-        let best = by_cell.entry((peak.layer, peak.expert, peak.scope.clone())).or_default();
+        let best = by_cell.entry((peak.layer, peak.expert, peak.scope.clone(), peak.method.clone())).or_default();
         best.insert(best.partition_point(|other| other.kl >= peak.kl), peak);
         best.truncate(if is_large { FOR_ONE_OF_MANY } else { FOR_A_CELL });
     }

@@ -21,6 +21,7 @@ pub(crate) fn html(record: &RunRecord) -> Result<String> {
         ("Revision", model.revision),
         ("Config SHA-256", model.config_sha256),
         ("Weights' fingerprint", model.weights_fingerprint),
+        ("Compared with", record.against.as_ref().and_then(|model| model.name.clone())),
         ("Precision", record.precision.clone()),
         ("Device", record.device.map(|device| device.to_string())),
         // In f32 every kernel gives the same bits.

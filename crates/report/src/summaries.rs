@@ -3,9 +3,16 @@
 //! A summary may be from any release, so these types name only what they need. A field that is not optional here
 //! must be there, and a summary that lacks it is an error rather than a zero on the page.
 
+use std::fmt;
+
+use kengine_base::{counted, figure};
 use kengine_store::Figure;
-use kengine_store::plan::{Mode, Scope};
+use kengine_store::plan::{Method, Mode, Scope};
 use serde::Deserialize;
+
+pub(crate) fn number(value: Option<Figure>) -> String {
+    figure(value.map(|Figure(value)| value))
+}
 
 #[derive(Deserialize)]
 pub(crate) struct Generation {
@@ -32,6 +39,27 @@ pub(crate) struct Effect {
     pub flips: Option<Figure>,
 }
 
+impl fmt::Display for Effect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let interval = match self.delta_nll_low.zip(self.delta_nll_high) {
+            Some((Figure(low), Figure(high))) if low <= 0.0 && high >= 0.0 => {
+                format!("95% interval {} to {}, which includes 0", figure(low), figure(high))
+            }
+            Some((Figure(low), Figure(high))) => format!("95% interval {} to {}", figure(low), figure(high)),
+            None => "too few items for an interval".into(),
+        };
+        let Some(Figure(flips)) = self.flips else {
+            return write!(f, "The NLL changes by an estimated {} nats a token ({interval}).", number(self.delta_nll));
+        };
+        let about = if flips.fract() != 0.0 { "about " } else { "" };
+        let (change, flips) = (number(self.delta_nll), counted(flips.round() as usize, "position"));
+        write!(
+            f,
+            "The NLL changes by {change} nats a token ({interval}), and the likeliest token changes at {about}{flips}."
+        )
+    }
+}
+
 #[derive(Deserialize)]
 pub(crate) struct Score {
     pub items: usize,
@@ -56,6 +84,19 @@ pub(crate) struct Sweep {
     pub strongest: Vec<Cell>,
     pub confirmed: Vec<Cell>,
     pub together: Option<Set>,
+    pub method: Option<Method>,
+    #[serde(default)]
+    pub audited: Vec<Cell>,
+    #[serde(default)]
+    pub accuracy: Vec<Accuracy>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Accuracy {
+    pub sample: String,
+    pub cells: usize,
+    pub spearman: Option<f64>,
+    pub median_ratio: Option<f64>,
 }
 
 #[derive(Deserialize)]
@@ -73,6 +114,10 @@ pub(crate) struct Set {
     pub random_sets: usize,
     pub random_as_strong: Option<usize>,
     pub p_value: Option<f64>,
+    #[serde(default)]
+    pub matched_sets: usize,
+    pub matched_as_strong: Option<usize>,
+    pub matched_p_value: Option<f64>,
     #[serde(flatten)]
     pub effect: Effect,
 }
@@ -81,6 +126,8 @@ pub(crate) struct Set {
 pub(crate) struct Pruning {
     pub experts: usize,
     pub experts_before: usize,
+    #[serde(default)]
+    pub held_out: bool,
     #[serde(flatten)]
     pub effect: Effect,
 }

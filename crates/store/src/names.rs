@@ -45,6 +45,9 @@ pub const CELLS_BY_LABEL: &str = "cells_by_label";
 pub const CELL_ITEMS: &str = "cell_items";
 pub const SETS: &str = "sets";
 pub const SETS_BY_LABEL: &str = "sets_by_label";
+pub const MATCHED_SETS: &str = "matched_sets";
+pub const MATCHED_SETS_BY_LABEL: &str = "matched_sets_by_label";
+pub const CONTRASTS: &str = "contrasts";
 pub const AGREEMENT: &str = "agreement";
 
 // These are the tables of a comparison.

@@ -16,8 +16,9 @@ use crate::plan::{Design, Job, Plan, Rule, Shard};
 pub(crate) const FORMAT_VERSION: u32 = 1;
 
 /// The fields of a summary that say where and how fast a job ran, and not what it found.
-const CIRCUMSTANTIAL: [&str; 7] = [
+const CIRCUMSTANTIAL: [&str; 8] = [
     "out",
+    "against",
     "resumed",
     "prefill_seconds",
     "decode_seconds",
@@ -49,6 +50,9 @@ pub struct RunRecord {
 
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<ModelRecord>,
+    /// The model that a score compared with, if that is another one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub against: Option<ModelRecord>,
     /// The precision is text, since another engine may have one that kengine lacks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub precision: Option<String>,
@@ -125,6 +129,7 @@ impl RunRecord {
             command: Vec::new(),
             recipe: None,
             model: None,
+            against: None,
             precision: plan.model().map(|model| model.precision.to_string()),
             device: plan.model().map(|model| model.device),
             kernel: None,

@@ -98,6 +98,12 @@ pub(crate) fn load_probe(session: &Session, mode: Option<Mode>) -> Result<Probe>
     Ok(probe)
 }
 
+/// Loads the `ablate` probe so that the model runs as a checkpoint without these cells would.
+pub(crate) fn masking_probe(session: &Session, cells: &[Cell]) -> Result<Probe> {
+    let options = vec![("mode", Mode::Mask.to_string()), ("cells", spell(cells, usize::MAX))];
+    OwnProbe { name: "ablate", options }.load(session)
+}
+
 pub(crate) fn pass_options(probe: &Probe, mode: Mode, cells: &[Cell]) -> Result<Vec<PassOption>> {
     Ok(vec![probe.pass_option("mode", &json!(mode))?, probe.pass_option("cells", &json!(spell(cells, usize::MAX)))?])
 }

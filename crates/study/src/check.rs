@@ -8,14 +8,15 @@ use std::sync::Arc;
 use anyhow::Result;
 use kengine_base::Silent;
 use kengine_engine::Sampling;
+use kengine_host::{Discard, ProbeSet};
 use kengine_store::names::LOG_FILE;
-use kengine_store::plan::{Input, InputSource, ModelPlan, ProbePlan, RunPlan};
+use kengine_store::plan::{Input, InputSource, ModelPlan, ProbePlan, RunPlan, ScorePlan};
 use kengine_store::{Destination, Format, Guard, files_under};
 use safetensors::SafeTensors;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::{Session, probes, run};
+use crate::{Session, probes, run, score};
 
 /// The alias of the `stage-dump` probe that records the logits, after the probes under test have run.
 const WITNESS: &str = "kengine-check";
@@ -59,7 +60,14 @@ struct Trial {
 }
 
 impl Trial {
-    fn run(session: &Session, model: &ModelPlan, mut probes: ProbePlan, batch_tokens: usize) -> Result<Self> {
+    /// With `scores` the items are scored, since only that gives gradients. Otherwise the model continues them.
+    fn run(
+        session: &Session,
+        model: &ModelPlan,
+        mut probes: ProbePlan,
+        batch_tokens: usize,
+        scores: bool,
+    ) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         probes.probes.push(format!("{WITNESS}=stage-dump"));
         probes.options.push(format!("{WITNESS}.stages=logits"));
@@ -68,24 +76,23 @@ impl Trial {
             json!({"input_ids": tokens, "label": (["a", "b"][item % 2])})
         };
         let items = PROMPT_LENGTHS.into_iter().enumerate().map(item).collect();
-        let plan = RunPlan {
-            model: ModelPlan { batch_tokens, ..model.clone() },
-            input: Input::plain(InputSource::Values { name: "the check's input".into(), items }),
-            probes,
-            format: Format::Jsonl,
-            max_tokens: GENERATED,
-            needs_room: true,
-            ignore_eos: true,
-            sampling: Sampling::GREEDY,
-        };
+        let (model, format) = (ModelPlan { batch_tokens, ..model.clone() }, Format::Jsonl);
+        let input = Input::plain(InputSource::Values { name: "the check's input".into(), items });
         let destination = Destination { out: Some(folder.path().into()), ..Destination::default() };
-        let summary = run::run(session, &plan, &destination, None)?;
-        let seconds: f64 =
-            summary.probe_seconds.iter().filter(|(name, _)| *name != WITNESS).map(|(_, seconds)| seconds).sum();
-        let rows: usize = PROMPT_LENGTHS.iter().map(|length| length + GENERATED - 1).sum();
+        let (probe_seconds, max_tokens) = if scores {
+            let plan = ScorePlan { model, input, probes, format, by: Vec::new(), seed: 0, shard: None, against: None };
+            (score::score(session, &plan, &destination)?.probe_seconds, 0)
+        } else {
+            let (max_tokens, sampling) = (GENERATED, Sampling::GREEDY);
+            let plan =
+                RunPlan { model, input, probes, format, max_tokens, needs_room: true, ignore_eos: true, sampling };
+            (run::run(session, &plan, &destination, None)?.probe_seconds, max_tokens)
+        };
+        let seconds: f64 = probe_seconds.iter().filter(|(name, _)| *name != WITNESS).map(|(_, seconds)| seconds).sum();
+        let rows: usize = PROMPT_LENGTHS.iter().map(|length| length + max_tokens - 1).sum();
 
         let mut outputs = BTreeMap::new();
-        for name in summary.probe_seconds.keys().map(String::as_str).chain([LOG_FILE]) {
+        for name in probe_seconds.keys().map(String::as_str).chain([LOG_FILE]) {
             for path in files_under(folder.path(), Path::new(name))? {
                 let shown = if name == WITNESS { "the logits".into() } else { path.display().to_string() };
                 outputs.insert(shown, fs::read(folder.path().join(path))?);
@@ -125,19 +132,19 @@ fn have_same_rows(ours: &[u8], theirs: &[u8]) -> bool {
 pub fn check(session: &Session, plan: &Plan) -> Result<Summary> {
     let loaded = probes::load(session, &Guard::default(), &plan.probes, &[])?;
     let (sample, mut model) = (tempfile::tempdir()?, plan.model.clone());
-    if plan.names_model {
-        // The model is loaded here so that a download shows its progress.
-        session.load(&model)?;
-    } else {
+    if !plan.names_model {
         kengine_engine::write_sample(sample.path())?;
         model.name = sample.path().display().to_string();
     }
+    // The model is loaded here so that a download shows its progress.
+    let view = session.load(&model)?.view;
+    let scores = !ProbeSet::start(&loaded, &view, |_| Box::new(Discard))?.losses().is_empty();
     // The probes' log lines would otherwise come once for each run.
     let quiet = &session.with_reporter(Arc::new(Silent));
     let none = ProbePlan { probes: Vec::new(), options: Vec::new(), ..plan.probes.clone() };
-    let trial = |batch_tokens: usize| Trial::run(quiet, &model, plan.probes.clone(), batch_tokens);
+    let trial = |batch_tokens: usize| Trial::run(quiet, &model, plan.probes.clone(), batch_tokens, scores);
     let (plain, first, again, single) =
-        (Trial::run(quiet, &model, none, WHOLE_BATCH)?, trial(WHOLE_BATCH)?, trial(WHOLE_BATCH)?, trial(1)?);
+        (Trial::run(quiet, &model, none, WHOLE_BATCH, scores)?, trial(WHOLE_BATCH)?, trial(WHOLE_BATCH)?, trial(1)?);
 
     let log = first.outputs.get(LOG_FILE).map(|log| String::from_utf8_lossy(log)).unwrap_or_default();
     log.lines().take(SHOWN_LOG_LINES).for_each(|line| session.reporter.note(line));

@@ -2,13 +2,16 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use kengine_base::sha256;
 use kengine_corpus::{Corpus, Encoder, OpenInput, Purpose};
+use kengine_engine::{Loss, Precisions};
 use kengine_host::{Discard, PassKind, Probe, ProbeSet};
 use kengine_store::names::{INPUTS_FOLDER, ITEMS, LOG_FILE, PASSES, WORDS_FILE};
 use kengine_store::plan::{Input, ModelPlan, Plan, ProbePlan};
 use kengine_store::{Destination, Format, Guard, RunFolder, RunRecord, StoredRun};
 use serde::Serialize;
+use serde_json::{Value as Json, json};
 
 use crate::probes::{self, OwnProbe};
 use crate::{LoadedModel, Session, kept};
@@ -56,6 +59,8 @@ pub(crate) struct Prepared {
     pub model: LoadedModel,
     pub probes: Vec<Probe>,
     pub corpus: Corpus,
+    /// The losses whose gradients the probes subscribe to.
+    pub losses: Vec<Loss>,
     entries: Vec<String>,
 }
 
@@ -73,9 +78,18 @@ impl Prepared {
         let read = |encoder: &Encoder| input.read(encoder, outline.purpose, &mut probes);
         let (model, corpus) = session.load_after(outline.model, read)?;
         model.protect(guard)?;
-        let mut prepared = Self { model, probes, corpus, entries };
+        let mut prepared = Self { model, probes, corpus, losses: Vec::new(), entries };
         prepared.rehearse(outline.purpose)?;
         Ok(prepared)
+    }
+
+    /// Fails if a probe waits for gradients, which a job that generates text would never give it.
+    pub fn refuse_gradients(&self) -> Result<()> {
+        ensure!(
+            self.losses.is_empty(),
+            "a probe subscribes to gradients, which need text to score: use it with `score`"
+        );
+        Ok(())
     }
 
     pub fn record(&self, plan: Plan) -> Result<RunRecord> {
@@ -106,6 +120,7 @@ impl Prepared {
             Purpose::Score => PassKind::Forced,
         };
         let mut rehearsal = ProbeSet::start(&self.probes, &self.model.view, |_| Box::new(Discard))?;
+        self.losses = rehearsal.losses();
         self.corpus.check_each(|item| {
             let pass = item.pass(item.index, 0, kind, &self.probes)?;
             self.probes.iter().try_for_each(|probe| probe.check_required(&pass))?;
@@ -129,4 +144,25 @@ pub(crate) fn record_with_items(
         planned.clone_from(read);
     }
     Ok(RunRecord { probes: probes::record(probes)?, corrections: corpus.corrections.clone(), ..model.run_record(plan) })
+}
+
+/// Returns a digest of all that a job's saved progress depends on. Settings that change no bit of it are left out, so
+/// they may differ when the job is resumed.
+pub(crate) fn fingerprint(record: &RunRecord, model: &LoadedModel, design: Json) -> String {
+    let (checkpoint, is_rounded) = (model.checkpoint(), model.plan.precision != Precisions::F32);
+    let decisive = json!({
+        "build": [env!("CARGO_PKG_VERSION"), env!("SWEEP_SOURCE_DIGEST")],
+        "model": [checkpoint.identity().config_sha256, checkpoint.identity().weights_fingerprint],
+        // The weights' fingerprint covers only a sample, so the modification times catch an edit that it misses.
+        "modified": checkpoint.weight_files().modified().iter().map(|time| format!("{time:?}")).collect::<Vec<_>>(),
+        "precision": model.plan.precision,
+        "device": model.plan.device,
+        "kernel": is_rounded.then_some(&record.kernel),
+        "batches": model.is_noisy().then_some((record.threads, model.plan.batch_tokens)),
+        "design": design,
+        "shard": record.shard,
+        "probes": record.probes,
+        "corpus": record.corpus_sha256,
+    });
+    sha256(decisive.to_string().as_bytes())[..32].to_owned()
 }

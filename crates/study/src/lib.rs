@@ -9,6 +9,7 @@ pub mod check;
 pub mod compare;
 pub mod explain;
 mod generator;
+mod gradients;
 mod job;
 mod kept;
 mod locate;

@@ -85,6 +85,23 @@ pub(crate) fn fetch_companions(model: &str, reporter: &dyn Reporter) -> Result<(
     Ok(())
 }
 
+/// Describes a model from its small files alone. Also returns the size of its weights, if those files tell it.
+pub(crate) fn describe(model: &str, reporter: &dyn Reporter) -> Result<(Description, Option<usize>)> {
+    let (path, of_config) = (Path::new(model), |folder: &Path| {
+        anyhow::Ok((Description::of_folder(folder)?, indexed_bytes(&folder.join(INDEX_FILE))))
+    });
+    let described = || {
+        if path.is_dir() && !path.join(SINGLE_FILE).exists() {
+            return of_config(path);
+        }
+        Ok(match Located::find(model, reporter)?.state {
+            State::Whole(checkpoint) => (checkpoint.description(), Some(checkpoint.identity().weights_bytes)),
+            State::Remote(description, remote) => (description, indexed_bytes(&remote.path().join(INDEX_FILE))),
+        })
+    };
+    described().classify(ErrorKind::Model)
+}
+
 #[derive(Serialize)]
 pub struct Inspection {
     pub revision: Option<String>,

@@ -8,14 +8,14 @@ use anyhow::{Context, Result, bail, ensure};
 use kengine_base::CancelToken;
 use kengine_corpus::{Corpus, Item};
 use kengine_store::names::{CHOICES, INPUTS_FOLDER, ITEMS_FILE, LOG_FILE, PASSES, SHARD_FOLDER, TOKENS, WORDS_FILE};
-use kengine_store::plan::Plan;
+use kengine_store::plan::{ModelPlan, Plan};
 use kengine_store::{Destination, Guard, RunFolder, RunRecord, StoredRun, StoredTable, files_under, plain_file};
 use serde::Serialize;
 
 use crate::job::in_folder;
 use crate::passes::write_items;
 use crate::shard::{check_and_sort, items_digest, kept};
-use crate::{Session, score, sweep};
+use crate::{LoadedModel, Session, score, sweep};
 
 #[derive(Serialize)]
 #[serde(untagged)]
@@ -24,17 +24,30 @@ pub enum Summary {
     Score(score::Summary),
 }
 
-/// Merges all shards of one job. Each shard's record must have its plan.
-pub fn merge(session: &Session, shards: &[StoredRun], destination: &Destination) -> Result<Summary> {
+/// Merges all shards of one job. Each shard's record must have its plan. `model` says where their model is now, for a
+/// merge that has to run it.
+pub fn merge(
+    session: &Session,
+    shards: &[StoredRun],
+    model: Option<&str>,
+    destination: &Destination,
+) -> Result<Summary> {
     let (guard, parts) = (Guard::default(), check_and_sort(shards)?);
     parts.iter().try_for_each(|part| guard.reads_run("shard", &part.folder))?;
     let first = &parts[0];
     let (mut corpus, mut plan) = (corpus(first)?, first.plan()?.clone());
     plan.shard_mut().and_then(Option::take);
 
-    let RunRecord { model, kernel, threads, probes, corpus_sha256, recipe, outputs, .. } = first.record.clone();
+    let loaded = match &plan {
+        Plan::Sweep(plan) if sweep::needs_model(plan) => Some(load_model(session, &guard, first, &plan.model, model)?),
+        _ => None,
+    };
+
+    let RunRecord { model, against, kernel, threads, probes, corpus_sha256, recipe, outputs, .. } =
+        first.record.clone();
     let merged = Some(kengine_store::Merged { command: destination.command.clone(), shards: parts.len() });
-    let record = RunRecord { model, kernel, threads, probes, corpus_sha256, merged, ..RunRecord::new(plan.clone()) };
+    let record =
+        RunRecord { model, against, kernel, threads, probes, corpus_sha256, merged, ..RunRecord::new(plan.clone()) };
     // A recipe names no shard, so it is also the command that would have made the whole.
     let recipe = recipe.unwrap_or_default();
     let destination = Destination { command: recipe.clone(), recipe, ..destination.clone() };
@@ -45,7 +58,9 @@ pub fn merge(session: &Session, shards: &[StoredRun], destination: &Destination)
         }
         write_items(folder, &mut corpus)?;
         match &plan {
-            Plan::Sweep(plan) => sweep::merge(&parts, plan, &mut corpus, folder).map(Summary::Sweep),
+            Plan::Sweep(plan) => {
+                sweep::merge(session, &parts, plan, loaded.as_ref(), &mut corpus, folder).map(Summary::Sweep)
+            }
             Plan::Score(plan) => {
                 let summary = score::merge(&parts, plan, &mut corpus, folder)?;
                 let tables = [PASSES, TOKENS, CHOICES].map(|table| plan.format.file_name(table));
@@ -59,6 +74,21 @@ pub fn merge(session: &Session, shards: &[StoredRun], destination: &Destination)
             _ => bail!("only a sweep or a score has shards"),
         }
     })
+}
+
+/// Loads the shards' model with this machine's threads, kernel and memory.
+fn load_model(
+    session: &Session,
+    guard: &Guard,
+    shard: &StoredRun,
+    plan: &ModelPlan,
+    name: Option<&str>,
+) -> Result<LoadedModel> {
+    let plan = ModelPlan { threads: None, kernel: None, cache_bytes: None, ..plan.clone() };
+    let model = session
+        .load_recorded(shard.record.model.as_ref(), &plan, name)
+        .context("the merge runs the model to confirm the strongest cells")?;
+    model.protect(guard).map(|()| model)
 }
 
 fn corpus(part: &StoredRun) -> Result<Corpus> {

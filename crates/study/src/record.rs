@@ -65,6 +65,7 @@ pub fn record(session: &Session, plan: &RecordPlan, destination: &Destination) -
     let outline =
         Outline { model: &plan.model, input: &input, probes: &plan.probes, own_probes, purpose, format, files };
     let job = Prepared::new(session, &guard, destination, outline)?;
+    job.refuse_gradients()?;
     if let Some(run) = &followed {
         let vocabulary = job.model.info().vocab_size;
         if let Some(theirs) = run.shape.vocab_size.filter(|&theirs| theirs != vocabulary) {

@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use kengine_base::setting::MODEL;
 use kengine_base::{CancelToken, Reporter};
 use kengine_corpus::Encoder;
 use kengine_host::{Limits, Runtime};
-use kengine_store::Guard;
 use kengine_store::plan::ModelPlan;
+use kengine_store::{Guard, ModelRecord};
 
 use crate::model::LoadedModel;
 
@@ -77,6 +78,25 @@ impl Session {
         held.model = None;
         let (model, prepared) = LoadedModel::open(plan, self.reporter(), &self.cancel, prepare)?;
         Ok((held.model.insert(model).clone(), prepared))
+    }
+
+    /// Loads the very model that an earlier run recorded, with the settings of `plan`. `name` says where it is now.
+    pub(crate) fn load_recorded(
+        &self,
+        recorded: Option<&ModelRecord>,
+        plan: &ModelPlan,
+        name: Option<&str>,
+    ) -> Result<LoadedModel> {
+        let recorded = recorded.cloned().unwrap_or_default();
+        let name = name.map(str::to_owned).or(recorded.locator()).context("the run records no model")?;
+        let model = self.load(&ModelPlan { name, ..plan.clone() });
+        let model = model.with_context(|| format!("the run's model ({MODEL} says where it is now)"))?;
+        let name = &model.plan.name;
+        ensure!(
+            recorded.is_same_model(&model.record()),
+            "{name} is not the model that ran: its config or its weights differ"
+        );
+        Ok(model)
     }
 
     /// Loads a job's model, and has `guard` protect its files.

@@ -133,6 +133,10 @@ impl Checkpoint {
         &self.text
     }
 
+    pub fn description(&self) -> Description {
+        Description { architecture: self.architecture.clone(), text: self.text.clone() }
+    }
+
     pub fn info(&self) -> &ModelInfo {
         &self.architecture.info
     }

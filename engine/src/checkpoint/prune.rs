@@ -24,6 +24,8 @@ pub struct Pruned<'a> {
     /// The experts that each layer keeps, ascending.
     kept: &'a BTreeMap<usize, Vec<usize>>,
     config: Value,
+    /// Whether the source's multi-token prediction layers stay, or `None` if it has none.
+    pub keeps_prediction_layers: Option<bool>,
 }
 
 struct Cut<'a> {
@@ -71,6 +73,10 @@ fn write_safetensors(path: &Path, mut tensors: Vec<(String, Cut)>, cancel: &Canc
     Ok(file.flush()?)
 }
 
+fn is_drafting(source: &Checkpoint, tensor: &str) -> bool {
+    source.architecture.tensors.prediction_layers.iter().any(|start| tensor.starts_with(start))
+}
+
 impl<'a> Pruned<'a> {
     pub fn new(source: &'a Checkpoint, kept: &'a BTreeMap<usize, Vec<usize>>) -> Result<Self> {
         ensure!(
@@ -95,7 +101,12 @@ impl<'a> Pruned<'a> {
             kept.values().all(is_even),
             "the model's experts compete in {groups} groups, so each group must keep as many"
         );
+        // One count in the config serves all layers, and nothing ranks the experts of a layer that is not run.
+        let drafting: Vec<&String> = source.shards.tensors.keys().filter(|name| is_drafting(source, name)).collect();
+        let fits = experts == info.experts || !drafting.iter().any(|name| name.contains(".experts."));
+        let keeps_prediction_layers = (!drafting.is_empty()).then_some(fits);
         let config = describe(source.path(), Layout::Fused)?.0.with_experts(experts);
+        let config = if keeps_prediction_layers == Some(true) { config } else { config.without_prediction_layers() };
         families::describe(&config, Layout::Fused).context("the pruned model would not be valid")?;
 
         for spec in source.architecture.tensors.specs.iter().filter(|spec| matches!(spec.role, Role::Stacked { .. })) {
@@ -105,10 +116,10 @@ impl<'a> Pruned<'a> {
                 "{name} cannot be pruned, because its experts share FP8 scales"
             );
         }
-        Ok(Self { source, kept, config: Value::Object(config.into()) })
+        Ok(Self { source, kept, config: Value::Object(config.into()), keeps_prediction_layers })
     }
 
-    /// Each of the source's weight files becomes one file. Tensors that the model does not run are left out.
+    /// Each of the source's weight files becomes one file. Their names do not depend on which experts stay.
     fn weight_files(&self) -> Vec<(String, Vec<(String, Cut<'_>)>)> {
         let specs = &self.source.architecture.tensors.specs;
         let roles: HashMap<&str, Role> =
@@ -118,12 +129,14 @@ impl<'a> Pruned<'a> {
             let (mut new_name, mut cut) = (name.clone(), Cut { stored, shape: stored.shape.clone(), kept: None });
             // A tensor of quantisation scales is pruned in the same way as its weights.
             match roles.get(owner_of(name).as_str()) {
+                None if self.keeps_prediction_layers == Some(true) && is_drafting(self.source, name) => {}
                 None => continue,
                 Some(Role::Common) => {}
                 Some(Role::Stacked { layer }) => {
                     (cut.kept, cut.shape[0]) = (Some(&self.kept[layer][..]), self.kept[layer].len())
                 }
                 Some(Role::Single { layer, expert }) => {
+                    by_file.entry(&stored.file).or_default();
                     let Ok(id) = self.kept[layer].binary_search(expert) else { continue };
                     new_name = name.replace(&format!(".experts.{expert}."), &format!(".experts.{id}."));
                 }
@@ -162,7 +175,7 @@ impl<'a> Pruned<'a> {
 
         let (files, mut weight_map, mut bytes) = (self.weight_files(), Map::new(), 0);
         let is_sharded = files.len() > 1;
-        for (file, tensors) in files {
+        for (file, tensors) in files.into_iter().filter(|(_, tensors)| !tensors.is_empty()) {
             for (name, cut) in &tensors {
                 weight_map.insert(name.clone(), json!(file));
                 bytes += cut.byte_count();

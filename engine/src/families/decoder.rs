@@ -236,7 +236,7 @@ impl<'a> Decoder<'a> {
         let stated =
             self.config.optional::<u8>("num_nextn_predict_layers")?.or(self.config.optional("num_mtp_layers")?);
         let layers = self.layers..self.layers + usize::from(stated.unwrap_or(1));
-        self.tensors.skipped.extend(layers.map(|layer| format!("model.layers.{layer}.")));
+        self.tensors.prediction_layers.extend(layers.map(|layer| format!("model.layers.{layer}.")));
         Ok(())
     }
 

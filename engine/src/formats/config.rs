@@ -138,10 +138,17 @@ impl Config {
         self.keys().filter(|key| !allowed.contains(&key.as_str())).try_for_each(|key| self.refuse(key))
     }
 
-    /// Returns the same config with another number of experts in a layer, and without multi-token prediction layers.
-    pub fn with_experts(mut self, experts: usize) -> Self {
-        let drafting = [("num_nextn_predict_layers", 0), ("num_mtp_layers", 0)];
-        for (key, count) in EXPERT_COUNT_KEYS.map(|key| (key, experts)).into_iter().chain(drafting) {
+    /// Returns the same config with another number of experts in a layer.
+    pub fn with_experts(self, experts: usize) -> Self {
+        self.with_count(&EXPERT_COUNT_KEYS, experts)
+    }
+
+    pub fn without_prediction_layers(self) -> Self {
+        self.with_count(&["num_nextn_predict_layers", "num_mtp_layers"], 0)
+    }
+
+    fn with_count(mut self, keys: &[&str], count: usize) -> Self {
+        for &key in keys {
             if self.value(key).is_some() {
                 self.0[key] = count.into();
             }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::{Result, anyhow};
+use serde_json::json;
 use tokenizers::AddedToken;
 
 use super::special_tokens::SpecialTokens;
@@ -32,6 +33,17 @@ impl Tokenizer {
         }
         let bos = special.bos().and_then(|text| inner.token_to_id(text));
         Ok(Self { inner, bos, asks_for_bos: special.asks_for_bos, is_amended })
+    }
+
+    /// Returns a tokenizer that makes token 0 of every four characters, with which a text's length can be estimated.
+    pub fn stand_in() -> Result<Self> {
+        let split =
+            json!({"type": "Split", "pattern": {"Regex": r"[\s\S]{1,4}"}, "behavior": "Isolated", "invert": false});
+        let model = json!({"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"});
+        Self::parse(
+            &json!({"version": "1.0", "pre_tokenizer": split, "model": model}).to_string(),
+            &SpecialTokens::default(),
+        )
     }
 
     pub fn bos(&self) -> Option<u32> {
@@ -100,6 +112,11 @@ impl Tokenizer {
     /// Decodes token ids to text, with the special tokens.
     pub fn spell(&self, tokens: &[u32]) -> Result<String> {
         self.inner.decode(tokens, false).map_err(|error| anyhow!("cannot decode tokens: {error}"))
+    }
+
+    /// Whether the token was added to the vocabulary that the tokenizer learnt, as special tokens are.
+    pub fn is_added(&self, token: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().contains_key(&token)
     }
 
     /// One token's text, special or not. A part of a character reads as U+FFFD.

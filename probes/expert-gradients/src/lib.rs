@@ -28,11 +28,16 @@ struct Sums {
     kl: f64,
     /// Each draw has its own sum of squares.
     draw_squares: Vec<f64>,
+    /// The row with the largest sum of squares, over the draws and the gold tokens.
+    peak_position: u32,
+    peak_squares: f64,
 }
 
 /// The changes of one layer, which wait for its gradients.
 struct Waiting {
     changes: Vec<Change>,
+    /// The sum of squares so far, for each row and ablated expert in the order of `changes`.
+    squares: Vec<f64>,
     losses_left: usize,
 }
 
@@ -45,6 +50,10 @@ struct ExpertGradients {
     /// The sums by open pass, and then by layer and expert.
     sums: BTreeMap<u32, BTreeMap<(u32, u32), Sums>>,
     table: Table,
+}
+
+fn by_row_and_expert(changes: &[Change]) -> impl Iterator<Item = &[Change]> {
+    changes.chunk_by(|a, b| (a.row, a.expert) == (b.row, b.expert))
 }
 
 impl Probe for ExpertGradients {
@@ -91,12 +100,20 @@ impl Probe for ExpertGradients {
         setup.subscribe_passes()?;
         setup.subscribe_routing(layers.as_deref(), Access::Read)?;
         stages.iter().try_for_each(|stage| setup.subscribe_stage(stage, layers.as_deref(), Access::Read))?;
-        let [item, layer, expert, changed, pass] =
-            ["item", "layer", "expert", "changed", "pass"].map(|name| (name, Uint32));
-        let [nll, nll_squares, draw_squares, kl] =
-            ["nll", "nll_squares", "draw_squares", "kl"].map(|name| (name, Float64));
-        let table =
-            Table::open("gradients", &[item, layer, expert, changed, nll, nll_squares, draw_squares, kl, pass])?;
+        let columns = [
+            ("item", Uint32),
+            ("layer", Uint32),
+            ("expert", Uint32),
+            ("changed", Uint32),
+            ("nll", Float64),
+            ("nll_squares", Float64),
+            ("draw_squares", Float64),
+            ("kl", Float64),
+            ("peak_position", Uint32),
+            ("peak_squares", Float64),
+            ("pass", Uint32),
+        ];
+        let table = Table::open("gradients", &columns)?;
         Ok(Self { ablation, stages, draws: draws as usize, waiting: BTreeMap::new(), sums: BTreeMap::new(), table })
     }
 
@@ -113,7 +130,8 @@ impl Probe for ExpertGradients {
             routing.stand_by(row, &Vec::from_iter(BTreeSet::from_iter(newcomers)));
         }
         changes.shrink_to_fit();
-        self.waiting.insert(layer, Waiting { changes, losses_left: self.stages.len() });
+        let squares = vec![0.0; by_row_and_expert(&changes).count()];
+ self.waiting.insert(layer, Waiting { changes, squares, losses_left: self.stages.len() });
         Ok(())
     }
 
@@ -122,7 +140,7 @@ impl Probe for ExpertGradients {
         let waiting = self.waiting.get_mut(&layer).ok_or("a gradient came without its routing")?;
         let (rows, width, values) = (gates.rows(), gates.width(), gates.read(0, gates.row_count()));
         let loss = self.stages.iter().position(|own| own == stage).unwrap_or_default();
-        for changes in waiting.changes.chunk_by(|a, b| (a.row, a.expert) == (b.row, b.expert)) {
+        for (changes, squares) in by_row_and_expert(&waiting.changes).zip(&mut waiting.squares) {
             let term = |change: &Change| {
                 f64::from(change.amount) * f64::from(values[(change.row * width + change.affected) as usize])
             };
@@ -130,14 +148,18 @@ impl Probe for ExpertGradients {
             if product.is_nan() {
                 return Err("a later probe changed the routing: put this one after it".into());
             }
-            let pass = rows[changes[0].row as usize].pass;
-            let sums = self.sums.entry(pass).or_default().entry((layer, changes[0].expert)).or_default();
+            let row = &rows[changes[0].row as usize];
+            let sums = self.sums.entry(row.pass).or_default().entry((layer, changes[0].expert)).or_default();
             sums.changed += u32::from(loss == 0);
             sums.draw_squares.resize(self.draws, 0.0);
             match stage {
                 GOLD => (sums.gold, sums.gold_squares) = (sums.gold + product, sums.gold_squares + product * product),
                 KL => sums.kl += product,
                 _ => sums.draw_squares[loss] += product * product,
+            }
+            *squares += if stage == KL { 0.0 } else { product * product };
+            if waiting.losses_left == 1 && *squares > sums.peak_squares {
+                (sums.peak_position, sums.peak_squares) = (row.position, *squares);
             }
         }
         waiting.losses_left -= 1;
@@ -159,6 +181,8 @@ impl Probe for ExpertGradients {
                 has_gold.then_some(sums.gold_squares).into(),
                 mean_squares.into(),
                 has_kl.then_some(sums.kl).into(),
+ sums.peak_position.into(),
+ sums.peak_squares.into(),
                 pass.into(),
             ])?;
         }

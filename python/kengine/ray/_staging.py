@@ -67,6 +67,8 @@ def stage(job: Job, binary: Path, node_binary: str | None, scratch: Path) -> Sta
     """Streams and built probes are saved in `scratch`, which must last until the shards have run."""
     stager, plan, stdin = _Stager(job.out, binary, scratch), copy.deepcopy(job.plan), None
     plan["model"]["name"] = stager.model(plan["model"]["name"])
+    if plan.get("against"):
+        plan["against"] = stager.model(plan["against"])
     for source in plan["input"]["sources"]:
         if (contents := source["contents"]) == "stdin":
             stdin = stdin or stager.stdin()

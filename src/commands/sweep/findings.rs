@@ -1,25 +1,45 @@
 //! A sweep's summary, for the terminal.
 
 use kengine_base::counted;
-use kengine_store::plan::Scope;
-use kengine_study::sweep::{Agreement, CellFigures, Impact, Summary, Together};
+use kengine_store::plan::{Method, Scope};
+use kengine_study::sweep::{Accuracy, Agreement, CellFigures, Contrast, Labelled, Summary};
 
-use crate::terminal::columns;
+use super::sets;
 use crate::terminal::numbers::{BARS, MAX_BARS, figure, interval, percent, whole};
+use crate::terminal::{columns, group_name};
+
+/// The contrasts of all labels share about this many lines.
+const MAX_CONTRASTS: usize = 30;
 
 pub fn describe(summary: &Summary) -> String {
     let Summary { items, tokens, untouched_nll, unobserved, cells, scope, .. } = *summary;
-    let how =
-        summary.mode.zip(scope).map_or("Proxies only".into(), |(mode, scope)| format!("Mode {mode} at {scope} scope"));
+    let is_estimate = summary.method == Some(Method::Gradient);
+    let how = match summary.mode.zip(scope) {
+        Some((mode, _)) if is_estimate => format!("Mode {mode}, estimated from gradients"),
+        Some((mode, scope)) => format!("Mode {mode} at {scope} scope"),
+        None => "Proxies only".into(),
+    };
     let (items, tokens) = (counted(items, "item"), counted(tokens, "scored token"));
-    let measure = if scope.is_some() { "KL" } else { "REAP" };
+    let measure = if is_estimate {
+        "estimated KL"
+    } else if scope.is_some() {
+        "KL"
+    } else {
+        "REAP"
+    };
     let sections = [
         Some(format!("{how}: {items}, {tokens}, an untouched NLL of {}.", figure(untouched_nll))),
-        summary.together.as_ref().map(together),
+        summary.together.as_ref().map(sets::describe),
         map(&summary.map, measure),
         table(&format!("The strongest cells, by {measure}"), &summary.strongest),
-        table("Measured again at sequence scope", &summary.confirmed),
-        agreement(&summary.agreement),
+        if is_estimate {
+            checked("Measured exactly", &summary.confirmed, &summary.map)
+        } else {
+            table("Measured again at sequence scope", &summary.confirmed)
+        },
+        contrasts(&summary.contrasts, measure),
+        agreement(&summary.agreement, measure),
+        is_estimate.then(|| accuracy(&summary.accuracy)),
         (unobserved > 0)
             .then(|| format!("{unobserved} of {cells} cells are unobserved: this corpus says nothing about them.")),
         noise(&summary.map),
@@ -58,7 +78,12 @@ fn map(cells: &[CellFigures], measure: &str) -> Option<String> {
 }
 
 fn table(title: &str, cells: &[CellFigures]) -> Option<String> {
-    let has_effects = cells.first()?.scope.is_some();
+    // An estimate has no flips, and proxies have no effects at all.
+    let alignment = match cells.first()?.method {
+        Some(Method::Exact) => "<>>>>>>>",
+        Some(Method::Gradient) => "<>>>>>>",
+        None => "<>>>",
+    };
     let titles = ["cell", "routed", "frequency", "REAP", "KL", "ΔNLL", "95% interval", "flips"].map(str::to_owned);
     let row = |CellFigures { cell, impact, proxies, .. }: &CellFigures| {
         [
@@ -73,7 +98,7 @@ fn table(title: &str, cells: &[CellFigures]) -> Option<String> {
         ]
     };
     let rows: Vec<_> = [titles].into_iter().chain(cells.iter().map(row)).collect();
-    Some(format!("{title}\n{}", columns(&rows, if has_effects { "<>>>>>>>" } else { "<>>>" })))
+    Some(format!("{title}\n{}", columns(&rows, alignment)))
 }
 
 fn noise(cells: &[CellFigures]) -> Option<String> {
@@ -87,28 +112,64 @@ fn noise(cells: &[CellFigures]) -> Option<String> {
     ))
 }
 
-fn agreement(all: &[Agreement]) -> Option<String> {
-    let rounded = |value: Option<f64>| value.map_or(figure(None), |value| format!("{value:.2}"));
+fn agreement(all: &[Agreement], measure: &str) -> Option<String> {
     let known = all.iter().filter(|row| row.effect == "kl" && row.spearman.is_some());
     let mut rows = vec![["proxy", "all cells", "within layers"].map(str::to_owned)];
     rows.extend(known.map(|row| [row.proxy.into(), rounded(row.spearman), rounded(row.spearman_within_layers)]));
-    (rows.len() > 1).then(|| format!("Rank correlation (Spearman) with the KL\n{}", columns(&rows, "<>>")))
+    (rows.len() > 1).then(|| format!("Rank correlation (Spearman) with the {measure}\n{}", columns(&rows, "<>>")))
 }
 
-fn together(Together { set, random_sets, random_median_kl, random_as_strong, p_value }: &Together) -> String {
-    let Impact { kl, delta_nll, delta_nll_low, delta_nll_high, flips, .. } = set.impact;
-    if kl.is_none() {
-        return format!("The set {} is unobserved: it changed no token of this corpus.", set.cells);
+/// Sets each exact KL beside the estimate of the same cell.
+fn checked(title: &str, cells: &[CellFigures], map: &[CellFigures]) -> Option<String> {
+    let titles = ["cell", "estimated KL", "exact KL", "ΔNLL", "95% interval", "flips"].map(str::to_owned);
+    let row = |CellFigures { cell, impact, .. }: &CellFigures| {
+        [
+            cell.to_string(),
+            figure(map.iter().find(|row| row.cell == *cell).and_then(|row| row.impact.kl)),
+            figure(impact.kl),
+            figure(impact.delta_nll),
+            interval(impact.delta_nll_low, impact.delta_nll_high),
+            whole(impact.flips),
+        ]
+    };
+    let rows: Vec<_> = [titles].into_iter().chain(cells.iter().map(row)).collect();
+    cells.first().map(|_| format!("{title}\n{}", columns(&rows, "<>>>>>")))
+}
+
+fn accuracy(all: &[Accuracy]) -> String {
+    if all.is_empty() {
+        return "These are estimates, and nothing has checked them on this model: --audit N measures N cells exactly."
+            .into();
     }
-    let rows = [
-        ["KL", "ΔNLL", "95% interval", "flips"].map(str::to_owned),
-        [figure(kl), figure(delta_nll), interval(delta_nll_low, delta_nll_high), whole(flips)],
-    ];
-    let rank = random_as_strong.map_or(String::new(), |count| {
-        let (median, p_value) = (figure(*random_median_kl), figure(*p_value));
-        format!(
-            "\n\n{count} of {random_sets} random sets have as large a KL (p = {p_value}). Their median is {median}."
-        )
-    });
-    format!("The set {}\n{}{rank}", set.cells, columns(&rows, ">>>>"))
+    let titles = ["", "cells", "Spearman", "median ratio", "range of ratios"].map(str::to_owned);
+    let row = |of: &Accuracy| {
+        let range = format!("{} to {}", rounded(of.least_ratio), rounded(of.largest_ratio));
+        [of.sample.into(), of.cells.to_string(), rounded(of.spearman), rounded(of.median_ratio), range]
+    };
+    let rows: Vec<_> = [titles].into_iter().chain(all.iter().map(row)).collect();
+    format!("The estimated KL against the exact KL\n{}", columns(&rows, "<>>>>"))
+}
+
+fn contrasts(all: &[Labelled<Contrast>], measure: &str) -> Option<String> {
+    let groups: Vec<_> = all.chunk_by(|a, b| (&a.label, &a.value) == (&b.label, &b.value)).collect();
+    let shown = (MAX_CONTRASTS / groups.len().max(1)).max(1);
+    let row = |Labelled { label, value, figures: of }: &Labelled<Contrast>| {
+        [
+            if of.rank == 1 { group_name(label, value.as_deref()) } else { String::new() },
+            format!("{}:{}", of.layer, of.expert),
+            figure(of.kl),
+            figure(of.rest_kl),
+            figure(of.contrast),
+            interval(of.contrast_low, of.contrast_high),
+        ]
+    };
+    let titles = ["", "cell", "there", "elsewhere", "contrast", "95% interval"].map(str::to_owned);
+    let rows: Vec<_> =
+        [titles].into_iter().chain(groups.iter().flat_map(|group| group.iter().take(shown)).map(row)).collect();
+    let title = format!("The cells that matter more for some items than for the rest, by {measure}");
+    all.first().map(|_| format!("{title}\n{}", columns(&rows, "<<>>>>")))
+}
+
+fn rounded(value: Option<f64>) -> String {
+    value.map_or(figure(None), |value| format!("{value:.2}"))
 }

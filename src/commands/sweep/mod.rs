@@ -1,9 +1,11 @@
 mod findings;
+mod forecast;
+mod sets;
 
 use anyhow::Result;
 use clap::ValueEnum;
 use kengine_store::Destination;
-use kengine_store::plan::{Design, Mode, Plan, Scope, SweepPlan};
+use kengine_store::plan::{Design, Method, Mode, Plan, Scope, SweepPlan};
 use kengine_study::sweep;
 
 use super::Context;
@@ -33,8 +35,22 @@ enum ScopeName {
     Token,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum MethodName {
+    /// Run the model again for each cell
+    Exact,
+    /// Estimate all cells at once, for a few plain runs, on the CPU
+    Gradient,
+}
+
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// How the effects are found
+    #[arg(long, value_enum, default_value = "exact")]
+    method: MethodName,
+    /// For gradients: the backward passes with tokens drawn from the model, beside the one with the text's own [default: 2]
+    #[arg(long, value_name = "N", value_parser = count(..=Design::MAX_DRAWS as u64))]
+    draws: Option<usize>,
     /// How an expert is taken out
     #[arg(long, value_enum, default_value = "zero")]
     mode: ModeName,
@@ -53,16 +69,22 @@ pub struct Arguments {
     /// At token scope: estimate each cell from at most N of the tokens that it changes
     #[arg(long, value_name = "N", value_parser = count(1..))]
     samples: Option<usize>,
-    /// At token scope: measure the N strongest cells again at sequence scope
+    /// For gradients or token scope: measure the N strongest cells again, exactly and at sequence scope
     #[arg(long, value_name = "N", default_value_t = 0)]
     confirm: usize,
+    /// For gradients: measure N random cells exactly, and say how well the estimates agree
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    audit: usize,
+    /// Only say what the sweep would cost. The model needs only its config, and --input may be left out
+    #[arg(long, conflicts_with = "show_tokens")]
+    dry_run: bool,
     /// Ablate nothing, and give only frequency, mean gate, mean norm and REAP, in one pass
-    #[arg(long, conflicts_with_all = ["mode", "scope", "replacement", "samples", "confirm", "together"])]
+    #[arg(long, conflicts_with_all = ["method", "mode", "scope", "replacement", "samples", "confirm", "together"])]
     proxies_only: bool,
     /// Instead of a map, ablate these cells at once, such as 3:7,5:1, and compare with random sets
     #[arg(long, value_name = "CELLS", conflicts_with_all = ["layers", "experts", "confirm"])]
     together: Option<String>,
-    /// The random sets, each with as many experts from the same layers
+    /// The random sets, each with as many experts from the same layers. As many again are matched in routing frequency
     #[arg(long, value_name = "N", default_value_t = 20, requires = "together", value_parser = count(..=Design::MAX_RANDOM_SETS as u64))]
     random_sets: usize,
     #[command(flatten)]
@@ -94,7 +116,13 @@ impl Arguments {
             ScopeName::Sequence => Scope::Sequence,
             ScopeName::Token => Scope::Token,
         };
-        let (seed, input, model) = (self.corpus.seed, self.corpus.input()?, self.model.settle());
+        let (method, default_draws) = match self.method {
+            MethodName::Exact => (Method::Exact, 0),
+            MethodName::Gradient => (Method::Gradient, Design::DEFAULT_DRAWS),
+        };
+        let (seed, model) = (self.corpus.seed, self.model.settle());
+        let input = if self.dry_run { self.corpus.items.settle(seed) } else { self.corpus.input()? };
+        let matched_sets = if together.is_some() { random_sets } else { 0 };
         Ok(SweepPlan {
             format: self.output.format(),
             model,
@@ -113,6 +141,10 @@ impl Arguments {
                 random_sets,
                 proxies_only,
                 seed,
+                method,
+                draws: self.draws.unwrap_or(default_draws),
+                audit: self.audit,
+                matched_sets,
             },
         })
     }
@@ -124,6 +156,14 @@ pub fn run(arguments: Arguments, context @ Context { session, terminal, invocati
         return super::tokens::show(&Plan::Sweep(arguments.settle()?), json, context);
     }
     let folder = arguments.folder();
+    if arguments.dry_run {
+        let forecast = sweep::dry_run(session, &arguments.settle()?)?;
+        if folder.json {
+            return terminal.print_json(&forecast);
+        }
+        terminal.print(&forecast::describe(&forecast));
+        return Ok(());
+    }
     let destination = Destination { restart: arguments.restart, ..folder.destination(invocation) };
     show(&sweep::sweep(session, &arguments.settle()?, &destination)?, folder.json, terminal)
 }

@@ -54,7 +54,12 @@ function scoreSections(report) {
     column("Flips", "flips", formatCount),
   ]);
   return [
-    section("score", "Score", scoreTiles(report.summary)),
+    section(
+      "score",
+      "Score",
+      scoreTiles(report.summary),
+      report.against && note(`The untouched model here is ${report.against}.`),
+    ),
     rows.length > 0 && section("labels", "By label", labels.cutNotice(), tableView(rows, columns)),
   ];
 }
@@ -87,14 +92,18 @@ function pruneSections({ summary }) {
     { title: "Removed", show: (layer) => removedFrom.get(layer).join(", ") },
   ];
   const unknown =
-    `The sweep's corpus says nothing about ${formatCount(unobserved.length)} of them, ` +
-    "so the figures above leave out their loss.";
+    `The sweep's corpus says nothing about ${formatCount(unobserved.length)} of them` +
+    (summary.held_out ? "." : ", so the figures above leave out their loss.");
   return [
     section(
       "joint",
       "Joint effect",
       scoreTiles(joint),
-      note("All the removed experts were masked at once, on the sweep's own corpus."),
+      note(
+        "All the removed experts were masked at once, on ",
+        summary.held_out ? "held-out text." : "the sweep's own corpus.",
+        summary.rounds > 1 && ` They were chosen in ${summary.rounds} rounds.`,
+      ),
     ),
     section(
       "removed",

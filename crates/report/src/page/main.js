@@ -12,8 +12,8 @@ const JOB_SECTIONS = new Map([
 
 /** What the engine gathered from the run folder. */
 class Report {
-  constructor({ job, summary, tables, pieces, contexts, peaks, routes }) {
-    Object.assign(this, { job, summary, peaks: peaks ?? [], routes: routes ?? [] });
+  constructor({ job, against, summary, tables, pieces, contexts, peaks, routes }) {
+    Object.assign(this, { job, against, summary, peaks: peaks ?? [], routes: routes ?? [] });
     this.tables = tables.map((stored) => new Table(stored));
     this.vocabulary = new Vocabulary(pieces ?? {}, contexts ?? {});
     const named = this.table("items") ?? this.table("prompts");

@@ -77,7 +77,10 @@ class SweepView {
     this.report = report;
     this.scope = report.summary.scope ?? null;
     this.isCausal = this.scope !== null;
-    this.measures = this.isCausal ? [...EFFECTS, ...PROXIES] : PROXIES;
+    this.isEstimate = report.summary.method === "gradient";
+    this.kl = this.isEstimate ? "estimated KL" : "KL";
+    const asEstimate = (effect) => ({ ...effect, name: `Estimated ${effect.name}`, title: `Estimated ${effect.title}` });
+    this.measures = this.isCausal ? [...(this.isEstimate ? EFFECTS.map(asEstimate) : EFFECTS), ...PROXIES] : PROXIES;
     [this.measure] = this.measures;
     const cells = report.table("cells");
     const distinct = (name) => [...new Set(cells.column(name))].sort((a, b) => a - b);
@@ -132,7 +135,7 @@ class SweepView {
     this.part = part;
     // A swap has no row for the expert that is the replacement.
     this.cells = this.layers.flatMap((layer) => this.experts.map((expert) => ({ layer, expert, isUnswept: true })));
-    const isConfirmation = (row) => (row.scope ?? null) !== this.scope;
+    const isConfirmation = (row) => (this.isEstimate ? row.method === "exact" : (row.scope ?? null) !== this.scope);
     rows.filter((row) => !isConfirmation(row)).forEach((row) => (this.cells[this.indexOf(row)] = row));
     rows.filter(isConfirmation).forEach((row) => (this.cells[this.indexOf(row)].confirmed = row));
     this.showRankings();
@@ -156,10 +159,13 @@ class SweepView {
     );
   }
 
-  /** A confirmed cell counts with the larger of its two figures, as it does in pruning. */
+  /** As in pruning, an exact figure takes the place of an estimate, and of two scopes the larger figure counts. */
   safest() {
     const { field } = this.measures[0];
-    const worst = (cell) => Math.max(numberOf(cell[field]), numberOf(cell.confirmed?.[field]) ?? -Infinity);
+    const worst = (cell) => {
+      const [first, again] = [numberOf(cell[field]), numberOf(cell.confirmed?.[field])];
+      return this.isEstimate ? (again ?? first) : Math.max(first, again ?? -Infinity);
+    };
     return sortedRows(
       this.cells.filter((cell) => !isMissing(cell[field]) && Number.isFinite(worst(cell))),
       worst,
@@ -182,10 +188,10 @@ class SweepView {
           title: "Expert",
           show: (cell) => el("button.link", { type: "button", click: () => this.visit(cell) }, formatCell(cell)),
         },
-        column("KL", "kl", formatNumber, KL_HINT),
+        column(this.isEstimate ? "KL, estimated" : "KL", "kl", formatNumber, KL_HINT),
         {
-          title: "Confirmed",
-          hint: "The KL at sequence scope",
+          title: this.isEstimate ? "Exact" : "Confirmed",
+          hint: "The exact KL at sequence scope",
           value: confirmedKl,
           show: (cell) => formatNumber(confirmedKl(cell)),
         },
@@ -202,10 +208,10 @@ class SweepView {
     const unknown = this.cells.filter((cell) => !cell.isUnswept).length - strongest.length;
     fill(
       this.rankings,
-      ranking("strongest", this.isCausal ? `The strongest, by KL${within}` : `The largest REAP${within}`, strongest),
+      ranking("strongest", this.isCausal ? `The strongest, by ${this.kl}${within}` : `The largest REAP${within}`, strongest),
       ranking(
         "safest",
-        this.isCausal ? `The safest to remove alone, by KL${within}` : `The smallest REAP${within}`,
+        this.isCausal ? `The safest to remove alone, by ${this.kl}${within}` : `The smallest REAP${within}`,
         safest,
         unknown > 0 &&
           caution(`${counted(unknown, "expert")} without a figure cannot be ranked. Unobserved is not harmless.`),
@@ -257,10 +263,12 @@ class SweepView {
   figuresOf(cell) {
     if (cell.isUnswept) return caution("This expert was not swept.");
     const impact = (row) => [
-      ["KL", formatNumber(row.kl)],
-      ["ΔNLL", formatChange(row.delta_nll)],
+      [row.method === "gradient" ? "KL, estimated" : "KL", formatNumber(row.kl)],
+      [row.method === "gradient" ? "ΔNLL, estimated" : "ΔNLL", formatChange(row.delta_nll)],
       ["95% interval", formatInterval(row)],
-      [isSampled(row) ? "Flips, estimated" : "Flips", formatCount(row.flips)],
+      row.method === "gradient"
+        ? ["First-order ΔNLL", formatChange(row.first_order_nll)]
+        : [isSampled(row) ? "Flips, estimated" : "Flips", formatCount(row.flips)],
       !isMissing(row.noise_kl) && ["KL of noise alone", formatNumber(row.noise_kl)],
     ];
     return [
@@ -276,7 +284,12 @@ class SweepView {
         ["REAP", formatNumber(cell.reap)],
       ]),
       cell.confirmed &&
-        el("div.confirmed", {}, el("h4", {}, "Confirmed at sequence scope"), factList("facts", impact(cell.confirmed))),
+        el(
+          "div.confirmed",
+          {},
+          el("h4", {}, this.isEstimate ? "Measured exactly" : "Confirmed at sequence scope"),
+          factList("facts", impact(cell.confirmed)),
+        ),
     ];
   }
 
@@ -290,6 +303,7 @@ class SweepView {
       { title: "Next token", show: (row) => vocabulary.chip(row.next) },
       column("KL there", "kl", formatNumber, "Of the prediction after the marked token, in nats"),
       rows.some((row) => row.scope !== this.scope) && column("Scope", "scope"),
+      this.isEstimate && column("Method", "method"),
       ...this.report.placeColumns(),
     ];
     const reach = this.part === this.parts[0] ? "" : " These are from all items, whatever the filter.";
@@ -314,9 +328,30 @@ class SweepView {
       column("Within layers", "spearman_within_layers", rank),
     ];
     const meaning = note(
-      "Spearman's rank correlation with the KL, over all items. Pruning depends on the ranks within layers.",
+      `Spearman's rank correlation with the ${this.kl}, over all items. Pruning depends on the ranks within layers.`,
     );
     return rows.length > 0 && panel("card.agreement", "Would a proxy have done?", meaning, tableView(rows, columns));
+  }
+
+  contrasts() {
+    const rows = this.report.summary.contrasts ?? [];
+    const ends = (row) => ({ delta_nll_low: row.contrast_low, delta_nll_high: row.contrast_high });
+    const columns = [
+      { title: "Items", value: formatGroup, show: formatGroup },
+      {
+        title: "Expert",
+        show: (cell) => el("button.link", { type: "button", click: () => this.visit(cell) }, formatCell(cell)),
+      },
+      column("KL there", "kl", formatNumber, KL_HINT),
+      column("KL elsewhere", "rest_kl", formatNumber, KL_HINT),
+      column("Contrast", "contrast", formatChange),
+      { title: "95% interval", value: (row) => row.contrast_low, show: (row) => formatInterval(ends(row)) },
+    ];
+    const meaning = note(
+      `The experts whose ${this.kl} on some items most exceeds that on all others. ` +
+        "They are the largest of many, so expect smaller contrasts on new text.",
+    );
+    return rows.length > 0 && section("contrasts", "Contrasts", meaning, tableView(rows, columns, 25));
   }
 
   sections() {
@@ -332,8 +367,11 @@ class SweepView {
       ).element,
       labelFilter(this.parts, (index) => this.showPart(this.parts[index])),
     );
+    const how = this.isEstimate
+      ? `Gradients estimate what taking each expert out alone (${mode}) would do`
+      : `Each expert was taken out alone (${mode}, at ${this.scope} scope)`;
     const meaning = this.isCausal
-      ? `Each expert was taken out alone (${mode}, at ${this.scope} scope), over ${corpus}. ` +
+      ? `${how}, over ${corpus}. ` +
         "KL is how far the predictions move, and ΔNLL how much worse they get."
       : "Nothing was taken out, so these are not effects. REAP is the mean of gate times output norm. " +
         `The corpus has ${corpus}.`;
@@ -357,6 +395,7 @@ class SweepView {
         this.peaks,
       ),
       section("rankings", this.isCausal ? "Strongest and safest" : "Largest and smallest", chance, this.rankings),
+      this.contrasts(),
       section(
         "frequency",
         `${this.isCausal ? "Effect" : "Proxies"} against frequency`,
@@ -364,44 +403,6 @@ class SweepView {
       ),
     ];
   }
-}
-
-/** A set of experts taken out at once, among random sets. @param {Report} report */
-function setsSection(report) {
-  const { together } = report.summary;
-  const sets = report.table("sets");
-  const { parts, notice } = corpusParts(sets, report.table("sets_by_label"));
-  const holder = el("div.sets");
-  const showPart = (index) => {
-    const rows = sortedRows(parts[index].rows(), (row) => row.kl, -1);
-    const columns = measuredColumns(rows, [
-      column("Set", "is_random", (isRandom) => (isRandom ? "random" : badge("given", "plain"))),
-      column("Experts", "cells", (cells) => formatName(cells).replaceAll(",", ", ")),
-      column("KL", "kl", formatNumber, KL_HINT),
-      barColumn(rows, "kl"),
-      ...intervalColumns(rows),
-      column("Flips", "flips", formatCount),
-    ]);
-    fill(holder, tableView(rows, columns, 25));
-  };
-  showPart(0);
-  const randomSets = counted(together.random_sets, "random set");
-  const asStrong = `${formatCount(together.random_as_strong)} of ${randomSets} as strong`;
-  return section(
-    "sets",
-    "The set among random ones",
-    factList("tiles", [
-      ["KL", formatNumber(together.kl), "nats a token"],
-      ["ΔNLL", formatChange(together.delta_nll), intervalDetail(together)],
-      ["Median KL of random sets", formatNumber(together.random_median_kl)],
-      ["p-value", formatNumber(together.p_value, 3), !isMissing(together.p_value) && asStrong],
-    ]),
-    note("Each random set has as many experts from the same layers. The figures above are over all items."),
-    el("div.controls", {}, labelFilter(parts, showPart)),
-    notice,
-    sets.cutNotice(),
-    holder,
-  );
 }
 
 /** @param {Row} figures */

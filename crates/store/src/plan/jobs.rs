@@ -53,9 +53,12 @@ pub struct ScorePlan {
     pub format: Format,
     /// The labels to give figures for. An empty list asks for all that look like categories.
     pub by: Vec<String>,
-    /// The seed of the bootstrap intervals.
+    /// The seed of the bootstrap intervals, and of the tokens that are drawn for gradients.
     pub seed: u64,
     pub shard: Option<Shard>,
+    /// The model to compare with, named as `model` is. `None` compares with the same model without its probes.
+    #[serde(default)]
+    pub against: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -122,6 +125,7 @@ pub enum Ranking {
     DeltaNll,
     Reap,
     Frequency,
+    MeanNorm,
     Random,
 }
 
@@ -151,6 +155,12 @@ pub struct PrunePlan {
     pub names_model: bool,
     pub choice: Choice,
     pub seed: u64,
+    /// The number of rounds in which the experts go. `None` is one round, which needs only the sweep's figures.
+    #[serde(default)]
+    pub rounds: Option<usize>,
+    /// The text on which the pruned model is measured. `None` stands for the sweep's corpus.
+    #[serde(default)]
+    pub held_out: Option<Input>,
 }
 
 /// One of the parts in which a job is run.

@@ -21,7 +21,7 @@ pub use field::{Field, Role};
 pub use input::{Input, InputFormat, InputSource, Prompting, Reading, Source};
 pub use jobs::{Choice, ProbePlan, PrunePlan, Ranking, RecordPlan, RunPlan, ScorePlan, Shard, SweepPlan, Tokens};
 pub use model::ModelPlan;
-pub use sweep::{Design, Mode, Scope};
+pub use sweep::{Design, Method, Mode, Scope};
 
 use crate::Format;
 

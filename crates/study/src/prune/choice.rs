@@ -19,12 +19,16 @@ use crate::sweep::CellFigures;
 /// The sweep's figures, by layer and expert.
 pub(super) type Evidence = BTreeMap<(usize, usize), CellFigures>;
 
-/// Collects the sweep's figures. Token scope and sequence scope have different scales, so a confirmation may raise a
-/// cell's figures but never lower them.
+/// Collects the sweep's figures. An exact figure takes the place of an estimate. Token scope and sequence scope have
+/// different scales, so there a confirmation may raise a cell's figures but never lower them.
 pub(super) fn evidence(rows: &[CellFigures]) -> Evidence {
     let mut evidence = Evidence::new();
     for row in rows {
-        let known = &mut evidence.entry((row.cell.layer, row.cell.expert)).or_insert(*row).impact;
+        let known = evidence.entry((row.cell.layer, row.cell.expert)).or_insert(*row);
+        if known.method != row.method {
+            *known = *row;
+        }
+        let known = &mut known.impact;
         let larger = |a: Option<f64>, b: Option<f64>| a.into_iter().chain(b).reduce(f64::max);
         (known.kl, known.delta_nll) = (larger(known.kl, row.impact.kl), larger(known.delta_nll, row.impact.delta_nll));
     }
@@ -51,16 +55,8 @@ pub(super) fn removed(
                 count.is_multiple_of(groups),
                 "{KEEP} is {count}, but the model's experts compete in {groups} groups, which must each keep as many"
             );
-            let in_layer = |&layer: &usize| {
-                let (mut ranked, mut seen) = (best_first(by, layer, evidence, experts, seed)?, vec![0; groups]);
-                ranked.retain(|cell| {
-                    let seen = &mut seen[cell.expert / (experts / groups)];
-                    *seen += 1;
-                    *seen > count / groups
-                });
-                anyhow::Ok(ranked)
-            };
-            info.expert_layers.iter().map(in_layer).collect::<Result<Vec<_>>>()?.concat()
+            let worth = |layer, expert| worth(by, (layer, expert), evidence, seed);
+            weakest(info, count, worth)?
         }
         Choice::Remove(list) => listed(list, info, guard).context(REMOVE)?,
     };
@@ -68,30 +64,44 @@ pub(super) fn removed(
     Ok(removed)
 }
 
-/// Ranks the experts of a layer, most important first. An expert that is used but was not measured comes first, and one
-/// that no token chose comes last. A tie goes to the lower expert id.
-fn best_first(by: Ranking, layer: usize, evidence: &Evidence, experts: usize, seed: u64) -> Result<Vec<Cell>> {
-    let worth = |expert: usize| {
-        if by == Ranking::Random {
-            return Ok(Some(Draws::new(seed, Use::Pruning, [layer, expert]).below(u32::MAX as usize) as f64));
+/// Returns the cells that go if each layer keeps its `count` experts of most worth, as many in each group of experts. A
+/// tie goes to the lower expert id.
+pub(super) fn weakest(
+    info: &ModelInfo,
+    count: usize,
+    worth: impl Fn(usize, usize) -> Result<f64>,
+) -> Result<Vec<Cell>> {
+    let (mut cells, groups) = (Vec::new(), info.expert_groups);
+    for &layer in &info.expert_layers {
+        let mut worths: Vec<(usize, f64)> =
+            (0..info.experts).map(|expert| Ok((expert, worth(layer, expert)?))).collect::<Result<_>>()?;
+        for group in worths.chunks_mut(info.experts / groups) {
+            group.sort_by(|a, b| b.1.total_cmp(&a.1));
+            cells.extend(group[count / groups..].iter().map(|&(expert, _)| Cell { layer, expert, replacement: None }));
         }
-        let row = evidence.get(&(layer, expert)).with_context(|| {
-            format!("the sweep has no figures for the cell {layer}:{expert}: ranking needs every expert of every layer")
-        })?;
-        ensure!(!by.is_causal() || row.scope.is_some(), "the sweep has only proxies: use {BY} reap or {BY} frequency");
-        let figure = match by {
-            Ranking::Kl => row.impact.kl,
-            Ranking::DeltaNll => row.impact.delta_nll,
-            Ranking::Reap => row.proxies.reap,
-            _ => Some(row.proxies.frequency),
-        };
-        Ok(figure.or((row.proxies.routed > 0).then_some(f64::INFINITY)))
-    };
-    let worths: Vec<f64> =
-        (0..experts).map(|expert| Ok(worth(expert)?.unwrap_or(f64::NEG_INFINITY))).collect::<Result<_>>()?;
-    let mut cells: Vec<Cell> = (0..experts).map(|expert| Cell { layer, expert, replacement: None }).collect();
-    cells.sort_by(|a, b| worths[b.expert].total_cmp(&worths[a.expert]));
+    }
+    cells.sort();
     Ok(cells)
+}
+
+/// Says how important an expert is. One that is used but was not measured is worth most, and one that no token chose
+/// least.
+fn worth(by: Ranking, (layer, expert): (usize, usize), evidence: &Evidence, seed: u64) -> Result<f64> {
+    if by == Ranking::Random {
+        return Ok(Draws::new(seed, Use::Pruning, [layer, expert]).below(u32::MAX as usize) as f64);
+    }
+    let row = evidence.get(&(layer, expert)).with_context(|| {
+        format!("the sweep has no figures for the cell {layer}:{expert}: ranking needs every expert of every layer")
+    })?;
+    ensure!(!by.is_causal() || row.scope.is_some(), "the sweep has only proxies: use {BY} reap or {BY} frequency");
+    let figure = match by {
+        Ranking::Kl => row.impact.kl,
+        Ranking::DeltaNll => row.impact.delta_nll,
+        Ranking::Reap => row.proxies.reap,
+        Ranking::MeanNorm => row.proxies.mean_norm,
+        Ranking::Frequency | Ranking::Random => Some(row.proxies.frequency),
+    };
+    Ok(figure.unwrap_or(if row.proxies.routed > 0 { f64::INFINITY } else { f64::NEG_INFINITY }))
 }
 
 fn listed(list: &str, info: &ModelInfo, guard: &Guard) -> Result<Vec<Cell>> {

@@ -1,34 +1,34 @@
 //! `kengine prune`: writes a checkpoint with fewer experts, and measures the joint cost of removing the others.
 
 mod choice;
+mod rounds;
+mod warnings;
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use kengine_base::setting::{MODE, MODEL};
-use kengine_base::{Reporter, Unit};
-use kengine_engine::Pruned;
-use kengine_host::{Discard, Probe, ProbeSet};
-use kengine_store::names::PRUNING_FILE;
-use kengine_store::plan::{Choice, Design, Mode, ModelPlan, Plan, PrunePlan, Ranking};
+use kengine_base::Unit;
+use kengine_base::setting::{BY, HELD_OUT, KEEP, MODEL, ROUNDS};
+use kengine_corpus::{Item, OpenInput, Purpose};
+use kengine_engine::{ModelInfo, Pruned};
+use kengine_host::{Discard, Pass, ProbeSet};
+use kengine_store::names::{PROGRESS_FOLDER, PRUNING_FILE};
+use kengine_store::plan::{Choice, Design, ModelPlan, Plan, PrunePlan, Ranking};
 use kengine_store::{Destination, Guard, ModelRecord, RunFolder, RunRecord};
 use serde::Serialize;
+use serde_json::json;
 
-use crate::ablation::spell;
-use crate::job::in_folder;
+use crate::ablation::masking_probe;
+use crate::job::{fingerprint, in_folder};
 use crate::locate::fetch_companions;
 use crate::measure::{Scored, Untouched, Walker};
-use crate::probes::{self, OwnProbe};
 use crate::score::{Figures, Tally};
 use crate::sweep::StoredSweep;
-use crate::{Cell, LoadedModel, Session};
-use choice::Evidence;
+use crate::{Cell, LoadedModel, Session, gradients, probes};
+use rounds::Rounds;
 
 /// The version of `pruning.json`.
 const FORMAT_VERSION: u32 = 1;
-
-/// A warning names this many cells.
-const NAMED: usize = 20;
 
 /// Two NLLs of one model may differ by this much, which leaves room for another version's rounding.
 const NLL_TOLERANCE: f64 = 1e-5;
@@ -47,6 +47,9 @@ struct Pruning<'a> {
     unobserved: &'a [[usize; 2]],
     corpus_sha256: &'a str,
     joint: &'a Figures,
+    /// Whether `joint` is of held-out text, and not of the sweep's corpus.
+    held_out: bool,
+    rounds: usize,
 }
 
 #[derive(Debug, Serialize)]
@@ -63,52 +66,104 @@ pub struct Summary {
     pub removed: Vec<[usize; 2]>,
     /// The removed experts that the sweep's corpus says nothing about.
     pub unobserved: Vec<[usize; 2]>,
-    /// The figures with all removed experts masked at once, on the sweep's corpus.
+    pub rounds: usize,
+    /// Whether the checkpoint's multi-token prediction layers were `kept` or `dropped`, if it has any.
+    pub prediction_layers: Option<&'static str>,
+    /// Whether the figures are of held-out text, and not of the sweep's corpus.
+    pub held_out: bool,
+    /// The figures with all removed experts masked at once.
     #[serde(flatten)]
     pub joint: Figures,
 }
 
 pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> Result<Summary> {
-    let (guard, reporter) = (Guard::default(), session.reporter());
+    let (guard, reporter, rounds) = (Guard::default(), session.reporter(), plan.rounds.unwrap_or(1));
+    ensure!(rounds > 0, "{ROUNDS} must be 1 or more");
+    if rounds > 1 {
+        ensure!(matches!(plan.choice, Choice::Keep { by: Ranking::Kl, .. }), "{ROUNDS} needs {KEEP} and {BY} kl");
+        gradients::check(&plan.model).context(ROUNDS)?;
+    }
     let sweep = StoredSweep::open(&plan.sweep)?;
     guard.reads_run("sweep", &plan.sweep)?;
+    let held_out = plan.held_out.as_ref().map(|input| OpenInput::open(input, &guard)).transpose().context(HELD_OUT)?;
     let model = load_model(session, &guard, plan, &sweep)?;
-    let info = model.info().clone();
-    let fed = sweep.check_corpus(&info)?;
-    let evidence = choice::evidence(&sweep.cells);
-    let removed = choice::removed(&plan.choice, &guard, &evidence, &info, plan.seed)?;
-    let is_kept = |layer, expert| removed.binary_search(&Cell { layer, expert, replacement: None }).is_err();
-    let kept_in = |&layer: &usize| (layer, (0..info.experts).filter(|&expert| is_kept(layer, expert)).collect());
-    let kept: BTreeMap<usize, Vec<usize>> = info.expert_layers.iter().map(kept_in).collect();
+    let (info, evidence) = (model.info(), choice::evidence(&sweep.cells));
+    let fed = sweep.check_corpus(info)?;
+    let read = |input: OpenInput| input.read(&model.encoder(), Purpose::Score, &mut []);
+    let mut held_out = held_out.map(read).transpose().context(HELD_OUT)?;
+
+    // Later rounds may choose other experts, which changes neither what can be refused nor the files' names.
+    let at_once = choice::removed(&plan.choice, &guard, &evidence, info, plan.seed)?;
+    let (kept, keep) = (kept_without(&at_once, info), info.experts - at_once.len() / info.expert_layers.len().max(1));
     let pruned = Pruned::new(model.checkpoint(), &kept)?;
     fetch_companions(&model.plan.name, reporter)?;
+    let mut entries = [pruned.file_names(), vec![PRUNING_FILE.into()]].concat();
     model.protect(&guard)?;
 
-    let options = vec![("mode", Mode::Mask.to_string()), ("cells", spell(&removed, usize::MAX))];
-    let mask = [OwnProbe { name: "ablate", options }.load(session)?];
-    let entries = [pruned.file_names(), vec![PRUNING_FILE.into()]].concat();
-    let record = RunRecord { probes: probes::record(&mask)?, ..model.run_record(Plan::Prune(plan.clone())) };
+    let schedule = &rounds::schedule(info, keep, rounds);
+    let mut record =
+        RunRecord { corpus_sha256: Some(sweep.corpus_sha256.clone()), ..model.run_record(Plan::Prune(plan.clone())) };
     let is_exact = record.is_exact() && sweep.record.is_exact();
+    let (first, probe) = if schedule.len() > 1 {
+        let first = Choice::Keep { count: schedule[0], by: Ranking::Kl };
+        (choice::removed(&first, &guard, &evidence, info, plan.seed)?, rounds::probe(session, &sweep)?)
+    } else {
+        (at_once.clone(), masking_probe(session, &at_once)?)
+    };
+    record.probes = probes::record(std::slice::from_ref(&probe))?;
+    let fingerprint = (schedule.len() > 1).then(|| fingerprint(&record, &model, json!([first, schedule, plan.seed])));
+    record.fingerprint.clone_from(&fingerprint);
+    entries.extend(fingerprint.iter().map(|_| PROGRESS_FOLDER.to_owned()));
 
     in_folder(session, &guard, destination, &entries, record, |folder| {
-        let unobserved = warn(&plan.choice, &removed, &evidence, reporter);
-        reporter.task_begins("Measuring the removed experts together", Unit::Tokens, 0, fed);
-        let joint = Figures::of(&measure(&model, &mask, &sweep, folder, reporter)?, plan.seed);
-        reporter.task_ends();
-        if is_exact {
+        held_out.iter().for_each(|corpus| corpus.report_notes(reporter));
+        warnings::of_sweep(&plan.choice, &evidence, reporter);
+        if schedule.len() < rounds {
+            reporter.note(&format!("So few experts go that {} rounds are the most there can be.", schedule.len()));
+        }
+        let removed = match &fingerprint {
+            Some(fingerprint) => {
+                let (model, sweep, seed) = (&model, &sweep, plan.seed);
+                Rounds { session, model, sweep, schedule, seed, folder, fingerprint }.run(first)?
+            }
+            None => first,
+        };
+        let unobserved = warnings::of_unobserved(&plan.choice, &removed, &evidence, reporter);
+        let tallies = match &mut held_out {
+            Some(corpus) => {
+                let fed =
+                    corpus.items()?.map(|item| Ok(item?.true_sequence().tokens.len() as u64 - 1)).sum::<Result<_>>()?;
+                let passes = corpus.items()?.map(|item| item.map(Item::into_true_pass));
+                measure(session, &model, &removed, fed, passes, folder)?
+            }
+            None => measure(session, &model, &removed, fed, sweep.passes()?, folder)?,
+        };
+        let joint = Figures::of(&tallies, plan.seed);
+        if is_exact && held_out.is_none() {
             check_same_model(&sweep.record, &joint)?;
         }
 
+        let kept = kept_without(&removed, info);
+        let pruned = Pruned::new(model.checkpoint(), &kept)?;
+        if pruned.keeps_prediction_layers == Some(false) {
+            reporter.note(
+                "The multi-token prediction layers are dropped, since the config has one number of experts for all \
+                 layers. The pruned model cannot draft tokens for speculative decoding.",
+            );
+        }
         let pairs = |cells: &[Cell]| cells.iter().map(|cell| [cell.layer, cell.expert]).collect();
         let summary = Summary {
             out: folder.path().display().to_string(),
             by: if let Choice::Keep { by, .. } = plan.choice { Some(by) } else { None },
             experts_before: info.experts,
-            experts: kept.values().next().map_or(0, Vec::len),
+            experts: keep,
             weights_bytes_before: model.checkpoint().identity().weights_bytes,
             weights_bytes: pruned.write(folder.path(), session.cancel_token())?,
             removed: pairs(&removed),
             unobserved: pairs(&unobserved),
+            rounds: schedule.len(),
+            prediction_layers: pruned.keeps_prediction_layers.map(|keeps| if keeps { "kept" } else { "dropped" }),
+            held_out: held_out.is_some(),
             joint,
         };
         let pruning = Pruning {
@@ -122,6 +177,8 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
             unobserved: &summary.unobserved,
             corpus_sha256: &sweep.corpus_sha256,
             joint: &summary.joint,
+            held_out: summary.held_out,
+            rounds: summary.rounds,
         };
         folder.write_json(PRUNING_FILE, &pruning)?;
         Ok(summary)
@@ -145,22 +202,32 @@ fn load_model(session: &Session, guard: &Guard, plan: &PrunePlan, sweep: &Stored
     Ok(model)
 }
 
+/// Returns the experts that each layer keeps. `removed` must be in ascending order.
+fn kept_without(removed: &[Cell], info: &ModelInfo) -> BTreeMap<usize, Vec<usize>> {
+    let is_kept = |layer, expert| removed.binary_search(&Cell { layer, expert, replacement: None }).is_err();
+    let kept_in = |&layer: &usize| (layer, (0..info.experts).filter(|&expert| is_kept(layer, expert)).collect());
+    info.expert_layers.iter().map(kept_in).collect()
+}
+
+/// Scores `passes`, which feed `fed` tokens in all, with the removed experts masked and with the untouched model.
 fn measure(
+    session: &Session,
     model: &LoadedModel,
-    mask: &[Probe],
-    sweep: &StoredSweep,
+    removed: &[Cell],
+    fed: u64,
+    passes: impl Iterator<Item = Result<Pass>>,
     folder: &RunFolder,
-    reporter: &dyn Reporter,
 ) -> Result<Vec<Tally>> {
-    let mut hooks = ProbeSet::start(mask, &model.view, |_| Box::new(Discard))?;
-    let passes =
-        (0..).zip(sweep.sequences()?).map(|(index, sequence)| Ok((sequence?.into_pass(index, Vec::new()), ())));
+    let mut hooks = ProbeSet::start(&[masking_probe(session, removed)?], &model.view, |_| Box::new(Discard))?;
+    let (passes, reporter) = (passes.map(|pass| Ok((pass?, ()))), session.reporter());
+    reporter.task_begins("Measuring the removed experts together", Unit::Tokens, 0, fed);
     let (untouched, mut tallies) = (Some(Untouched::new(folder.path(), model.kernel())?), Vec::new());
     let on_end = |_, (), tokens: Vec<Scored>| {
         tallies.push(Tally::of(&tokens));
         Ok(())
     };
     Walker { untouched, ..Walker::new(model, &mut hooks, reporter) }.run(passes, |_, scored, _| Ok(scored), on_end)?;
+    reporter.task_ends();
     hooks.finish().map(|()| tallies)
 }
 
@@ -174,28 +241,4 @@ fn check_same_model(sweep: &RunRecord, joint: &Figures) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// Warns of gaps in the evidence. Returns the removed cells that no token chose, or whose effect a causal ranking
-/// lacked.
-fn warn(choice: &Choice, removed: &[Cell], evidence: &Evidence, reporter: &dyn Reporter) -> Vec<Cell> {
-    let is_causal = matches!(choice, Choice::Keep { by, .. } if by.is_causal());
-    if let Some(mode) = evidence.values().find_map(|row| row.mode).filter(|&mode| is_causal && mode != Mode::Mask) {
-        reporter.note(&format!("warning: the sweep's mode is {mode}, but pruning acts as {MODE} mask does"));
-    }
-    let unobserved = evidence.values().filter(|row| row.proxies.routed == 0 || (is_causal && row.unobserved));
-    let unobserved = unobserved.map(|row| (Cell { replacement: None, ..row.cell }, row.proxies.routed > 0));
-    let (gone, kept): (Vec<_>, Vec<_>) = unobserved.partition(|(cell, _)| removed.binary_search(cell).is_ok());
-    for (fate, cells) in [("removed", &gone), ("kept", &kept)] {
-        for (is_used, reason) in
-            [(false, "no token chose them"), (true, "only prompts chose them, which token scope cannot measure")]
-        {
-            let cells: Vec<Cell> = cells.iter().filter(|cell| cell.1 == is_used).map(|cell| cell.0).collect();
-            if !cells.is_empty() {
-                let (count, named) = (cells.len(), spell(&cells, NAMED));
-                reporter.note(&format!("warning: {count} of the {fate} experts are unobserved, so their effect is unknown: {reason} ({named})"));
-            }
-        }
-    }
-    gone.into_iter().map(|(cell, _)| cell).collect()
 }

@@ -66,6 +66,7 @@ pub fn run(
     };
     let guard = Guard::default();
     let job = Prepared::new(session, &guard, destination, outline)?;
+    job.refuse_gradients()?;
     let record = job.record(Plan::Run(plan.clone()))?;
     job.run(session, &guard, destination, record, |job, folder| generate(session, job, plan, folder, sink))
 }

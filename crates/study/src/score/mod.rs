@@ -1,28 +1,31 @@
 //! `kengine score`: how well the model predicts given text, and what the probes do to that.
 
+mod against;
 mod figures;
 mod tables;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use kengine_base::Unit;
 use kengine_corpus::{Corpus, Group, Item, Purpose};
+use kengine_engine::Loss;
 use kengine_host::{Discard, Pass, PassKind, ProbeSet};
 use kengine_store::names::{CHOICES, LABELS, SHARD_FOLDER, TALLIES_FILE, TOKENS};
 use kengine_store::plan::{Plan, ScorePlan, Shard};
-use kengine_store::{Destination, Guard, ProbeFolders, RunFolder, Schema, StoredRun, Words};
+use kengine_store::{Destination, Guard, ProbeFolders, RunFolder, RunRecord, Schema, StoredRun, Words};
 use serde::Serialize;
 
 pub use figures::Figures;
 pub(crate) use figures::Tally;
 
-use crate::Session;
 use crate::job::{Outline, Prepared};
 use crate::measure::{Scored, Untouched, Walker};
 use crate::passes::{PassRow, write_items};
 use crate::shard::{self, Joinable, Phase};
+use crate::{LoadedModel, Session, gradients};
 use tables::{ChoiceTable, TokenRow};
 
 #[derive(Debug, Serialize)]
@@ -39,6 +42,10 @@ pub struct Summary {
     #[serde(flatten)]
     pub figures: Figures,
     pub labels: Vec<LabelFigures>,
+    /// The other model that the `untouched` figures are of, as the user named it.
+    pub against: Option<String>,
+    #[serde(skip)]
+    pub(crate) probe_seconds: BTreeMap<String, f64>,
 }
 
 /// The items that one run scores.
@@ -73,7 +80,12 @@ pub fn score(session: &Session, plan: &ScorePlan, destination: &Destination) -> 
     let guard = Guard::default();
     let mut job = Prepared::new(session, &guard, destination, outline)?;
     let (groups, portion) = (groups(&mut job.corpus, &plan.by)?, Portion::of(plan.shard, &mut job.corpus)?);
-    let mut record = job.record(Plan::Score(plan.clone()))?;
+    if !job.losses.is_empty() {
+        gradients::check(&plan.model)?;
+    }
+    let original = plan.against.as_ref().map(|name| against::load(session, &guard, name, &mut job)).transpose()?;
+    let mut record =
+        RunRecord { against: original.as_ref().map(LoadedModel::record), ..job.record(Plan::Score(plan.clone()))? };
     if let Some(shard) = plan.shard {
         check_joinable(&job)?;
         record.shard = Some(shard::record(shard, &mut job.corpus, &plan.by)?);
@@ -82,11 +94,11 @@ pub fn score(session: &Session, plan: &ScorePlan, destination: &Destination) -> 
         if plan.shard.is_some() {
             shard::keep_items(folder, &mut job.corpus)?;
         }
-        let tallies = walk(session, job, &portion, plan.shard.is_some(), folder)?;
+        let (tallies, probe_seconds) = walk(session, job, plan, original.as_ref(), &portion, folder)?;
         if plan.shard.is_some() {
             shard::keep(folder, TALLIES_FILE, tallies.iter().map(Ok))?;
         }
-        summarise(folder, groups, &tallies, portion.items.start, plan.seed)
+        Ok(Summary { probe_seconds, ..summarise(folder, groups, &tallies, portion.items.start, plan)? })
     })
 }
 
@@ -97,7 +109,7 @@ pub(crate) fn merge(parts: &[StoredRun], plan: &ScorePlan, corpus: &mut Corpus, 
     }
     ensure!(tallies.len() == corpus.len() as usize, "the shards hold {} of {} items", tallies.len(), corpus.len());
 
-    summarise(folder, groups(corpus, &plan.by)?, &tallies, 0, plan.seed)
+    summarise(folder, groups(corpus, &plan.by)?, &tallies, 0, plan)
 }
 
 fn groups(corpus: &mut Corpus, by: &[String]) -> Result<Vec<Group>> {
@@ -115,9 +127,16 @@ fn check_joinable(Prepared { model, probes, .. }: &Prepared) -> Result<()> {
     joinable.verdict()
 }
 
-/// Scores the items of the portion, and returns a tally for each.
-fn walk(session: &Session, job: Prepared, portion: &Portion, is_shard: bool, folder: &RunFolder) -> Result<Vec<Tally>> {
-    let (Prepared { model, probes, mut corpus, .. }, reporter) = (job, session.reporter());
+/// Scores the items of the portion, and returns a tally for each and the seconds that each probe took.
+fn walk(
+    session: &Session,
+    job: Prepared,
+    plan: &ScorePlan,
+    original: Option<&LoadedModel>,
+    portion: &Portion,
+    folder: &RunFolder,
+) -> Result<(Vec<Tally>, BTreeMap<String, f64>)> {
+    let (Prepared { model, probes, mut corpus, losses, .. }, reporter) = (job, session.reporter());
     write_items(folder, &mut corpus)?;
     Words::of(model.tokenizer(), corpus.tokens()?).write(folder)?;
     let (mut pass_table, mut token_table) = (PassRow::table(folder)?, TokenRow::table(folder)?);
@@ -125,7 +144,7 @@ fn walk(session: &Session, job: Prepared, portion: &Portion, is_shard: bool, fol
     let folders = ProbeFolders::new(folder, &session.reporter);
     let joinable = Joinable::default();
     let mut hooks = ProbeSet::start(&probes, &model.view, |probe| match folders.outputs(probe) {
-        outputs if is_shard => joinable.around(probe, outputs),
+        outputs if plan.shard.is_some() => joinable.around(probe, outputs),
         outputs => outputs,
     })?;
     joinable.enter(Phase::Walking);
@@ -133,7 +152,8 @@ fn walk(session: &Session, job: Prepared, portion: &Portion, is_shard: bool, fol
     if writes {
         model.warn_of_rounding(reporter);
     }
-    let untouched = writes.then(|| Untouched::new(folder.path(), model.kernel())).transpose()?;
+    let compares = writes || original.is_some() || losses.contains(&Loss::Kl);
+    let untouched = compares.then(|| Untouched::new(folder.path(), model.kernel())).transpose()?;
 
     reporter.task_begins("Scoring", Unit::Tokens, 0, portion.predictions);
     let sequences = corpus.items()?.flat_map(|item| match item.map(Rc::new) {
@@ -162,19 +182,28 @@ fn walk(session: &Session, job: Prepared, portion: &Portion, is_shard: bool, fol
         }
         pass_table.push(&PassRow::new(&pass, &item, sequence))
     };
-    Walker { untouched, ..Walker::new(&model, &mut hooks, reporter) }.run(passes, |_, scored, _| Ok(scored), on_end)?;
+    let walker = Walker { untouched, original, seed: plan.seed, ..Walker::new(&model, &mut hooks, reporter) };
+    walker.run(passes, |_, scored, _| Ok(scored), on_end)?;
     reporter.task_ends();
     joinable.enter(Phase::Finishing);
+    let seconds = probes.iter().map(|probe| probe.name().to_owned()).zip(hooks.seconds()).collect();
     hooks.finish()?;
     joinable.verdict()?;
     pass_table.close()?;
     token_table.close()?;
     choice_table.close()?;
-    Ok(tallies)
+    Ok((tallies, seconds))
 }
 
 /// Writes the table `labels` and returns the summary. `tallies` are those of the items from index `first` on.
-fn summarise(folder: &RunFolder, groups: Vec<Group>, tallies: &[Tally], first: usize, seed: u64) -> Result<Summary> {
+fn summarise(
+    folder: &RunFolder,
+    groups: Vec<Group>,
+    tallies: &[Tally],
+    first: usize,
+    plan: &ScorePlan,
+) -> Result<Summary> {
+    let (seed, against) = (plan.seed, plan.against.clone());
     let figures = |Group { label, value, items }| {
         let own: Vec<Tally> =
             items.into_iter().filter_map(|item: usize| tallies.get(item.checked_sub(first)?).copied()).collect();
@@ -186,5 +215,11 @@ fn summarise(folder: &RunFolder, groups: Vec<Group>, tallies: &[Tally], first: u
         .column("value", |row| row.value.clone())
         .include(Figures::schema(), |row| &row.figures);
     folder.table(LABELS, schema)?.close_with(&labels)?;
-    Ok(Summary { out: folder.path().display().to_string(), figures: Figures::of(tallies, seed), labels })
+    Ok(Summary {
+        out: folder.path().display().to_string(),
+        figures: Figures::of(tallies, seed),
+        labels,
+        against,
+        probe_seconds: BTreeMap::new(),
+    })
 }

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use kengine_base::setting::{
-    BATCH_TOKENS, BY, CONFIRM, EXPERTS, FORCE, FORMAT, LAYERS, MODE, PROXIES_ONLY, RANDOM_SETS, REPLACEMENT, SAMPLES,
-    SCOPE, SEED, SHARD, TOGETHER,
+    AGAINST, AUDIT, BATCH_TOKENS, BY, CONFIRM, DRAWS, EXPERTS, FORCE, FORMAT, LAYERS, METHOD, MODE, PROXIES_ONLY,
+    RANDOM_SETS, REPLACEMENT, SAMPLES, SCOPE, SEED, SHARD, TOGETHER,
 };
 use kengine_engine::Device;
 use kengine_store::plan::{Design, Plan, Shard};
@@ -55,6 +55,10 @@ fn settings(run: &StoredRun, shard: Shard) -> Result<Vec<(String, Json)>> {
             (BY.to_string(), json!(plan.by)),
             ("probes or their options".into(), record.probes.iter().map(with_options).collect()),
             (SEED.to_string(), json!(plan.seed)),
+            (
+                AGAINST.to_string(),
+                json!([record.against.as_ref().map(|model| [&model.config_sha256, &model.weights_fingerprint])]),
+            ),
         ]),
         Plan::Sweep(plan) => {
             // A sweep's own probes get their options from its design, so only their code is compared.
@@ -62,7 +66,12 @@ fn settings(run: &StoredRun, shard: Shard) -> Result<Vec<(String, Json)>> {
             settings.extend([(BY.to_string(), json!(plan.by)), ("probes or their options".into(), probes)]);
             settings.extend(design_settings(&plan.design));
             // The fingerprint only samples the weights, but the NLL depends on every weight that the corpus uses.
-            let nll = if is_cpu { record.findings()["untouched_nll"].take() } else { Json::Null };
+            // The shards of a gradient sweep have different items, and so cannot be compared in this way.
+            let nll = if is_cpu && !plan.design.is_estimate() {
+                record.findings()["untouched_nll"].take()
+            } else {
+                Json::Null
+            };
             settings.push(("untouched NLL, and so their weights".into(), nll));
         }
         _ => bail!("only a sweep or a score has shards"),
@@ -77,7 +86,7 @@ fn with_options(probe: &ProbeRecord) -> Json {
     json!([probe.name, probe.sha256, options.collect::<Json>()])
 }
 
-fn design_settings(design: &Design) -> [(String, Json); 11] {
+fn design_settings(design: &Design) -> [(String, Json); 15] {
     let Design {
         mode,
         scope,
@@ -90,6 +99,10 @@ fn design_settings(design: &Design) -> [(String, Json); 11] {
         random_sets,
         proxies_only,
         seed,
+        method,
+        draws,
+        audit,
+        matched_sets,
     } = design;
     [
         (MODE.to_string(), json!(mode)),
@@ -103,6 +116,10 @@ fn design_settings(design: &Design) -> [(String, Json); 11] {
         (RANDOM_SETS.to_string(), json!(random_sets)),
         (PROXIES_ONLY.to_string(), json!(proxies_only)),
         (SEED.to_string(), json!(seed)),
+        (METHOD.to_string(), json!(method)),
+        (DRAWS.to_string(), json!(draws)),
+        (AUDIT.to_string(), json!(audit)),
+        ("number of matched sets".into(), json!(matched_sets)),
     ]
 }
 

@@ -4,10 +4,10 @@ use super::{Draws, Use};
 
 const RESAMPLES: usize = 2000;
 
-/// The number of resampled figures that lie beyond each end of an interval.
-const TAIL: usize = RESAMPLES / 40;
+/// One in this many resampled figures lies beyond each end of an interval.
+const TAIL: usize = 40;
 
-const MIN_ITEMS: usize = 5;
+pub(crate) const MIN_ITEMS: usize = 5;
 
 /// The ends of a 95% interval.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,8 +19,8 @@ pub(crate) struct Interval {
 impl Interval {
     /// Returns the percentile interval of `figures`, which has one figure for each resample.
     pub fn of(mut figures: Vec<f64>) -> Self {
-        let [low, high] =
-            [TAIL, RESAMPLES - 1 - TAIL].map(|rank| *figures.select_nth_unstable_by(rank, f64::total_cmp).1);
+        let (count, tail) = (figures.len(), figures.len() / TAIL);
+        let [low, high] = [tail, count - 1 - tail].map(|rank| *figures.select_nth_unstable_by(rank, f64::total_cmp).1);
         Self { low, high }
     }
 }

@@ -1,12 +1,13 @@
 //! Computes the figures of a cell or a set from its sums for each item, over the corpus or a part of it.
 
-use kengine_store::plan::{Mode, Scope};
+use kengine_corpus::Group;
+use kengine_store::plan::{Method, Mode, Scope};
 use serde::{Deserialize, Serialize};
 
-use super::round::Size;
+use super::round::{Round, Size};
 use super::sums::{Effect, Usage};
 use crate::Cell;
-use crate::statistics::{Interval, intervals};
+use crate::statistics::intervals;
 
 /// The effect of an ablation. Means are over all scored tokens, in nats, and `None` means not measured.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -23,6 +24,10 @@ pub struct Impact {
     pub flips: Option<f64>,
     /// The KL that the shape of the batches alone causes in the same tokens, on a backend whose results depend on it.
     pub noise_kl: Option<f64>,
+    /// The first-order part of an estimated `delta_nll`.
+    pub first_order_nll: Option<f64>,
+    pub kl_low: Option<f64>,
+    pub kl_high: Option<f64>,
 }
 
 /// Returns the factor that scales these items' sums from the sampled tokens up to all changed tokens. One factor
@@ -33,11 +38,18 @@ pub(super) fn sampling_weight<'a>(effects: impl IntoIterator<Item = &'a Effect>,
     if scope == Scope::Token && rerun > 0.0 { changed / rerun } else { 1.0 }
 }
 
+impl Effect {
+    /// Whether the record holds an effect that was measured or estimated.
+    pub fn is_known(&self, method: Method) -> bool {
+        if method == Method::Gradient { self.changed > 0.0 } else { self.rerun > 0.0 }
+    }
+}
+
 impl Impact {
     /// Returns each target's impact on `items`. Each of `targets` has an effect for every item of the corpus.
     pub(super) fn of_each(
         targets: &[Vec<Effect>],
-        scope: Scope,
+        &Round { scope, method, .. }: &Round,
         items: &[usize],
         sizes: &[Size],
         seed: u64,
@@ -46,12 +58,16 @@ impl Impact {
         let tokens: f64 = counts.iter().sum();
         let weights: Vec<f64> =
             targets.iter().map(|effects| sampling_weight(items.iter().map(|&item| &effects[item]), scope)).collect();
-        let deltas = |(effects, weight): (&Vec<Effect>, &f64)| {
-            items.iter().map(|&item| effects[item].delta_nll * weight).collect()
+        let interval_of = |field: fn(&Effect) -> f64| {
+            let series = |(effects, weight): (&Vec<Effect>, &f64)| {
+                items.iter().map(|&item| field(&effects[item]) * weight).collect()
+            };
+            intervals(&counts, &targets.iter().zip(&weights).map(series).collect::<Vec<_>>(), seed)
         };
-        let intervals = intervals(&counts, &targets.iter().zip(&weights).map(deltas).collect::<Vec<_>>(), seed);
+        let (delta_intervals, kl_intervals) = (interval_of(|effect| effect.delta_nll), interval_of(|effect| effect.kl));
 
-        let impact = |((effects, weight), interval): ((&Vec<Effect>, f64), Option<Interval>)| {
+        let impact = |target: usize| {
+            let (effects, weight) = (&targets[target], weights[target]);
             let sum = |field: fn(&Effect) -> f64| items.iter().map(|&item| field(&effects[item])).sum::<f64>();
             let (changed, rerun) = (sum(|effect| effect.changed) as u64, sum(|effect| effect.rerun) as u64);
             let counted = Self { changed: Some(changed), rerun: Some(rerun), ..Self::default() };
@@ -60,18 +76,23 @@ impl Impact {
             }
             // If one item holds the whole sample, resampling items says nothing of the sampling error.
             let is_lone_sample = weight > 1.0 && items.iter().filter(|&&item| effects[item].rerun > 0.0).count() < 2;
-            let interval = if is_lone_sample { None } else { interval };
+            let [interval, kl_interval] =
+                [&delta_intervals, &kl_intervals].map(|all| all[target].filter(|_| !is_lone_sample));
             Self {
                 delta_nll: Some(sum(|effect| effect.delta_nll) * weight / tokens),
                 delta_nll_low: interval.map(|interval| interval.low),
                 delta_nll_high: interval.map(|interval| interval.high),
                 kl: Some(sum(|effect| effect.kl) * weight / tokens),
-                flips: Some(sum(|effect| effect.flips) * weight),
+                flips: Some(sum(|effect| effect.flips) * weight).filter(|flips| !flips.is_nan()),
                 noise_kl: Some(sum(|effect| effect.noise_kl) * weight / tokens).filter(|noise| !noise.is_nan()),
+                first_order_nll: (method == Method::Gradient)
+                    .then(|| sum(|effect| effect.delta_nll - effect.kl) / tokens),
+                kl_low: kl_interval.map(|interval| interval.low),
+                kl_high: kl_interval.map(|interval| interval.high),
                 ..counted
             }
         };
-        targets.iter().zip(weights).zip(intervals).map(impact).collect()
+        (0..targets.len()).map(impact).collect()
     }
 }
 
@@ -103,7 +124,7 @@ impl Proxies {
     }
 }
 
-/// A row of the table `cells`. In a sweep of proxies only, the row has no mode and no scope.
+/// A row of the table `cells`. In a sweep of proxies only, the row has no mode, scope or method.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct CellFigures {
     #[serde(flatten)]
@@ -116,4 +137,35 @@ pub struct CellFigures {
     pub impact: Impact,
     #[serde(flatten)]
     pub proxies: Proxies,
+    /// The first release had only the exact method, and stored none.
+    pub method: Option<Method>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct SetFigures {
+    /// The number of the set. Set 0 is the user's, and the others are random.
+    pub set: usize,
+    pub is_random: bool,
+    pub cells: String,
+    pub mode: Mode,
+    pub scope: Scope,
+    #[serde(flatten)]
+    pub impact: Impact,
+    /// The mean routing frequency of the set's cells, over the whole corpus.
+    pub frequency: Option<f64>,
+}
+
+/// Figures over the items that have one value of a label.
+#[derive(Debug, Serialize)]
+pub struct Labelled<R> {
+    pub label: String,
+    pub value: Option<String>,
+    #[serde(flatten)]
+    pub figures: R,
+}
+
+impl<R> Labelled<R> {
+    pub(super) fn new(Group { label, value, .. }: &Group, figures: R) -> Self {
+        Self { label: label.clone(), value: value.clone(), figures }
+    }
 }

@@ -11,6 +11,11 @@ use kengine_store::plain_file;
 
 const WORD: usize = 8;
 
+/// The size of a record of `values` doubles.
+pub(super) const fn record_bytes(values: usize) -> usize {
+    (values + 1) * WORD
+}
+
 /// Where a ledger's file lies. Opening an existing file keeps its contents.
 pub(super) enum Storage {
     Readable(PathBuf),
@@ -18,17 +23,30 @@ pub(super) enum Storage {
     TemporaryIn(PathBuf),
 }
 
+/// The items of the corpus, and those among them that a ledger holds. A shard of a gradient sweep holds only some.
+#[derive(Clone)]
+pub(super) struct Items {
+    pub count: usize,
+    pub own: Range<usize>,
+}
+
+impl Items {
+    pub fn all(count: usize) -> Self {
+        Self { count, own: 0..count }
+    }
+}
+
 /// A file with a row for each target, and in each row a record for each item. A record is `N` doubles and a checksum,
 /// so that a record that is torn or was never written can be detected.
 pub(super) struct Ledger<T, const N: usize> {
     file: File,
     path: PathBuf,
-    items: usize,
+    items: Items,
     record: PhantomData<T>,
 }
 
-impl<T: Copy + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
-    pub fn open(storage: Storage, items: usize) -> Result<Self> {
+impl<T: Copy + Default + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
+    pub fn open(storage: Storage, items: Items) -> Result<Self> {
         let (file, path) = match storage {
             Storage::Readable(path) => (plain_file(&path), path),
             Storage::Writable(path) => (
@@ -57,7 +75,7 @@ impl<T: Copy + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
 
     /// Reads the records of `items` in a row. Returns `None` if any of them is missing or torn.
     pub fn read(&self, row: usize, items: Range<usize>) -> Result<Option<Vec<T>>> {
-        let (size, mut bytes) = (items.len() * (N + 1) * WORD, Vec::new());
+        let (size, mut bytes) = (items.len() * record_bytes(N), Vec::new());
         let read = self.at(row, items.start).and_then(|file| file.take(size as u64).read_to_end(&mut bytes));
         if read.with_context(|| format!("cannot read {}", self.path.display()))? < size {
             return Ok(None);
@@ -67,7 +85,7 @@ impl<T: Copy + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
             let values = std::array::from_fn(|index| f64::from_le_bytes(words[index]));
             (words[N] == checksum(&record[..N * WORD])).then(|| T::from(values))
         };
-        Ok(bytes.chunks_exact((N + 1) * WORD).map(parse).collect())
+        Ok(bytes.chunks_exact(record_bytes(N)).map(parse).collect())
     }
 
     pub fn has(&self, row: usize, items: &Range<usize>) -> Result<bool> {
@@ -80,16 +98,20 @@ impl<T: Copy + From<[f64; N]> + Into<[f64; N]>, const N: usize> Ledger<T, N> {
         self.read(row, items)?.with_context(lost)
     }
 
+    /// Returns a record for every item of the corpus. Those of items that the ledger does not hold are zero.
     pub fn row(&self, row: usize) -> Result<Vec<T>> {
-        self.take(row, 0..self.items)
+        let mut records = vec![T::default(); self.items.count];
+        records[self.items.own.clone()].copy_from_slice(&self.take(row, self.items.own.clone())?);
+        Ok(records)
     }
 
     pub fn copy_row(&self, row: usize, to: &Self, to_row: usize) -> Result<()> {
-        to.write(to_row, 0, &self.row(row)?)
+        to.write(to_row, self.items.own.start, &self.take(row, self.items.own.clone())?)
     }
 
     fn at(&self, row: usize, item: usize) -> std::io::Result<&File> {
-        let offset = (row as u64 * self.items as u64 + item as u64) * ((N + 1) * WORD) as u64;
+        let own = &self.items.own;
+        let offset = (row as u64 * own.len() as u64 + (item - own.start) as u64) * record_bytes(N) as u64;
         (&self.file).seek(SeekFrom::Start(offset)).map(|_| &self.file)
     }
 }
@@ -108,7 +130,7 @@ mod tests {
     fn holes_and_torn_records_are_missing() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("ledger");
-        let ledger = Ledger::<[f64; 2], 2>::open(Storage::Writable(path.clone()), 3).unwrap();
+        let ledger = Ledger::<[f64; 2], 2>::open(Storage::Writable(path.clone()), Items::all(3)).unwrap();
         ledger.write(1, 1, &[[0.0, 0.0], [1.5, -2.0]]).unwrap();
         assert_eq!(ledger.read(1, 1..3).unwrap(), Some(vec![[0.0, 0.0], [1.5, -2.0]]));
         assert!([(0, 0..1), (1, 0..2), (2, 0..1)].iter().all(|(row, items)| !ledger.has(*row, items).unwrap()));

@@ -1,60 +1,71 @@
-//! `kengine sweep`: measures the effect of ablating each expert, over a corpus.
+//! `kengine sweep`: measures or estimates the effect of ablating each expert, over a corpus.
 
+mod accuracy;
 mod agreement;
 mod baseline;
 mod cell_filter;
+mod checks;
 mod conclusion;
+mod contrasts;
+mod cost;
+mod dry_run;
+mod estimator;
 mod figures;
 mod ledger;
+mod matched;
+mod merge;
+mod probes;
 mod progress;
 mod recompute;
 mod round;
 mod runner;
 mod sampler;
+mod schemas;
 mod shards;
 mod stored;
 mod summary;
 mod sums;
 mod tables;
 mod targets;
+mod together;
 
 use anyhow::Result;
-use kengine_base::{Reporter, counted, sha256};
+use kengine_base::setting::METHOD;
+use kengine_base::{Reporter, counted};
 use kengine_corpus::{Corpus, Group, OpenInput, Purpose};
-use kengine_engine::Precisions;
 use kengine_store::names::{self, CORPUS_FILE, INPUTS_FOLDER, PROGRESS_FOLDER, SHARD_FOLDER, SWEEP_FILE, WORDS_FILE};
-use kengine_store::plan::{Design, Plan, Shard, SweepPlan};
-use kengine_store::{Destination, Guard, ProbeRecord, RunFolder, RunRecord, Words};
+use kengine_store::plan::{Design, Method, Plan, Shard, SweepPlan};
+use kengine_store::{Destination, Guard, RunFolder, RunRecord, Words};
 use serde_json::json;
 
+pub use accuracy::Accuracy;
 pub use agreement::Agreement;
-pub use figures::{CellFigures, Impact, Proxies};
-pub(crate) use shards::merge;
+pub use contrasts::Contrast;
+pub use dry_run::{Forecast, dry_run};
+pub use figures::{CellFigures, Impact, Labelled, Proxies, SetFigures};
+pub(crate) use merge::{merge, needs_model};
 pub(crate) use stored::StoredSweep;
-pub use summary::{Summary, Together};
-pub use tables::SetFigures;
+pub use summary::Summary;
+pub use together::{Standing, Together};
 
-use crate::job::{in_folder, record_with_items};
-use crate::measure::Untouched;
+use crate::job::{fingerprint, in_folder, record_with_items};
 use crate::passes::write_items;
-use crate::probes::OwnProbe;
-use crate::{Cell, LoadedModel, Session, ablation, kept, shard};
-use conclusion::Conclusion;
+use crate::{LoadedModel, Session, gradients, kept, shard};
+use checks::Checks;
+use cost::Costs;
+use probes::SweepProbes;
 use round::{Round, Size};
-use runner::{Runner, SweepProbes};
+use runner::Runner;
 use sums::Ledgers;
-use targets::Work;
+use tables::Results;
+use targets::{Target, Work};
 
 const FEW_SAMPLES: usize = 30;
-
-/// Costs are dealt to shards as whole numbers, and one plain run over the corpus costs this much.
-const COST_STEPS: f64 = 1e9;
 
 struct Sweep<'a> {
     plan: &'a SweepPlan,
     model: &'a LoadedModel,
     corpus: Corpus,
-    sizes: Vec<Size>,
     groups: Vec<Group>,
     probes: SweepProbes,
     work: Work,
@@ -65,32 +76,29 @@ pub fn sweep(session: &Session, plan: &SweepPlan, destination: &Destination) -> 
     let (design, reporter) = (&plan.design, session.reporter());
     design.check()?;
     plan.shard.map_or(Ok(()), Shard::check)?;
+    if design.is_estimate() {
+        gradients::check(&plan.model)?;
+    }
     let (guard, entries) = (Guard::default(), entries(plan));
     let input = OpenInput::open(&plan.input, &guard)?;
     destination.check_resumable(&guard, &entries)?;
-    let (model, (mut work, mut corpus)) = session.load_after(&plan.model, |encoder| {
+    let (model, (work, mut corpus)) = session.load_after(&plan.model, |encoder| {
         Ok((targets::targets(design, encoder.info)?, input.read(encoder, Purpose::Score, &mut [])?))
     })?;
     let model = &model;
     model.protect(&guard)?;
-    let (groups, sizes) = (corpus.groups_by(&plan.by)?, Size::of_each(&mut corpus)?);
+    let (groups, probes) = (corpus.groups_by(&plan.by)?, SweepProbes::load(session, design, &work.targets)?);
 
-    let probes = load_probes(session, design, &work.cells(design))?;
     let mut record = RunRecord {
-        probes: vec![ProbeRecord::new(&probes.ablate)?, ProbeRecord::new(&probes.expert_stats)?],
+        probes: probes.record()?,
         corpus_sha256: Some(stored::write_corpus(&mut corpus, &mut std::io::sink())?),
+        shard: plan.shard.map(|shard| shard::record(shard, &mut corpus, &plan.by)).transpose()?,
         ..record_with_items(Plan::Sweep(plan.clone()), model, &corpus, &[])?
     };
-    if let Some(shard) = plan.shard {
-        let costs = round::costs(&work.targets, design.scope, design.samples, Size::total(&sizes), model);
-        let costs: Vec<u64> = costs.iter().map(|cost| (cost * COST_STEPS) as u64).collect();
-        work = work.select(&shard::dealt(shard, &costs));
-        record.shard = Some(shard::record(shard, &mut corpus, &plan.by)?);
-    }
-    let fingerprint = fingerprint(plan, &record, model);
+    let fingerprint = fingerprint(&record, model, json!(design));
     record.fingerprint = Some(fingerprint.clone());
     corpus.report_notes(reporter);
-    let sweep = Sweep { plan, model, corpus, sizes, groups, probes, work, reporter };
+    let sweep = Sweep { plan, model, corpus, groups, probes, work, reporter };
     in_folder(session, &guard, destination, &entries, record, |folder| sweep.run(folder, &fingerprint))
 }
 
@@ -102,7 +110,10 @@ fn entries(SweepPlan { design, format, by, shard, .. }: &SweepPlan) -> Vec<Strin
         (names::CELLS_BY_LABEL, is_map && has_labels),
         (names::CELL_ITEMS, is_map && has_effects),
         (names::AGREEMENT, is_map && has_effects),
+        (names::CONTRASTS, is_map && has_effects && has_labels),
         (names::SETS, !is_map),
+        (names::MATCHED_SETS, !is_map && design.matched_sets > 0),
+        (names::MATCHED_SETS_BY_LABEL, !is_map && design.matched_sets > 0 && has_labels),
         (names::SETS_BY_LABEL, !is_map && has_labels),
     ];
     let tables = tables.into_iter().filter(|&(_, is_written)| is_written).map(|(name, _)| format.file_name(name));
@@ -112,71 +123,49 @@ fn entries(SweepPlan { design, format, by, shard, .. }: &SweepPlan) -> Vec<Strin
     tables.chain(files.map(str::to_owned)).collect()
 }
 
-fn load_probes(session: &Session, design: &Design, cells: &[Cell]) -> Result<SweepProbes> {
-    let layers: Vec<String> =
-        cells.chunk_by(|a, b| a.layer == b.layer).map(|cells| cells[0].layer.to_string()).collect();
-    Ok(SweepProbes {
-        ablate: ablation::load_probe(session, Some(design.mode))?,
-        expert_stats: OwnProbe { name: "expert-stats", options: vec![("layers", layers.join(","))] }.load(session)?,
-    })
-}
-
-/// Returns a digest of all that the ledgers' sums depend on. Settings that change no bit of the sums are left out, so
-/// they may differ when a sweep is resumed.
-fn fingerprint(plan: &SweepPlan, record: &RunRecord, model: &LoadedModel) -> String {
-    let (checkpoint, is_rounded) = (model.checkpoint(), plan.model.precision != Precisions::F32);
-    let decisive = json!({
-        "build": [env!("CARGO_PKG_VERSION"), env!("SWEEP_SOURCE_DIGEST")],
-        "model": [checkpoint.identity().config_sha256, checkpoint.identity().weights_fingerprint],
-        // The weights' fingerprint covers only a sample, so the modification times catch an edit that it misses.
-        "modified": checkpoint.weight_files().modified().iter().map(|time| format!("{time:?}")).collect::<Vec<_>>(),
-        "precision": plan.model.precision,
-        "device": plan.model.device,
-        "kernel": is_rounded.then_some(&record.kernel),
-        "batches": model.is_noisy().then_some((record.threads, plan.model.batch_tokens)),
-        "design": plan.design,
-        "shard": record.shard,
-        "probes": record.probes,
-        "corpus": record.corpus_sha256,
-    });
-    sha256(decisive.to_string().as_bytes())[..32].to_owned()
-}
-
 impl Sweep<'_> {
     fn run(self, folder: &RunFolder, fingerprint: &str) -> Result<Summary> {
-        let Self { plan, model, mut corpus, sizes, groups, probes, work, reporter } = self;
-        let (design, sizes, size, cells) = (&plan.design, &sizes[..], Size::total(&sizes), work.cells(&plan.design));
+        let Self { plan, model, mut corpus, mut groups, probes, mut work, reporter } = self;
+        let (design, sizes, corpus) = (&plan.design, &Size::of_each(&mut corpus)?, &mut corpus);
         if folder.is_resumed() {
             reporter.note(&format!("Resuming the unfinished sweep in {}", folder.path().display()));
         }
-        kept::keep(folder, &corpus, &[])?;
-        write_items(folder, &mut corpus)?;
+        kept::keep(folder, corpus, &[])?;
+        write_items(folder, corpus)?;
         Words::of(model.tokenizer(), corpus.tokens()?).write(folder)?;
-        let ledgers = &Ledgers::open(&folder.path().join(PROGRESS_FOLDER), fingerprint, sizes.len())?;
-        let main = Round::main(&work.targets, design, ledgers);
-        let share = design.confirm.min(main.targets.len()) as f64 / main.targets.len().max(1) as f64;
-        // The strongest cells are not known yet, so confirming them is estimated from the cost of confirming all.
-        let all_confirmed: f64 = Round::confirming(main.targets, ledgers).costs(size, model).iter().sum();
-        let later = if share > 0.0 { 1.0 + share * all_confirmed } else { 0.0 };
-        let runs = 1.0 + f64::from(design.samples.is_some()) + main.costs(size, model).iter().sum::<f64>() + later;
-        announce(design, work.targets.len(), sizes, runs, reporter);
+        if design.together.is_some() && design.matched_sets > 0 {
+            matched::add_sets(&mut work, design, model, probes.expert_stats(), corpus, reporter)?;
+        }
+        let costs = &Costs::new(&model.checkpoint().description(), &model.plan, Size::total(sizes))?;
+        let (work, items) = (shards::own_work(work, plan.shard, design, costs), shards::own_items(plan, sizes));
+        groups.iter_mut().for_each(|group| group.items.retain(|item| items.own.contains(item)));
+        let ledgers = &Ledgers::open(&folder.path().join(PROGRESS_FOLDER), fingerprint, items)?;
+
+        let confirms = plan.shard.is_none() || !needs_model(plan);
+        let (main, cells) = (Round::main(&work.targets, design, ledgers), &work.cells(design));
+        let cost = costs.of_main(design, main.targets);
+        let later =
+            costs.of_checks(main.targets, design.audit.saturating_add(if confirms { design.confirm } else { 0 }));
+        announce(design, &work.targets, &sizes[ledgers.items.own.clone()], cost + later, costs, reporter);
         if !main.targets.is_empty() {
             model.warn_of_rounding(reporter);
         }
-        let untouched = Untouched::new(folder.path(), model.kernel())?;
-        let control = model.is_noisy().then(|| Untouched::new(folder.path(), model.kernel())).transpose()?;
-        let mut runner =
-            Runner { model, sizes, design, cells: &cells, probes: &probes, ledgers, untouched, control, reporter };
-        runner.run(&main, later, &mut corpus)?;
-
-        let confirmed = &conclusion::strongest(&main, design.confirm)?;
-        if !confirmed.is_empty() {
-            runner.run(&Round::confirming(&work.select(confirmed).targets, ledgers), 0.0, &mut corpus)?;
+        let (probes, scratch) = (&probes, folder.path());
+        let runner = Runner { model, sizes, design, costs, cells, probes, ledgers, scratch, reporter };
+        match design.method {
+ Method::Gradient => runner.estimate(cost, later, corpus)?,
+ Method::Exact => runner.run(&main, later, corpus)?,
         }
-        let mut summary = Conclusion { design, work: &work, confirmed, ledgers, sizes, groups: &groups }
-            .write(folder, &mut corpus)?;
+        let checks = if confirms { Checks::after(&main, design)? } else { Checks::audit(design, main.targets.len()) };
+        let checked = work.select(&checks.rows()).targets;
+        if !checked.is_empty() {
+            runner.run(&Round::confirming(&checked, ledgers), 0.0, corpus)?;
+        }
+
+        let mut summary =
+            Results { folder, design, ledgers, sizes, groups: &groups }.conclude(&work, &checks, corpus)?;
         if plan.shard.is_some() {
-            shards::keep(folder, design, &work, confirmed, ledgers, &mut corpus)?;
+            shards::keep(folder, design, &work, &checks, ledgers, corpus)?;
             // A shard has only some of the random sets, so a rank among them would mislead.
             summary.together = None;
         }
@@ -184,14 +173,19 @@ impl Sweep<'_> {
     }
 }
 
-fn announce(design: &Design, targets: usize, sizes: &[Size], runs: f64, reporter: &dyn Reporter) {
+fn announce(design: &Design, targets: &[Target], sizes: &[Size], runs: f64, costs: &Costs, reporter: &dyn Reporter) {
+    let (cells, scope) = (counted(targets.len(), "cell"), design.scope);
     let what = match design {
-        Design { proxies_only: true, .. } => format!("The proxies of {}", counted(targets, "cell")),
-        Design { together: Some(_), scope, .. } => format!("{} at {scope} scope", counted(targets, "set")),
-        Design { scope, .. } => format!("{} at {scope} scope", counted(targets, "cell")),
+        Design { proxies_only: true, .. } => format!("The proxies of {cells}"),
+        Design { together: Some(_), .. } => format!("{} at {scope} scope", counted(targets.len(), "set")),
+        _ if design.is_estimate() => format!("{cells} from gradients"),
+        _ => format!("{cells} at {scope} scope"),
     };
     let corpus = format!("{} in {}", counted(Size::total(sizes).fed, "token"), counted(sizes.len(), "item"));
     reporter.note(&format!("{what}, on {corpus}: an estimated cost of {runs:.1} plain runs over the corpus."));
+    if let Some(runs) = costs.alternative(design, targets) {
+        reporter.note(&format!("{METHOD} gradient would estimate the same cells for {runs:.1} plain runs."));
+    }
     if design.samples.is_some_and(|samples| samples < FEW_SAMPLES) {
         reporter.note(&format!("warning: under {FEW_SAMPLES} samples, the intervals are too narrow"));
     }

@@ -3,17 +3,19 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use kengine_corpus::Corpus;
+use kengine_corpus::{Corpus, Item};
+use kengine_host::Pass;
 use kengine_store::Sequence;
-use kengine_store::plan::{Design, Scope};
+use kengine_store::plan::{Design, Method, Scope};
 
 use super::baseline::Needs;
+use super::cost::Costs;
 use super::sums::{Effects, Ledgers};
 use super::targets::Target;
 use crate::LoadedModel;
 
 /// A batch has room for about this many groups' rows, so that it mixes several targets.
-const GROUPS_IN_BATCH: usize = 4;
+pub(super) const GROUPS_IN_BATCH: usize = 4;
 
 /// The numbers of fed and scored tokens in one item, or in several.
 #[derive(Clone, Copy, Default)]
@@ -41,6 +43,7 @@ impl Size {
 pub(super) struct Round<'a> {
     pub title: &'static str,
     pub targets: &'a [Target],
+    pub method: Method,
     pub scope: Scope,
     pub samples: Option<usize>,
     pub effects: &'a Effects,
@@ -49,11 +52,19 @@ pub(super) struct Round<'a> {
 impl<'a> Round<'a> {
     pub fn main(targets: &'a [Target], design: &Design, ledgers: &'a Ledgers) -> Self {
         let targets = if design.proxies_only { &[] } else { targets };
-        Self { title: "Sweeping", targets, scope: design.scope, samples: design.samples, effects: &ledgers.effects }
+        let Design { method, scope, samples, .. } = *design;
+        Self { title: "Sweeping", targets, method, scope, samples, effects: &ledgers.effects }
     }
 
     pub fn confirming(targets: &'a [Target], ledgers: &'a Ledgers) -> Self {
-        Self { title: "Confirming", targets, scope: Scope::Sequence, samples: None, effects: &ledgers.confirmations }
+        Self {
+            title: "Confirming",
+            targets,
+            method: Method::Exact,
+            scope: Scope::Sequence,
+            samples: None,
+            effects: &ledgers.confirmations,
+        }
     }
 
     pub fn needs(&self, targets: impl Iterator<Item = usize>, layers: usize) -> Needs {
@@ -68,13 +79,14 @@ impl<'a> Round<'a> {
 
     /// Splits the items into consecutive groups, each small enough for its baseline to fit in memory. On a backend
     /// whose results do not depend on the batch, the grouping changes no result.
-    pub fn groups(&self, sizes: &[Size], model: &LoadedModel) -> Vec<Range<usize>> {
+    pub fn groups(&self, sizes: &[Size], items: Range<usize>, model: &LoadedModel) -> Vec<Range<usize>> {
         let info = model.info();
         let Needs { states, routings } = self.needs(0..self.targets.len(), info.layers);
         let row_bytes = (states.len() * info.hidden_size + 2 * routings.len() * info.experts) * size_of::<f32>();
         let most_rows = model.plan.batch_tokens / if model.is_noisy() { 1 } else { GROUPS_IN_BATCH };
         let (mut groups, mut rows, mut bytes) = (Vec::<Range<usize>>::new(), 0, 0);
-        for (item, &Size { fed, .. }) in sizes.iter().enumerate() {
+        for item in items {
+            let fed = sizes[item].fed;
             let own_bytes = model.engine().cache_bytes(fed) + fed * row_bytes;
             (rows, bytes) = (rows + fed, bytes + own_bytes);
             let fits = rows <= most_rows && bytes <= model.cache_budget();
@@ -89,33 +101,12 @@ impl<'a> Round<'a> {
         groups
     }
 
-    pub fn costs(&self, size: Size, model: &LoadedModel) -> Vec<f64> {
-        costs(self.targets, self.scope, self.samples, size, model)
+    pub fn costs(&self, costs: &Costs) -> Vec<f64> {
+        self.targets.iter().map(|target| costs.of_target(target, self.scope, self.samples)).collect()
     }
 }
 
-/// Estimates each target's work, in plain runs over a corpus of `size`. The estimate uses no timing, so all shards of a
-/// sweep agree on it.
-pub(super) fn costs(
-    targets: &[Target],
-    scope: Scope,
-    samples: Option<usize>,
-    size: Size,
-    model: &LoadedModel,
-) -> Vec<f64> {
-    let info = model.info();
-    let weights: Vec<f64> = (0..info.layers).map(|layer| model.engine().weights_per_token(layer) as f64).collect();
-    let cost = |target: &Target| {
-        let layer = target.first_layer();
-        // The estimate takes all experts to be equally popular.
-        let spared: f64 = target.0.iter().map(|_| 1.0 - info.top_k as f64 / info.experts as f64).product();
-        let changed = (1.0 - spared) * size.scored as f64;
-        let work = match (scope, weights.get(layer + 1)) {
-            (Scope::Sequence, Some(above)) => size.fed as f64 * above + changed * (weights[layer] - above),
-            _ => samples.map_or(changed, |most| changed.min(most as f64)) * weights[layer],
-        };
-        let with_control = if model.is_noisy() { 2.0 } else { 1.0 };
-        with_control * work / (size.fed as f64 * weights[0])
-    };
-    targets.iter().map(cost).collect()
+/// Takes the passes of a group's items from `items`, which stands at the first of them.
+pub(super) fn take_passes(items: &mut impl Iterator<Item = Result<Item>>, group: &Range<usize>) -> Result<Vec<Pass>> {
+    items.take(group.len()).map(|item| item.map(Item::into_true_pass)).collect()
 }

@@ -1,44 +1,45 @@
 //! Walks the corpus group by group, and fills in whatever the ledgers still lack.
 
-use std::collections::HashMap;
 use std::ops::Range;
+use std::path::Path;
 
 use anyhow::Result;
 use kengine_base::{Reporter, Unit};
-use kengine_corpus::{Corpus, Item};
+use kengine_corpus::Corpus;
 use kengine_host::{Discard, Pass, PassOption, Probe, ProbeSet};
 use kengine_store::Sequence;
 use kengine_store::plan::Design;
 
 use super::baseline::{Baseline, Needs};
+use super::cost::Costs;
+use super::probes::SweepProbes;
 use super::progress::Progress;
 use super::recompute::Recomputation;
-use super::round::{Round, Size};
+use super::round::{Round, Size, take_passes};
 use super::sampler::Sampler;
 use super::sums::{Ledgers, Usage};
 use crate::ablation::pass_options;
 use crate::measure::Untouched;
-use crate::tap::Tap;
-use crate::{Cell, LoadedModel};
 
-/// The built-in probes that do a sweep's work.
-pub(super) struct SweepProbes {
-    pub ablate: Probe,
-    pub expert_stats: Probe,
-}
+use crate::{Cell, LoadedModel};
 
 pub(super) struct Runner<'a> {
     pub model: &'a LoadedModel,
     pub sizes: &'a [Size],
     pub design: &'a Design,
+    pub costs: &'a Costs,
     /// The cells whose usage is kept.
     pub cells: &'a [Cell],
     pub probes: &'a SweepProbes,
     pub ledgers: &'a Ledgers,
-    pub untouched: Untouched,
-    /// The store for the control run's logits, on a backend that needs one. See [`Recomputation::new`].
-    pub control: Option<Untouched>,
+    /// The folder in which the untouched model's logits wait.
+    pub scratch: &'a Path,
     pub reporter: &'a dyn Reporter,
+}
+
+struct Logits {
+    untouched: Untouched,
+    control: Option<Untouched>,
 }
 
 /// The results that the ledgers still lack for a group of items.
@@ -57,9 +58,12 @@ impl Due {
 
 impl Runner<'_> {
     /// Runs one round over the corpus. `later` is the cost of the rounds after this one, in plain runs.
-    pub fn run(&mut self, round: &Round, later: f64, corpus: &mut Corpus) -> Result<()> {
-        let (size, groups) = (Size::total(self.sizes), round.groups(self.sizes, self.model));
-        let (costs, sizes) = (round.costs(size, self.model), self.sizes);
+    pub fn run(&self, round: &Round, later: f64, corpus: &mut Corpus) -> Result<()> {
+        let store = || Untouched::new(self.scratch, self.model.kernel());
+        // Some backends need a control run. See `Recomputation::new`.
+        let mut logits = Logits { untouched: store()?, control: self.model.is_noisy().then(store).transpose()? };
+        let (own, sizes, costs) = (&self.ledgers.items.own, self.sizes, round.costs(self.costs));
+        let (size, groups) = (Size::total(&sizes[own.clone()]), round.groups(sizes, own.clone(), self.model));
         let fed = |items: &Range<usize>| Size::total(&sizes[items.clone()]).fed as f64;
         let mut progress = Progress::new(self.reporter, later * size.fed as f64);
         for group in &groups {
@@ -70,14 +74,14 @@ impl Runner<'_> {
         }
         let mut sampler = round.samples.map(|most| self.survey(round, &groups, most, corpus)).transpose()?;
 
-        let mut items = corpus.items()?;
+        let mut items = corpus.items()?.skip(own.start);
         progress.begin(round.title, (1.0 + costs.iter().sum::<f64>()) * size.fed as f64);
         for group in &groups {
             let (passes, due) = (take_passes(&mut items, group)?, self.due(round, group)?);
             if !due.is_empty() {
-                let baseline = self.baseline(round, &passes, &due)?;
+                let baseline = self.baseline(round, &passes, &due, &mut logits.untouched)?;
                 progress.ran_baseline(fed(group));
-                self.ablate(round, baseline, &due, sampler.as_ref(), |targets| {
+                self.ablate(round, baseline, &mut logits, &due, sampler.as_ref(), |targets| {
                     progress.ran_ablations(fed(group) * targets.iter().map(|&target| costs[target]).sum::<f64>());
                 })?;
                 progress.end_group();
@@ -89,46 +93,37 @@ impl Runner<'_> {
     }
 
     fn due(&self, round: &Round, items: &Range<usize>) -> Result<Due> {
-        let mut due = Due { items: items.clone(), statistics: !self.ledgers.nll.has(0, items)?, targets: Vec::new() };
-        for cell in 0..self.cells.len() {
-            due.statistics = due.statistics || !self.ledgers.usage.has(cell, items)?;
-        }
+        let statistics = !self.ledgers.has_statistics(self.cells.len(), items)?;
+        let mut due = Due { items: items.clone(), statistics, targets: Vec::new() };
         for target in 0..round.targets.len() {
             due.targets.extend((!round.effects.has(target, items)?).then_some(target));
         }
         Ok(due)
     }
 
-    fn baseline(&mut self, round: &Round, passes: &[Pass], due: &Due) -> Result<Baseline> {
-        let columns = ["item", "layer", "expert", "routed", "gate", "norm", "gate_norm"];
-        let usage = Tap::new("experts", columns, HashMap::new(), |usage, [item, layer, expert, sums @ ..]| {
-            usage.insert([item, layer, expert].map(|id| id as usize), Usage::from(sums));
-        });
+    fn baseline(&self, round: &Round, passes: &[Pass], due: &Due, untouched: &mut Untouched) -> Result<Baseline> {
+        let usage = Usage::tap();
         let needs_usage = due.statistics && !self.cells.is_empty();
-        let readers = if needs_usage { std::slice::from_ref(&self.probes.expert_stats) } else { &[] };
+        let readers = if needs_usage { self.probes.expert_stats() } else { &[] };
         let mut readers = ProbeSet::start(readers, &self.model.view, |_| usage.around(Box::new(Discard)))?;
         let needs = round.needs(due.targets.iter().copied(), self.model.info().layers);
-        let baseline = Baseline::run(self.model, passes, &needs, &mut readers, Some(&mut self.untouched))?;
+        let baseline = Baseline::run(self.model, passes, &needs, &mut readers, Some(untouched))?;
         readers.finish()?;
 
         if due.statistics {
-            let usage = usage.state();
-            for (row, cell) in self.cells.iter().enumerate() {
-                let of_item = |item| usage.get(&[item, cell.layer, cell.expert]).copied().unwrap_or_default();
-                self.ledgers.usage.write(row, due.items.start, &due.items.clone().map(of_item).collect::<Vec<_>>())?;
-            }
-            let mut nlls = self.untouched.predictions().iter().map(|prediction| prediction.nll);
+            let mut nlls = untouched.predictions().iter().map(|prediction| prediction.nll);
             let nlls: Vec<_> =
                 self.sizes[due.items.clone()].iter().map(|size| [nlls.by_ref().take(size.scored).sum()]).collect();
-            self.ledgers.nll.write(0, due.items.start, &nlls)?;
+            self.ledgers.write_statistics(self.cells, &usage.state(), due.items.start, &nlls)?;
         }
         Ok(baseline)
     }
 
     fn ablate(
-        &mut self,
+        &self,
         round: &Round,
         baseline: Baseline,
+        logits: &mut Logits,
         due: &Due,
         sampler: Option<&Sampler>,
         mut on_done: impl FnMut(&[usize]),
@@ -136,7 +131,7 @@ impl Runner<'_> {
         let (mode, probe) = (self.design.mode, &self.probes.ablate);
         let mut ablator = self.start_ablator()?;
         let mut recomputation =
-            Recomputation::new(self.model, &baseline, &self.untouched, self.control.as_mut(), &mut ablator);
+            Recomputation::new(self.model, &baseline, &logits.untouched, logits.control.as_mut(), &mut ablator);
         let mut advance = |recomputation: &mut Recomputation, all: bool| {
             let mut done = Vec::new();
             recomputation.advance(all, |target, effects| {
@@ -166,7 +161,7 @@ impl Runner<'_> {
     }
 
     /// Counts the scored tokens that each target changes, and returns a sampler of up to `most` of them per target.
-    fn survey(&mut self, round: &Round, groups: &[Range<usize>], most: usize, corpus: &mut Corpus) -> Result<Sampler> {
+    fn survey(&self, round: &Round, groups: &[Range<usize>], most: usize, corpus: &mut Corpus) -> Result<Sampler> {
         let (ledger, mode, mut items) = (&self.ledgers.survey, self.design.mode, corpus.items()?);
         let needs =
             Needs { states: Default::default(), ..round.needs(0..round.targets.len(), self.model.info().layers) };
@@ -196,11 +191,6 @@ impl Runner<'_> {
         }
         Sampler::new(ledger, round.targets.len(), most, self.design.seed)
     }
-}
-
-fn take_passes(items: &mut impl Iterator<Item = Result<Item>>, group: &Range<usize>) -> Result<Vec<Pass>> {
-    let pass = |item: Item| item.true_sequence().clone().into_pass(item.index, Vec::new());
-    items.take(group.len()).map(|item| item.map(pass)).collect()
 }
 
 /// Makes the one pass that covers a target's rows in all items of a group. It has no tokens, since the probe needs only

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use kengine_base::hex;
 use kengine_corpus::{Corpus, check_token};
 use kengine_engine::ModelInfo;
+use kengine_host::Pass;
 use kengine_store::names::{CORPUS_FILE, SWEEP_FILE};
 use kengine_store::plan::Job;
 use kengine_store::{RunFolder, RunRecord, Sequence, StoredRun, plain_file};
@@ -76,6 +77,10 @@ impl StoredSweep {
         let parse =
             |line: std::io::Result<String>| anyhow::Ok(serde_json::from_str(line?.trim_start_matches('\u{feff}'))?);
         Ok(lines.map(move |line| parse(line).with_context(failed)))
+    }
+
+    pub fn passes(&self) -> Result<impl Iterator<Item = Result<Pass>>> {
+        Ok((0..).zip(self.sequences()?).map(|(index, sequence)| Ok(sequence?.into_pass(index, Vec::new()))))
     }
 
     /// Fails unless the corpus is the one that was swept. Returns the number of tokens to feed.

@@ -1,16 +1,17 @@
 //! What a sweep found, in brief.
 
-use kengine_store::plan::{Mode, Scope};
+use kengine_store::plan::{Method, Mode, Scope};
 use serde::Serialize;
 
-use super::{Agreement, CellFigures, SetFigures};
+use super::{Accuracy, Agreement, CellFigures, Contrast, Labelled, Together};
 
 #[derive(Debug, Serialize)]
 pub struct Summary {
     pub out: String,
-    /// The mode of ablation. A sweep of proxies only has neither a mode nor a scope.
+    /// The mode of ablation. A sweep of proxies only has no mode, scope or method.
     pub mode: Option<Mode>,
     pub scope: Option<Scope>,
+    pub method: Option<Method>,
     pub items: usize,
     /// The number of scored tokens.
     pub tokens: usize,
@@ -21,8 +22,14 @@ pub struct Summary {
     pub unobserved: usize,
     /// The few cells with the largest KL, or with the largest REAP score in a sweep of proxies only.
     pub strongest: Vec<CellFigures>,
-    /// The cells that were measured again at sequence scope.
+    /// The strongest cells as they were measured again, exactly and at sequence scope.
     pub confirmed: Vec<CellFigures>,
+    /// The randomly chosen cells that were measured in the same way.
+    pub audited: Vec<CellFigures>,
+    /// How well the estimates agree with the audited cells, and with the confirmed ones.
+    pub accuracy: Vec<Accuracy>,
+    /// For each value of a label, the few cells that matter most for it beyond the other items.
+    pub contrasts: Vec<Labelled<Contrast>>,
     pub agreement: Vec<Agreement>,
     pub together: Option<Together>,
     /// Every cell of the map. It is too large for `run.json`, and so is not serialised.
@@ -42,34 +49,4 @@ pub(super) fn largest(values: impl Iterator<Item = Option<f64>>, count: usize) -
     let mut known: Vec<(usize, f64)> = values.enumerate().filter_map(|(index, value)| Some((index, value?))).collect();
     known.sort_by(|a, b| b.1.total_cmp(&a.1));
     known.into_iter().take(count).map(|(index, _)| index).collect()
-}
-
-/// How the user's set ranks among the random sets, by KL.
-#[derive(Debug, Serialize)]
-pub struct Together {
-    #[serde(flatten)]
-    pub set: SetFigures,
-    pub random_sets: usize,
-    pub random_median_kl: Option<f64>,
-    pub random_as_strong: Option<usize>,
-    /// The chance that a random set ranks as high: `(1 + random_as_strong) / (1 + random_sets)`.
-    pub p_value: Option<f64>,
-}
-
-impl Together {
-    pub(super) fn of(sets: &[SetFigures]) -> Option<Self> {
-        let (given, random) = sets.split_first()?;
-        // A set that changed no token of this corpus had no effect on it.
-        let mut kls: Vec<f64> = random.iter().map(|set| set.impact.kl.unwrap_or(0.0)).collect();
-        kls.sort_by(f64::total_cmp);
-        let count = kls.len();
-        let as_strong = given.impact.kl.filter(|_| count > 0).map(|own| kls.iter().filter(|&&kl| kl >= own).count());
-        Some(Self {
-            set: given.clone(),
-            random_sets: count,
-            random_median_kl: (count > 0).then(|| kls[(count - 1) / 2].midpoint(kls[count / 2])),
-            random_as_strong: as_strong,
-            p_value: as_strong.map(|as_strong| (1 + as_strong) as f64 / (1 + count) as f64),
-        })
-    }
 }

@@ -15,13 +15,25 @@ use crate::statistics::{Draws, Use};
 
 /// The search for random sets gives up after this many draws per set, since there may be fewer different sets than were
 /// asked for.
-const DRAWS_FOR_A_SET: usize = 50;
+pub(super) const DRAWS_FOR_A_SET: usize = 50;
 
 /// The cells that are ablated at once, in ascending order. A target has at least one cell.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Target(pub Vec<Cell>);
 
 impl Target {
+    pub fn new(cells: Vec<Cell>, design: &Design, info: &ModelInfo) -> Result<Self> {
+        let mut cells: Vec<Cell> = cells.into_iter().map(|cell| with_replacement(design, cell, info)).collect();
+        cells.sort();
+        check_together(design.mode, &cells, info).with_context(|| format!("{MODE} {}", design.mode))?;
+        Ok(Self(cells))
+    }
+
+    /// Fails unless the model has the cells of a target that was read from a file.
+    pub fn check(&self, info: &ModelInfo) -> Result<()> {
+        self.0.iter().try_for_each(|cell| Cell::checked(cell.layer as i64, cell.expert as i64, info).map(drop))
+    }
+
     pub fn first_layer(&self) -> usize {
         self.0[0].layer
     }
@@ -31,18 +43,29 @@ impl Target {
     }
 }
 
+/// A target's place in the unsharded sweep.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Place {
+    /// The target's index among all.
+    pub number: usize,
+    /// Whether the target is a random set that was matched to the user's in routing frequency.
+    #[serde(default)]
+    pub is_matched: bool,
+    /// The mean routing frequency of a set's cells, if the sweep has measured it.
+    #[serde(default)]
+    pub frequency: Option<f64>,
+}
+
 /// All targets of a sweep, or those of a shard.
 pub(super) struct Work {
     pub targets: Vec<Target>,
-    /// Each target's index in the unsharded sweep.
-    pub numbers: Vec<usize>,
+    pub places: Vec<Place>,
 }
 
 impl Work {
     pub fn select(&self, indices: &[usize]) -> Self {
-        let (targets, numbers) =
-            indices.iter().map(|&index| (self.targets[index].clone(), self.numbers[index])).unzip();
-        Self { targets, numbers }
+        let (targets, places) = indices.iter().map(|&index| (self.targets[index].clone(), self.places[index])).unzip();
+        Self { targets, places }
     }
 
     /// Returns the cells of the map. A test of sets has none.
@@ -62,14 +85,9 @@ pub(super) fn targets(design: &Design, info: &ModelInfo) -> Result<Work> {
         Some(cells) => sets(design, cells, info).context(TOGETHER)?,
         None => map(design, info)?,
     };
-    let target = |cells: Vec<Cell>| {
-        let mut cells: Vec<Cell> = cells.into_iter().map(|cell| with_replacement(design, cell, info)).collect();
-        cells.sort();
-        check_together(design.mode, &cells, info).with_context(|| format!("{MODE} {}", design.mode))?;
-        Ok(Target(cells))
-    };
-    let targets: Vec<Target> = chosen.into_iter().map(target).collect::<Result<_>>()?;
-    Ok(Work { numbers: (0..targets.len()).collect(), targets })
+    let targets: Vec<Target> =
+        chosen.into_iter().map(|cells| Target::new(cells, design, info)).collect::<Result<_>>()?;
+    Ok(Work { places: (0..targets.len()).map(|number| Place { number, ..Place::default() }).collect(), targets })
 }
 
 fn map(design: &Design, info: &ModelInfo) -> Result<Vec<Vec<Cell>>> {

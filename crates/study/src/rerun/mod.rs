@@ -1,21 +1,23 @@
 //! `kengine rerun`: runs an earlier run's plan again, and says whether the results are the same.
 
+mod sameness;
+
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use kengine_base::setting::MODEL;
+use anyhow::{Result, bail, ensure};
+
 use kengine_engine::Kernel;
 use kengine_host::Limits;
 use kengine_store::names::{INPUTS_FOLDER, ITEMS_FILE, RECORD_FILE, REPORT_FILE, SHARD_FOLDER};
 use kengine_store::plan::{Input, InputSource, Job, ModelPlan, Plan, ProbePlan, Tokens};
-use kengine_store::{Decoding, Destination, Generation, Guard, ParquetRows, RunRecord, StoredRun, files_under};
+use kengine_store::{Decoding, Destination, Generation, Guard, ModelRecord, RunRecord, StoredRun, files_under};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
 use crate::{Session, record, run, score, sweep};
+use sameness::{is_part_of, still_holds};
 
 const JOBS: [Job; 4] = [Job::Run, Job::Score, Job::Sweep, Job::Record];
 
@@ -101,6 +103,9 @@ fn redirected(session: &Session, earlier: &StoredRun, overrides: &Overrides) -> 
             plan.tokens = Tokens::Given(kept);
         }
     }
+    if let Plan::Score(plan) = &mut plan {
+        plan.against = earlier.record.against.as_ref().and_then(ModelRecord::locator);
+    }
     if let Some(model) = plan.model_mut() {
         find_model(session, model, earlier, overrides)?;
     }
@@ -109,19 +114,9 @@ fn redirected(session: &Session, earlier: &StoredRun, overrides: &Overrides) -> 
 
 /// Points `plan` at the very model that ran, with a kernel and a KV cache budget that this machine can provide.
 fn find_model(session: &Session, plan: &mut ModelPlan, earlier: &StoredRun, overrides: &Overrides) -> Result<()> {
-    let ran = earlier.record.model.clone().unwrap_or_default();
-    plan.name = overrides
-        .model
-        .clone()
-        .or(ran.locator())
-        .with_context(|| format!("{} records no model", earlier.folder.display()))?;
     plan.kernel = plan.kernel.take().filter(|name| Kernel::named(name).is_ok()).or(overrides.kernel.clone());
-    let model = session.load(plan).with_context(|| format!("the run's model ({MODEL} says where it is now)"))?;
-    ensure!(
-        ran.is_same_model(&model.record()),
-        "{} is not the model that ran: its config or its weights differ",
-        plan.name
-    );
+    let model = session.load_recorded(earlier.record.model.as_ref(), plan, overrides.model.as_deref())?;
+    plan.name.clone_from(&model.plan.name);
     plan.cache_bytes = Some(model.cache_budget().min(model.engine().spare_bytes().unwrap_or(usize::MAX)));
     Ok(())
 }
@@ -129,15 +124,15 @@ fn find_model(session: &Session, plan: &mut ModelPlan, earlier: &StoredRun, over
 fn compare(before: &StoredRun, now: &StoredRun) -> Result<Summary> {
     let mut paths = BTreeSet::new();
     for run in [before, now] {
-        for entry in run.record.outputs.iter().filter(|entry| !NO_RESULTS.contains(&entry.as_str())) {
+        for entry in before.record.outputs.iter().filter(|entry| !NO_RESULTS.contains(&entry.as_str())) {
             paths.extend(files_under(&run.folder, Path::new(entry))?);
         }
     }
     // Hidden files are ignored, since file managers leave them behind.
     paths.retain(|path| !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b".")));
-    let differs = |path: &&PathBuf| !are_same(&before.folder.join(path), &now.folder.join(path)).unwrap_or(false);
+    let differs = |path: &&PathBuf| !still_holds(before, now, path).unwrap_or(false);
     let mut different: Vec<String> = paths.iter().filter(differs).map(|path| path.display().to_string()).collect();
-    if before.record.findings() != now.record.findings() {
+    if !is_part_of(&before.record.findings(), &now.record.findings()) {
         different.push(format!("{RECORD_FILE} (its summary)"));
     }
     let changed = circumstances(&before.record).into_iter().zip(circumstances(&now.record)).filter(|(a, b)| a != b);
@@ -152,11 +147,12 @@ fn compare(before: &StoredRun, now: &StoredRun) -> Result<Summary> {
     })
 }
 
-fn circumstances(record: &RunRecord) -> [(&'static str, Json); 10] {
+fn circumstances(record: &RunRecord) -> [(&'static str, Json); 11] {
     [
         ("kengine_version", json!(record.kengine_version)),
         ("generation", json!(record.generation.as_ref().map(comparable))),
         ("scoring", json!(record.scoring)),
+        ("against", json!(record.against.as_ref().map(|model| [&model.config_sha256, &model.weights_fingerprint]))),
         ("sweep", json!(record.sweep)),
         ("precision", json!(record.precision)),
         ("device", json!(record.device)),
@@ -171,39 +167,4 @@ fn circumstances(record: &RunRecord) -> [(&'static str, Json); 10] {
 fn comparable(generation: &Generation) -> Json {
     let sampling = if let Decoding::Sampled(sampling) = generation.decoding { Some(sampling) } else { None };
     json!({"max_tokens": generation.max_tokens, "sampling": sampling})
-}
-
-fn are_same(ours: &Path, theirs: &Path) -> Result<bool> {
-    let is_table = ours.extension().is_some_and(|extension| extension == "parquet");
-    Ok(have_same_bytes(ours, theirs)? || (is_table && have_same_rows(ours, theirs)?))
-}
-
-fn have_same_bytes(ours: &Path, theirs: &Path) -> Result<bool> {
-    ensure!(ours.is_file() && theirs.is_file(), "it is no file");
-    let (mut ours, mut theirs) = (BufReader::new(File::open(ours)?), BufReader::new(File::open(theirs)?));
-    loop {
-        let (a, b) = (ours.fill_buf()?, theirs.fill_buf()?);
-        let length = a.len().min(b.len());
-        if length == 0 || a[..length] != b[..length] {
-            return Ok(a.is_empty() && b.is_empty());
-        }
-        ours.consume(length);
-        theirs.consume(length);
-    }
-}
-
-/// Compares two Parquet files row by row. Their bytes may differ, since each names the version of the library that
-/// wrote it.
-fn have_same_rows(ours: &Path, theirs: &Path) -> Result<bool> {
-    // The rows are compared as text, in which NaN equals NaN.
-    let rows = |path: &Path| {
-        anyhow::Ok(ParquetRows::new(File::open(path)?)?.rows().map(|row| row.map(|row| format!("{row:?}"))))
-    };
-    let (mut ours, mut theirs) = (rows(ours)?, rows(theirs)?);
-    loop {
-        match (ours.next().transpose()?, theirs.next().transpose()?) {
-            (Some(a), Some(b)) if a == b => {}
-            (a, b) => return Ok(a.is_none() && b.is_none()),
-        }
-    }
 }

@@ -1,0 +1,57 @@
+//! Warns of gaps in the evidence that a pruning rests on.
+
+use kengine_base::Reporter;
+use kengine_base::setting::MODE;
+use kengine_store::plan::{Choice, Mode, Ranking};
+
+use super::choice::Evidence;
+use crate::Cell;
+use crate::ablation::spell;
+use crate::statistics::median;
+
+/// A warning names this many cells.
+const NAMED: usize = 20;
+
+/// With fewer tokens than this for the median expert, another sample of the same text ranks the experts otherwise.
+const FEW_TOKENS: f64 = 1000.0;
+
+/// Warns of a sweep that does not suit the ranking. This needs no result, so it comes before any work.
+pub(super) fn of_sweep(choice: &Choice, evidence: &Evidence, reporter: &dyn Reporter) {
+    let &Choice::Keep { by, .. } = choice else { return };
+    if let Some(mode) = evidence.values().find_map(|row| row.mode).filter(|&mode| by.is_causal() && mode != Mode::Mask)
+    {
+        reporter.note(&format!("warning: the sweep's mode is {mode}, but pruning acts as {MODE} mask does"));
+    }
+    let tokens = median(evidence.values().map(|row| row.proxies.routed as f64));
+    if let Some(tokens) = tokens.filter(|&tokens| by != Ranking::Random && tokens < FEW_TOKENS) {
+        reporter.note(&format!(
+            "warning: the ranking rests on few tokens, {tokens:.0} for the median expert. Sweep enough text for \
+             {FEW_TOKENS} or more, of every kind that the pruned model must handle"
+        ));
+    }
+}
+
+/// Warns of the cells that no token chose, or whose effect a causal ranking lacked. Returns those that were removed.
+pub(super) fn of_unobserved(
+    choice: &Choice,
+    removed: &[Cell],
+    evidence: &Evidence,
+    reporter: &dyn Reporter,
+) -> Vec<Cell> {
+    let is_causal = matches!(choice, Choice::Keep { by, .. } if by.is_causal());
+    let unobserved = evidence.values().filter(|row| row.proxies.routed == 0 || (is_causal && row.unobserved));
+    let unobserved = unobserved.map(|row| (Cell { replacement: None, ..row.cell }, row.proxies.routed > 0));
+    let (gone, kept): (Vec<_>, Vec<_>) = unobserved.partition(|(cell, _)| removed.binary_search(cell).is_ok());
+    for (fate, cells) in [("removed", &gone), ("kept", &kept)] {
+        for (is_used, reason) in
+            [(false, "no token chose them"), (true, "only prompts chose them, which token scope cannot measure")]
+        {
+            let cells: Vec<Cell> = cells.iter().filter(|cell| cell.1 == is_used).map(|cell| cell.0).collect();
+            if !cells.is_empty() {
+                let (count, named) = (cells.len(), spell(&cells, NAMED));
+                reporter.note(&format!("warning: {count} of the {fate} experts are unobserved, so their effect is unknown: {reason} ({named})"));
+            }
+        }
+    }
+    gone.into_iter().map(|(cell, _)| cell).collect()
+}

@@ -1,0 +1,159 @@
+//! Ranks the cells by how much more they matter for one value of a label than for all other items.
+
+use anyhow::Result;
+use kengine_store::Schema;
+use kengine_store::names::CONTRASTS;
+use kengine_store::plan::Scope;
+use serde::Serialize;
+
+use super::figures::Labelled;
+use super::round::Round;
+use super::schemas::labelled;
+use super::sums::Effect;
+use super::tables::{RECORDS_AT_ONCE, Results};
+use crate::statistics::{Interval, MIN_ITEMS, resample};
+
+/// The summary lists this many cells for each value.
+const STRONGEST: usize = 5;
+
+/// The resampled contrasts of about this many pairs of a cell and a group are in memory at once.
+const SERIES_AT_ONCE: usize = 4096;
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Contrast {
+    pub layer: usize,
+    pub expert: usize,
+    /// The cell with the largest contrast for this value has rank 1.
+    pub rank: usize,
+    /// The mean KL of the value's items, and of all others.
+    pub kl: f64,
+    pub rest_kl: f64,
+    /// The difference of the two, with its 95% interval.
+    pub contrast: f64,
+    pub contrast_low: Option<f64>,
+    pub contrast_high: Option<f64>,
+}
+
+/// A sum over a group's items, and over all other items.
+#[derive(Clone, Copy)]
+struct Split {
+    own: f64,
+    rest: f64,
+}
+
+impl Split {
+    fn of(total: f64, items: &[usize], value: impl Fn(usize) -> f64) -> Self {
+        let own: f64 = items.iter().map(|&item| value(item)).sum();
+        Self { own, rest: total - own }
+    }
+}
+
+impl Results<'_> {
+    /// Writes the table `contrasts`, and returns its first rows for each group.
+    pub fn write_contrasts(&self, round: &Round) -> Result<Vec<Labelled<Contrast>>> {
+        let (mut by_group, targets) = (vec![Vec::new(); self.groups.len()], Vec::from_iter(0..round.targets.len()));
+        let at_once = (RECORDS_AT_ONCE / self.sizes.len()).min(SERIES_AT_ONCE / self.groups.len()).max(1);
+        for targets in targets.chunks(at_once) {
+            by_group.iter_mut().zip(self.contrasts(round, targets)?).for_each(|(all, new)| all.extend(new));
+        }
+        let schema = Schema::<Contrast>::default()
+            .column("layer", |row| row.layer)
+            .column("expert", |row| row.expert)
+            .column("rank", |row| row.rank)
+            .column("kl", |row| row.kl)
+            .column("rest_kl", |row| row.rest_kl)
+            .column("contrast", |row| row.contrast)
+            .column("contrast_low", |row| row.contrast_low)
+            .column("contrast_high", |row| row.contrast_high);
+        let method = round.method.to_string();
+        let schema = schema.column("method", move |_| method.clone());
+        let (mut table, mut strongest) = (self.folder.table(CONTRASTS, labelled(schema))?, Vec::new());
+        for (group, mut contrasts) in self.groups.iter().zip(by_group) {
+            contrasts.sort_by(|a: &Contrast, b| b.contrast.total_cmp(&a.contrast));
+            for (contrast, rank) in contrasts.into_iter().zip(1..) {
+                let row = Labelled::new(group, Contrast { rank, ..contrast });
+                table.push(&row)?;
+                strongest.extend((rank <= STRONGEST).then_some(row));
+            }
+        }
+        table.close().map(|()| strongest)
+    }
+
+    /// Returns each group's contrasts of `targets`. A target has none if its effect on either side is unknown.
+    fn contrasts(&self, round: &Round, targets: &[usize]) -> Result<Vec<Vec<Contrast>>> {
+        let effects: Vec<Vec<Effect>> =
+            targets.iter().map(|&target| round.effects.row(target)).collect::<Result<_>>()?;
+        let own = self.ledgers.items.own.clone();
+        // Each item counts as often as `counts` says, which for a resample is how often it was drawn.
+        let splits = |counts: &[f64], value: &dyn Fn(usize) -> f64| -> Vec<Split> {
+            let counted = |item: usize| counts[item - own.start] * value(item);
+            let total = own.clone().map(counted).sum();
+            self.groups.iter().map(|group| Split::of(total, &group.items, counted)).collect()
+        };
+        let once = vec![1.0; own.len()];
+        let weights: Vec<Vec<Option<Split>>> = (effects.iter())
+            .map(|effects| {
+                let (changed, rerun) =
+                    (splits(&once, &|item| effects[item].changed), splits(&once, &|item| effects[item].rerun));
+                changed
+                    .into_iter()
+                    .zip(rerun)
+                    .map(|(changed, rerun)| sampling_weights(changed, rerun, round.scope))
+                    .collect()
+            })
+            .collect();
+        // The means by target and group are `None` where either side has no token or no weight.
+        let means = |counts: &[f64]| -> Vec<Vec<Option<Split>>> {
+            let tokens = splits(counts, &|item| self.sizes[item].scored as f64);
+            let of_target = |(effects, weights): (&Vec<Effect>, &Vec<Option<Split>>)| {
+                let mean = |((kl, weight), tokens): ((Split, &Option<Split>), &Split)| {
+                    let weight = weight.filter(|_| tokens.own > 0.0 && tokens.rest > 0.0)?;
+                    Some(Split {
+                        own: kl.own * weight.own / tokens.own,
+                        rest: kl.rest.max(0.0) * weight.rest / tokens.rest,
+                    })
+                };
+                splits(counts, &|item| effects[item].kl).into_iter().zip(weights).zip(&tokens).map(mean).collect()
+            };
+            effects.iter().zip(&weights).map(of_target).collect()
+        };
+        let mut resampled = vec![vec![Vec::new(); self.groups.len()]; targets.len()];
+        resample(own.len(), self.design.seed, |counts| {
+            for (series, mean) in resampled.iter_mut().flatten().zip(means(counts).into_iter().flatten()) {
+                series.extend(mean.map(|mean| mean.own - mean.rest));
+            }
+        });
+
+        let mut by_group = vec![Vec::new(); self.groups.len()];
+        for ((&target, means), resampled) in targets.iter().zip(means(&once)).zip(resampled) {
+            let cell = round.targets[target].0[0];
+            for (((contrasts, group), mean), series) in by_group.iter_mut().zip(self.groups).zip(means).zip(resampled) {
+                let Some(Split { own: kl, rest: rest_kl }) = mean else { continue };
+                let fewest = group.items.len().min(own.len() - group.items.len());
+                let interval = (fewest >= MIN_ITEMS).then(|| Interval::of(series));
+                contrasts.push(Contrast {
+                    layer: cell.layer,
+                    expert: cell.expert,
+                    rank: 0,
+                    kl,
+                    rest_kl,
+                    contrast: kl - rest_kl,
+                    contrast_low: interval.map(|interval| interval.low),
+                    contrast_high: interval.map(|interval| interval.high),
+                });
+            }
+        }
+        Ok(by_group)
+    }
+}
+
+/// Returns the factors that scale each side's sums from the sampled tokens up to all changed ones. There are none if
+/// the cell is unobserved, or if a side has changed tokens and none was sampled.
+fn sampling_weights(changed: Split, rerun: Split, scope: Scope) -> Option<Split> {
+    let weight = |changed: f64, rerun: f64| match scope {
+        Scope::Token if changed > 0.0 => (rerun > 0.0).then(|| changed / rerun),
+        _ => Some(1.0),
+    };
+    let weights = Split { own: weight(changed.own, rerun.own)?, rest: weight(changed.rest, rerun.rest)? };
+    (changed.own + changed.rest > 0.0).then_some(weights)
+}

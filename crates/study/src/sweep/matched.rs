@@ -1,0 +1,107 @@
+//! Random sets whose experts are chosen about as often as those of the user's set.
+//!
+//! A set that someone finds worth testing is usually made of busy experts, and beats uniformly drawn sets for that
+//! reason alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use kengine_base::{Reporter, Unit};
+use kengine_corpus::Corpus;
+use kengine_engine::ModelInfo;
+use kengine_host::{Discard, Probe, ProbeSet};
+use kengine_store::plan::Design;
+
+use super::round::Size;
+use super::targets::{DRAWS_FOR_A_SET, Place, Target, Work};
+use crate::measure::Walker;
+use crate::statistics::{Draws, Use};
+use crate::tap::Tap;
+use crate::{Cell, LoadedModel};
+
+/// An expert can stand for another if their frequencies are within this factor.
+const MAX_FACTOR: f64 = 1.5;
+
+/// However far off they are, this many of the nearest experts can stand for one.
+const MIN_PEERS: usize = 3;
+
+/// This many sets are drawn for each that is kept.
+const CANDIDATES_FOR_A_SET: usize = 4;
+
+/// The number of tokens that chose each expert, by layer and expert.
+type Counts = BTreeMap<(usize, usize), f64>;
+
+/// Runs the corpus once to count the experts' tokens. Then it adds the matched sets to `work`, and gives every set its
+/// frequency.
+pub(super) fn add_sets(
+    work: &mut Work,
+    design: &Design,
+    model: &LoadedModel,
+    expert_stats: &[Probe],
+    corpus: &mut Corpus,
+    reporter: &dyn Reporter,
+) -> Result<()> {
+    let fed = Size::total(&Size::of_each(corpus)?).fed;
+    reporter.task_begins("Counting each expert's tokens", Unit::Tokens, 0, fed as u64);
+    let counts = count(model, expert_stats, corpus, reporter)?;
+    reporter.task_ends();
+    for cells in draw(&work.targets[0].0, &counts, design, model.info()) {
+        work.places.push(Place { number: work.targets.len(), is_matched: true, frequency: None });
+        work.targets.push(Target::new(cells, design, model.info())?);
+    }
+    for (place, Target(cells)) in work.places.iter_mut().zip(&work.targets) {
+        place.frequency = Some(total(cells, &counts) / (cells.len() * fed) as f64);
+    }
+    Ok(())
+}
+
+fn count(model: &LoadedModel, expert_stats: &[Probe], corpus: &mut Corpus, reporter: &dyn Reporter) -> Result<Counts> {
+    let counts =
+        Tap::new("experts", ["layer", "expert", "routed"], Counts::new(), |counts, [layer, expert, routed]| {
+            *counts.entry((layer as usize, expert as usize)).or_default() += routed;
+        });
+    let mut hooks =
+        ProbeSet::start(expert_stats, &model.view, |_| counts.around(Box::new(Discard)))?;
+    let passes = corpus.items()?.map(|item| item.map(|item| (item.into_true_pass(), ())));
+    Walker::new(model, &mut hooks, reporter).run(passes, |_, _, _| Ok(()), |_, (), _| Ok(()))?;
+    hooks.finish().map(|()| std::mem::take(&mut *counts.state()))
+}
+
+fn total(cells: &[Cell], counts: &Counts) -> f64 {
+    cells.iter().filter_map(|cell| counts.get(&(cell.layer, cell.expert))).sum()
+}
+
+/// Draws different sets, in which each of `given` is replaced by a peer from its layer that is not among `given`. Of
+/// those it keeps the nearest to `given` in total frequency. There may be fewer sets than the design asks for.
+fn draw(given: &[Cell], counts: &Counts, design: &Design, info: &ModelInfo) -> Vec<Vec<Cell>> {
+    // One token is added to each count, so that unused experts have a ratio too.
+    let distance = |a: &[Cell], b: &[Cell]| {
+        let [a, b] = [a, b].map(|cells| total(cells, counts) + 1.0);
+        (a / b).max(b / a)
+    };
+    let peers_of = |&cell: &Cell| {
+        let rivals: Vec<usize> = given.iter().filter(|own| own.layer == cell.layer).map(|own| own.expert).collect();
+        let others = (0..info.experts).filter(|expert| !rivals.contains(expert) && Some(*expert) != design.replacement);
+        let mut peers: Vec<Cell> = others.map(|expert| Cell { expert, replacement: None, ..cell }).collect();
+        peers.sort_by(|&a, &b| distance(&[a], &[cell]).total_cmp(&distance(&[b], &[cell])));
+        let near = peers.partition_point(|&peer| distance(&[peer], &[cell]) <= MAX_FACTOR);
+        peers.truncate(near.max(MIN_PEERS + rivals.len() - 1));
+        peers
+    };
+    let peers: Vec<Vec<Cell>> = given.iter().map(peers_of).collect();
+    let one_set = |attempt: usize| {
+        let (mut draws, mut set) = (Draws::new(design.seed, Use::MatchedSet, [attempt, 0]), BTreeSet::new());
+        for peers in &peers {
+            let free: Vec<&Cell> = peers.iter().filter(|peer| !set.contains(*peer)).collect();
+            set.insert(**free.get(draws.below(free.len()))?);
+        }
+        Some(Vec::from_iter(set))
+    };
+    let mut seen = BTreeSet::new();
+    let attempts =
+        (0..DRAWS_FOR_A_SET * design.matched_sets).filter_map(one_set).filter(|set| seen.insert(set.clone()));
+    let mut sets: Vec<Vec<Cell>> = attempts.take(CANDIDATES_FOR_A_SET * design.matched_sets).collect();
+    sets.sort_by(|a, b| distance(a, given).total_cmp(&distance(b, given)));
+    sets.truncate(design.matched_sets);
+    sets
+}
