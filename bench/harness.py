@@ -62,6 +62,14 @@ def kengine(arguments: str, items: list[list[int]], binary: Path = BINARY, outpu
         return Outcome(record["summary"], record, seconds, peak, files)
 
 
+def stored_job(folder: Path, *arguments: str) -> Any:
+    """Returns the summary of a job in `folder`. The job runs or resumes unless it has finished there."""
+    record = folder / "run.json"
+    if not (record.exists() and json.loads(record.read_text())["finished"]):
+        subprocess.run([BINARY, *arguments, "--out", folder, "--force"], check=True, stdout=subprocess.DEVNULL)
+    return json.loads(record.read_text())["summary"]
+
+
 def describe_machine(outcome: Outcome) -> str:
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return f"{found[1] if found else platform.machine()}, {THREADS} threads, kernel {outcome.record['kernel']}"

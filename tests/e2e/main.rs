@@ -14,20 +14,25 @@ macro_rules! also_on_candle {
 }
 
 mod ablate;
+mod against;
 mod bad_checkpoints;
 mod bad_input;
 mod bundles;
 mod chats;
 mod compare;
+mod contrasts;
 mod corpus;
 mod data_sets;
 mod devices;
+mod dry_run;
+mod estimates;
 mod explain;
 mod families;
 mod fixtures;
 mod foreign;
 mod generation;
 mod gguf;
+mod gradients;
 mod granite;
 #[cfg(unix)]
 mod guard;
@@ -50,6 +55,7 @@ mod registry;
 mod report;
 mod rerun;
 mod resume;
+mod rounds;
 mod same_bits;
 mod sandbox;
 mod score;

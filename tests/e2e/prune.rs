@@ -1,3 +1,5 @@
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value as Json, json};
 
 use crate::corpus::{ALL, corpus, spell};
@@ -54,10 +56,11 @@ fn each_ranking_removes_its_lowest() {
     let total =
         |cell: &str, at: usize| list(&oracle.0["mask sequence"][cell]).iter().map(|sums| number(&sums[at])).sum();
     type Worth<'a> = &'a dyn Fn(&str) -> f64;
-    let rankings: [(&str, Worth); 4] = [
+    let rankings: [(&str, Worth); 5] = [
         ("", &|cell| total(cell, 1)),
         ("--by delta-nll", &|cell| total(cell, 0)),
         ("--by reap", &|cell| number(&oracle.0["proxies"][cell]["reap"])),
+        ("--by mean-norm", &|cell| number(&oracle.0["proxies"][cell]["mean_norm"])),
         ("--by frequency", &|cell| number(&oracle.0["proxies"][cell]["routed"])),
     ];
     for (by, worth) in rankings {
@@ -218,4 +221,32 @@ fn what_cannot_be_pruned_is_refused() {
     assert!(!scratch.path("small").exists());
     scratch.write("map/corpus.jsonl", corpus.replace('\n', "\r\n"));
     prune(&scratch, "--keep 4 --by reap --model moved").succeeds();
+}
+
+#[test]
+fn prediction_layers_stay_unless_their_experts_would_not_fit_the_config() {
+    let ((scratch, _), weights) = (corpus(), "glm4_moe/model.safetensors");
+    for (tensor, removed, fate) in [
+        ("eh_proj", true, "kept"),
+        ("mlp.experts.0.up_proj", false, "kept"),
+        ("mlp.experts.0.up_proj", true, "dropped"),
+    ] {
+        scratch.add_model("glm4_moe");
+        scratch.edit_json("glm4_moe/config.json", |config| config["num_nextn_predict_layers"] = json!(1));
+        let (name, bytes) = (format!("model.layers.3.{tensor}.weight"), scratch.bytes(weights));
+        let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+        tensors.retain(|(name, _)| !name.starts_with("model.layers.3."));
+        tensors.push((name.clone(), TensorView::new(Dtype::BF16, vec![2], &[1, 2, 3, 4]).unwrap()));
+        scratch.write(weights, safetensors::serialize(tensors, None).unwrap());
+
+        sweep(&scratch, "--model glm4_moe --proxies-only");
+        let config = scratch.json("glm4_moe/config.json");
+        let keep = index(&config["n_routed_experts"]) - if removed { index(&config["n_group"]) } else { 0 };
+        let printed = prune(&scratch, &format!("--keep {keep} --by reap --json")).succeeds();
+        assert!(printed.stdout.contains(fate) && printed.stderr.contains("layers are dropped") == (fate == "dropped"));
+        let (written, is_kept) = (scratch.bytes("small/model.safetensors"), fate == "kept");
+        assert_eq!(SafeTensors::deserialize(&written).unwrap().tensor(&name).is_ok(), is_kept);
+        assert_eq!(scratch.json("small/config.json")["num_nextn_predict_layers"], usize::from(is_kept));
+        scratch.job("score --input in.jsonl --model small").succeeds();
+    }
 }

@@ -57,6 +57,8 @@ fn a_merged_sweep_has_the_bytes_of_the_whole() {
         ("--scope token --mode swap --samples 5 --confirm 4 --format csv", 4),
         ("--together 0:1,2:3 --random-sets 4 --by domain --format jsonl", 2),
         ("--proxies-only", 2),
+        ("--method gradient --by domain --audit 3 --confirm 4", 3),
+        ("--method gradient --mode swap --audit 2 --by domain --format csv", 9),
         ("--layers 1 --experts 0-1 --precision bf16", 3),
         ("--mode mask", 1),
     ] {
@@ -71,7 +73,7 @@ fn a_merged_sweep_has_the_bytes_of_the_whole() {
 fn a_merged_score_has_the_bytes_of_the_whole() {
     let (scratch, _) = corpus();
     let ablate = "--probe ablate --set ablate.cells=1:2 --probe expert-stats";
-    for (flags, count) in [(ablate, 3), ("--format csv --by domain", 9), ("--format jsonl", 2)] {
+    for (flags, count) in [(ablate, 3), ("--format csv --by domain", 9), ("--format jsonl --against tiny", 2)] {
         let mut different = merged_and_whole(&scratch, &format!("score {flags}"), count);
         different.retain(|name| name != "probes.log");
         assert_eq!(different, [""; 0], "{flags}");

@@ -53,7 +53,7 @@ impl Runner<'_> {
         for (group, is_due) in groups.iter().zip(are_due) {
             let passes = take_passes(&mut items, group)?;
             if is_due {
-                self.estimate_group( group, passes)?;
+                self.estimate_group(group, passes)?;
                 progress.ran_baseline(cost * fed(group));
                 progress.end_group();
             }

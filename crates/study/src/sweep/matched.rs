@@ -60,8 +60,7 @@ fn count(model: &LoadedModel, expert_stats: &[Probe], corpus: &mut Corpus, repor
         Tap::new("experts", ["layer", "expert", "routed"], Counts::new(), |counts, [layer, expert, routed]| {
             *counts.entry((layer as usize, expert as usize)).or_default() += routed;
         });
-    let mut hooks =
-        ProbeSet::start(expert_stats, &model.view, |_| counts.around(Box::new(Discard)))?;
+    let mut hooks = ProbeSet::start(expert_stats, &model.view, |_| counts.around(Box::new(Discard)))?;
     let passes = corpus.items()?.map(|item| item.map(|item| (item.into_true_pass(), ())));
     Walker::new(model, &mut hooks, reporter).run(passes, |_, _, _| Ok(()), |_, (), _| Ok(()))?;
     hooks.finish().map(|()| std::mem::take(&mut *counts.state()))

@@ -153,8 +153,8 @@ impl Sweep<'_> {
         let (probes, scratch) = (&probes, folder.path());
         let runner = Runner { model, sizes, design, costs, cells, probes, ledgers, scratch, reporter };
         match design.method {
- Method::Gradient => runner.estimate(cost, later, corpus)?,
- Method::Exact => runner.run(&main, later, corpus)?,
+            Method::Gradient => runner.estimate(cost, later, corpus)?,
+            Method::Exact => runner.run(&main, later, corpus)?,
         }
         let checks = if confirms { Checks::after(&main, design)? } else { Checks::audit(design, main.targets.len()) };
         let checked = work.select(&checks.rows()).targets;

@@ -15,7 +15,7 @@ use crate::{Cell, Session, gradients};
 pub(super) struct SweepProbes {
     pub ablate: Probe,
     /// `expert-stats`, and for the gradient method `expert-gradients` after it.
- pub readers: Vec<Probe>,
+    pub readers: Vec<Probe>,
 }
 
 impl SweepProbes {
