@@ -131,7 +131,7 @@ impl Probe for ExpertGradients {
         }
         changes.shrink_to_fit();
         let squares = vec![0.0; by_row_and_expert(&changes).count()];
- self.waiting.insert(layer, Waiting { changes, squares, losses_left: self.stages.len() });
+        self.waiting.insert(layer, Waiting { changes, squares, losses_left: self.stages.len() });
         Ok(())
     }
 
@@ -181,8 +181,8 @@ impl Probe for ExpertGradients {
                 has_gold.then_some(sums.gold_squares).into(),
                 mean_squares.into(),
                 has_kl.then_some(sums.kl).into(),
- sums.peak_position.into(),
- sums.peak_squares.into(),
+                sums.peak_position.into(),
+                sums.peak_squares.into(),
                 pass.into(),
             ])?;
         }
