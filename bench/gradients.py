@@ -66,7 +66,7 @@ def report_accuracy(folder: Path, corpus: str, experts: str) -> None:
 
 
 def report_pruning(folder: Path, held_out: str) -> None:
-    for keep, rounds in [(24, 4), (16, 8)]:
+    for keep, rounds in [(24, 4), (16, 4)]:
         for name, flags in {"reap": ["--by", "reap"], "once": [], "rounds": ["--rounds", str(rounds)]}.items():
             job = ["prune", str(folder / "map"), "--keep", str(keep), "--held-out", held_out, *flags]
             pruned = stored_job(folder / f"{name}-{keep}", *job)
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", choices=["speed", "accuracy", "pruning"])
-    parser.add_argument("--experts", default="4,10,16,22,28", help="the experts that are measured exactly")
+    parser.add_argument("--experts", default="4,13,22,31", help="the experts that are measured exactly")
     arguments = parser.parse_args()
     folder = arguments.folder
     folder.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = ROOT / ".tools/bench"
-BINARY = ROOT / "target/release/kengine"
+BINARY = Path(os.environ.get("KENGINE_BINARY", ROOT / "target/release/kengine"))
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 THREADS = len(os.sched_getaffinity(0))
 

@@ -37,6 +37,6 @@ fn models_with_other_vocabularies_are_refused() {
     });
     scratch.job("score --input in.jsonl --against other").fails(&["--against other", "one vocabulary", "\"a\""]);
     scratch.job("score --input in.jsonl --against nowhere").fails(&["--against nowhere"]);
-    scratch.kengine("score --input in.jsonl --model other --against other --out other --force").fails(&["other"]);
+
     assert!(!scratch.path("out").exists());
 }

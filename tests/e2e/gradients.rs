@@ -16,7 +16,7 @@ fn each_model(mut check: impl FnMut(&Scratch, &str, &Json)) {
     assert_eq!(models.len(), 15);
     for (name, own) in models {
         scratch.add_model(name);
-        let item = json!({"input_ids": own["tokens"], "kengine": {"prompt_length": facts["prompt_length"]}});
+        let item = json!({"input_ids": own["tokens"], "kengine.prompt_length": facts["prompt_length"]});
         scratch.write_lines("in.jsonl", &[item]);
         check(&scratch, name, own);
     }
@@ -79,7 +79,7 @@ fn each_modes_estimate_matches_autograd_in_every_family() {
 #[test]
 fn the_gradient_of_the_kl_from_the_original_matches_autograd() {
     let (scratch, facts) = (Scratch::new(), fixtures::facts("gradients"));
-    let item = json!({"input_ids": facts["models"]["tiny"]["tokens"], "kengine": {"prompt_length": 3}});
+    let item = json!({"input_ids": facts["models"]["tiny"]["tokens"], "kengine.prompt_length": 3});
     scratch.write_lines("in.jsonl", &[item]);
     let mask = format!("--probe ablate --set ablate.mode=mask --set ablate.cells={}", spell(&facts["masked"]));
     let estimate = "--probe expert-gradients --set expert-gradients.mode=mask --set expert-gradients.kl=true";

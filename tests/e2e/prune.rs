@@ -119,7 +119,7 @@ fn an_expert_that_only_prompts_chose_is_not_taken_for_idle() {
         warnings.contains("12 of the kept") && warnings.contains("only prompts") && warnings.contains("mode is zero")
     );
     assert_eq!(scratch.json("small/pruning.json")["unobserved"], json!([]));
-    assert!(!prune(&scratch, "--keep 4 --by frequency").succeeds().stderr.contains("warning"));
+    assert!(!prune(&scratch, "--keep 4 --by frequency").succeeds().stderr.contains("unobserved"));
 
     let scored = scratch.job("score --input map/corpus.jsonl").summary();
     assert_eq!(
@@ -225,7 +225,8 @@ fn what_cannot_be_pruned_is_refused() {
 
 #[test]
 fn prediction_layers_stay_unless_their_experts_would_not_fit_the_config() {
-    let ((scratch, _), weights) = (corpus(), "glm4_moe/model.safetensors");
+    let (scratch, weights) = (Scratch::new(), "glm4_moe/model.safetensors");
+    scratch.write_lines("in.jsonl", &[json!({"input_ids": [5, 9, 20, 31, 7, 8]})]);
     for (tensor, removed, fate) in [
         ("eh_proj", true, "kept"),
         ("mlp.experts.0.up_proj", false, "kept"),

@@ -48,7 +48,7 @@ fn kill_at(scratch: &Scratch, job: &str, folder: &str, ledger: &'static str) {
     let killer = Arc::new(Killer { folder: folder.clone(), ledger, remains: OnceLock::new(), cancel: cancel.clone() });
     let destination = Destination { out: Some(folder.clone()), ..Destination::default() };
     let session = Session::new(killer.clone(), cancel);
-    let _ = match scratch.plan(job) {
+    let _ = match scratch.plan(&format!("{job} --out unused")) {
         Plan::Sweep(plan) => sweep::sweep(&session, &plan, &destination).map(drop),
         Plan::Prune(plan) => prune::prune(&session, &plan, &destination).map(drop),
         _ => panic!("this job cannot resume"),

@@ -1,9 +1,21 @@
 //! What users stored with each released format must open in every later version. The archives are never rewritten.
 
 use flate2::read::GzDecoder;
+use serde_json::Value as Json;
 
 use crate::fixtures;
 use crate::scratch::Scratch;
+
+/// A later release may add fields, but must keep every value.
+fn assert_holds(stored: &Json, now: &Json) {
+    match stored {
+        Json::Object(fields) => fields.iter().for_each(|(key, value)| assert_holds(value, now.get(key).expect(key))),
+        Json::Array(values) if values.len() == fixtures::list(now).len() => {
+            values.iter().zip(fixtures::list(now)).for_each(|(value, other)| assert_holds(value, other));
+        }
+        _ => assert_eq!(stored, now),
+    }
+}
 
 #[test]
 fn folders_shards_recordings_and_bundles_of_version_1_still_open() {
@@ -18,7 +30,7 @@ fn folders_shards_recordings_and_bundles_of_version_1_still_open() {
     for job in ["sweep", "score"] {
         let mut merged = scratch.kengine(&format!("merge {job}-0 {job}-1")).summary();
         merged["out"] = job.into();
-        assert_eq!(merged, scratch.json(&format!("{job}/run.json"))["summary"]);
+        assert_holds(&scratch.json(&format!("{job}/run.json"))["summary"], &merged);
     }
     scratch.kengine("prune sweep --keep 5 --out small").succeeds();
     scratch.kengine("record --model tiny --follow recording --out followed").succeeds();

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use kengine_base::{Reporter, Unit};
 use kengine_corpus::Corpus;
-use kengine_host::{Discard, Pass, PassOption, Probe, ProbeSet};
+use kengine_host::{Discard, Pass, PassOption, ProbeSet};
 use kengine_store::Sequence;
 use kengine_store::plan::Design;
 
