@@ -49,7 +49,9 @@ def report_speed(corpus: Path) -> None:
     print(f"{describe_machine(before)}: a plain run takes {before.seconds:.1f} s and {after.seconds:.1f} s")
     print(f"the estimate takes {estimate.seconds / plain:.2f} plain runs and {estimate.peak_mb:.0f} MB")
     tenfold = kengine(sweep, items * 10)
-    print(f"ten times the corpus takes {tenfold.seconds / estimate.seconds:.1f} times as long, {tenfold.peak_mb:.0f} MB")
+    print(
+        f"ten times the corpus takes {tenfold.seconds / estimate.seconds:.1f} times as long, {tenfold.peak_mb:.0f} MB"
+    )
 
 
 def report_accuracy(folder: Path, corpus: str, experts: str) -> None:

@@ -26,7 +26,9 @@ def write_chats(path: Path, questions: list[dict[str, str]], answers: list[str] 
     with path.open("w") as file:
         for index, problem in enumerate(questions):
             answer = [{"role": "assistant", "content": answers[index]}] if answers else []
-            print(json.dumps({"messages": [SYSTEM, {"role": "user", "content": problem["question"]}, *answer]}), file=file)
+            print(
+                json.dumps({"messages": [SYSTEM, {"role": "user", "content": problem["question"]}, *answer]}), file=file
+            )
     return str(path)
 
 
@@ -73,7 +75,9 @@ def main() -> None:
         prompts = write_chats(folder / f"{name}-prompts.jsonl", training, None)
         answers = [row["text"] for row in generate(folder / f"{name}-answers", MODEL, prompts)]
     corpus = write_chats(folder / f"{name}.jsonl", training, answers)
-    swept = stored_job(folder / name, "sweep", "--method", "gradient", "--mode", "mask", "--draws", "1", "--input", corpus)
+    swept = stored_job(
+        folder / name, "sweep", "--method", "gradient", "--mode", "mask", "--draws", "1", "--input", corpus
+    )
     fed = sum(len(json.loads(line)["input_ids"]) for line in (folder / name / "corpus.jsonl").open())
     print(f"calibrated on {fed} tokens, of which {swept['tokens']} are scored", flush=True)
     prompts = write_chats(folder / "prompts.jsonl", tests, None)
