@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import describe_machine, kengine, stored_job
+from scipy.stats import spearmanr
 
 PIECES = 5
 PIECE_CHARACTERS = 380
@@ -61,7 +62,7 @@ def report_accuracy(folder: Path, corpus: str, experts: str) -> None:
     print(max((cell for cell in estimated if cell[0] == 5), key=lambda cell: estimated[cell]["kl"]))
     for own, truth in [("kl", "kl"), ("frequency", "kl"), ("reap", "kl"), ("delta_nll", "delta_nll")]:
         sides = [estimated[cell][own] for cell in exact], [row[truth] for row in exact.values()]
-        print(f"Spearman of {own} with the exact {truth}: {statistics.correlation(*sides, method='ranked'):.3f}")
+        print(f"Spearman of {own} with the exact {truth}: {spearmanr(*sides).statistic:.3f}")
     ratios = [estimated[cell]["kl"] / row["kl"] for cell, row in exact.items()]
     low, *_, high = statistics.quantiles(ratios, n=20)
     print(f"ratio to the exact KL: median {statistics.median(ratios):.2f}, 90% from {low:.2f} to {high:.2f}")

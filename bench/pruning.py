@@ -51,7 +51,8 @@ def paired_interval(ours: list[bool], theirs: list[bool]) -> str:
     """Returns the 95% percentile bootstrap of the difference in accuracy, in points."""
     differences, dice = [a - b for a, b in zip(ours, theirs, strict=True)], random.Random(0)
     means = sorted(100 * sum(dice.choices(differences, k=len(ours))) / len(ours) for _ in range(RESAMPLES))
-    return f"{100 * sum(differences) / len(ours):+.0f} ({means[RESAMPLES // 40]:+.0f} to {means[-1 - RESAMPLES // 40]:+.0f})"
+    low, high = means[RESAMPLES // 40], means[-1 - RESAMPLES // 40]
+    return f"{100 * sum(differences) / len(ours):+.0f} ({low:+.0f} to {high:+.0f})"
 
 
 def main() -> None:
