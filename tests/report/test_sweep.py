@@ -185,10 +185,34 @@ def test_a_set_is_ranked_among_random_ones(show, tmp_path):
     page = show(run.report)
     assert is_shown(shown_facts(page.locator("#sets"))["p-value"], run.summary["together"]["p_value"])
     choose(page, Items="domain = maths")
-    sets = sorted(run.table("sets_by_label", value="maths"), key=lambda row: -row["kl"])
-    for row, wanted in zip(shown_rows(page.locator(".sets")), sets, strict=True):
+    sets = [
+        (row, "matched" if table.startswith("matched") else "random" if row["is_random"] else "given")
+        for table in ["sets_by_label", "matched_sets_by_label"]
+        for row in run.table(table, value="maths")
+    ]
+    sets.sort(key=lambda pair: -pair[0]["kl"])
+    assert {kind for _, kind in sets} == {"given", "random", "matched"}
+    for row, (wanted, kind) in zip(shown_rows(page.locator(".sets")), sets, strict=True):
         assert row["Experts"].replace(" ", "") == wanted["cells"] and is_shown(row["KL"], wanted["kl"])
-        assert row["Set"] == ("random" if wanted["is_random"] else "given")
+        assert row["Set"] == kind
+    [maths] = [label for label in run.summary["together"]["labels"] if label["value"] == "maths"]
+    facts = shown_facts(page.locator("#sets"))
+    assert is_shown(facts["p-value"], maths["p_value"]) and is_shown(facts["p-value, matched"], maths["matched_p_value"])
+
+
+def test_an_estimate_says_that_it_is_one_beside_its_checks_and_contrasts(show, tmp_path):
+    flags = "--method gradient --mode mask --by domain --audit 8"
+    run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", CORPUS, *flags.split())
+    page, estimates, exact = show(run.report), run.table("cells", method="gradient"), run.table("cells", method="exact")
+    check_colours(page, estimates, "kl")
+    choose(page, Layer=exact[0]["layer"], Expert=exact[0]["expert"])
+    estimate, facts = estimates[exact[0]["layer"] * 7 + exact[0]["expert"]], shown_facts(page.locator(".cell-detail"))
+    assert is_shown(facts["KL, estimated"], estimate["kl"])
+    assert is_shown(facts["First-order ΔNLL"], estimate["first_order_nll"])
+    check_figures(page.locator(".confirmed"), exact[0])
+    assert f"{run.summary['accuracy'][0]['spearman']:.2f}" in page.inner_text("header")
+    for row, wanted in zip(shown_rows(page.locator("#contrasts")), run.summary["contrasts"], strict=True):
+        assert row["Expert"] == name_of(wanted) and is_shown(row["Contrast"], wanted["contrast"])
 
 
 @pytest.mark.parametrize(
