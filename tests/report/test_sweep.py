@@ -197,7 +197,9 @@ def test_a_set_is_ranked_among_random_ones(show, tmp_path):
         assert row["Set"] == kind
     [maths] = [label for label in run.summary["together"]["labels"] if label["value"] == "maths"]
     facts = shown_facts(page.locator("#sets"))
-    assert is_shown(facts["p-value"], maths["p_value"]) and is_shown(facts["p-value, matched"], maths["matched_p_value"])
+    assert is_shown(facts["p-value"], maths["p_value"]) and is_shown(
+        facts["p-value, matched"], maths["matched_p_value"]
+    )
 
 
 def test_an_estimate_says_that_it_is_one_beside_its_checks_and_contrasts(show, tmp_path):
