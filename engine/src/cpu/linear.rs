@@ -51,14 +51,6 @@ impl Prepared {
         Self::Plain(is_rounded.then(|| copies(inputs, width, precision, |input, copy| copy.copy_from_slice(input))))
     }
 
-    fn panel_multiple(&self) -> usize {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Packed(packed, _) => packed.strip(),
-            _ => PANEL_MULTIPLE,
-        }
-    }
-
     /// The prepared rows, or `None` if the original inputs serve as they are.
     fn rows(&self) -> Option<Vec<&[f32]>> {
         match self {
@@ -118,12 +110,10 @@ fn multiply_block<const N: usize>(
     outputs: [&mut [f32]; N],
     precision: Precision,
 ) {
-    let prepared = Prepared::new(kernel, inputs, &weights, precision);
     // `parts` holds, for each panel in turn, every input's slice of the output.
     let (mut panels, mut parts) = (Vec::new(), Vec::new());
     for (weights, block) in weights.into_iter().zip(outputs) {
-        let (count, size) =
-            (weights.count(), panel_rows(weights, inputs.len()).next_multiple_of(prepared.panel_multiple()));
+        let (count, size) = (weights.count(), panel_rows(weights, inputs.len()));
         let mut rows: Vec<_> = block.chunks_exact_mut(count).map(|row| row.chunks_mut(size)).collect();
         parts.reserve(count.div_ceil(size) * inputs.len());
         for first in (0..count).step_by(size) {
@@ -131,6 +121,7 @@ fn multiply_block<const N: usize>(
             parts.extend(rows.iter_mut().filter_map(Iterator::next));
         }
     }
+    let prepared = Prepared::new(kernel, inputs, &weights, precision);
     let rows = prepared.rows();
     parts.par_chunks_exact_mut(inputs.len()).zip(panels).with_max_len(1).for_each(|(parts, panel)| {
         prepared.multiply(kernel, panel, rows.as_deref().unwrap_or(inputs), parts);
@@ -144,7 +135,7 @@ fn panel_rows(weights: StoredRows, inputs: usize) -> usize {
         _ if inputs <= QUANTISED_INPUTS && weights.codes().is_some() => 1,
         _ => size_of::<f32>(),
     };
-    (PANEL_BYTES / (value_bytes * weights.width())).max(1)
+    (PANEL_BYTES / (value_bytes * weights.width())).max(1).next_multiple_of(PANEL_MULTIPLE)
 }
 
 pub(super) fn copies(

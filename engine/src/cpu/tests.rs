@@ -118,7 +118,7 @@ fn products_of_many_inputs() {
     let counts: &[usize] = if cfg!(miri) { &[7] } else { &[23, 24, 25, 29, 30, 31] };
     for &encoding in ENCODINGS {
         for (&width, &count) in widths.iter().flat_map(|width| counts.iter().map(move |count| (width, count))) {
-            let outputs: &[usize] = if cfg!(miri) { &[17] } else { &[1, 8, 15, 16, 17, 33, 63, 64, 65, 145] };
+            let outputs: &[usize] = if cfg!(miri) { &[17] } else { &[1, 8, 15, 16, 17, 33] };
             outputs.iter().for_each(|&outputs| check_product(encoding, count, outputs, width));
         }
     }

@@ -118,12 +118,9 @@ impl Kernel {
     /// Returns the packed kernel, if this CPU uses it and there are enough inputs for it to be faster.
     #[cfg(target_arch = "x86_64")]
     pub(super) fn packed_for(self, inputs: usize, weights: StoredRows) -> Option<Packed> {
-        let packed = match self.0 {
-            InstructionSet::Avx512(simd) => Packed(avx2::Avx2::detect()?, Some(simd)),
-            InstructionSet::Avx2(simd) => Packed(simd, None),
-            InstructionSet::Portable(_) => return None,
-        };
-        packed.pays(inputs, weights).then_some(packed)
+        let InstructionSet::Avx2(simd) = self.0 else { return None };
+        let is_bf16 = matches!(weights, StoredRows::Plain(rows) if rows.encoding == Encoding::Bf16);
+        (inputs >= if is_bf16 { Packed::MIN_INPUTS_FOR_BF16 } else { Packed::MIN_INPUTS }).then_some(Packed(simd))
     }
 
     /// Returns the kernel for bf16 pairs, if this CPU has one and it can multiply by these weights.

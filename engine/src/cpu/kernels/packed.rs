@@ -1,8 +1,7 @@
-//! The products of [`matmul`](super::matmul), bit for bit, in a faster order for many inputs on x86.
+//! The products of [`matmul`](super::matmul), bit for bit, in a faster order for many inputs on AVX2.
 //!
-//! A tile of dot products spends its registers on 16 partial sums each, and widens its weights again for every few
-//! inputs. So a strip of weight rows is widened and transposed once, and a vector then holds one partial sum of many
-//! outputs.
+//! Sixteen registers are too few for a tile of dot products with 16 partial sums each. So a strip of
+//! weight rows is widened and transposed once, and a vector then holds one partial sum of eight outputs.
 
 use std::arch::x86_64::*;
 use std::cell::Cell;
@@ -10,20 +9,16 @@ use std::ops::Range;
 
 use super::SUMS;
 use super::avx2::Avx2;
-use super::avx512::Avx512;
 use super::matmul::tile_rows;
 use super::simd::Simd;
 use crate::Matrix;
-use crate::formats::{Encoding, StoredRows, WeightRows};
+use crate::formats::{Encoding, WeightRows};
 
 const LANES: usize = Avx2::LANES;
 
-/// The rows of weights that are transposed together. A strip is one such group with AVX2, and four with AVX-512.
-const GROUP: usize = 2 * LANES;
-const WIDE_STRIP: usize = 4 * Avx512::LANES;
-
-/// A tile has a strip of outputs and up to `TILE_INPUTS` inputs. A tile with fewer than `LEAST_INPUTS` repeats its last
+/// A tile has `STRIP` outputs and up to `TILE_INPUTS` inputs. A tile with fewer than `LEAST_INPUTS` repeats its last
 /// input.
+const STRIP: usize = 2 * LANES;
 const TILE_INPUTS: usize = 6;
 const LEAST_INPUTS: usize = 4;
 
@@ -43,33 +38,14 @@ const fn turn_of(sum: usize) -> usize {
     sum.reverse_bits() >> (usize::BITS as usize - LEVELS)
 }
 
-/// AVX2 does the transposing, and the products too unless there is AVX-512.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::cpu) struct Packed(pub(super) Avx2, pub(super) Option<Avx512>);
-
-static TUNE: std::sync::LazyLock<usize> =
-    std::sync::LazyLock::new(|| std::env::var("TUNE").map_or(24, |v| v.parse().unwrap()));
+pub(in crate::cpu) struct Packed(pub(super) Avx2);
 
 impl Packed {
     /// With fewer inputs than this, transposing the weights costs more than it saves.
-    const MIN_INPUTS: usize = if cfg!(miri) { 7 } else { 24 };
-    /// AVX2 needs fewer for bf16 weights, which are transposed two at a time and so cost half the shuffles.
-    const MIN_INPUTS_FOR_BF16: usize = 7;
-    /// A wide strip of longer rows than this takes more than half of an L2 cache of 1 MiB.
-    const MAX_WIDTH_FOR_AVX512: usize = 2048;
-
-    pub(super) fn pays(self, inputs: usize, weights: StoredRows) -> bool {
-        match (self.1, weights) {
-            (Some(_), _) => inputs >= *TUNE && weights.width() <= Self::MAX_WIDTH_FOR_AVX512,
-            (None, StoredRows::Plain(rows)) if rows.encoding == Encoding::Bf16 => inputs >= Self::MIN_INPUTS_FOR_BF16,
-            (None, _) => inputs >= Self::MIN_INPUTS,
-        }
-    }
-
-    /// The number of outputs in a strip.
-    pub fn strip(self) -> usize {
-        if self.1.is_some() { WIDE_STRIP } else { GROUP }
-    }
+    pub const MIN_INPUTS: usize = if cfg!(miri) { 7 } else { 24 };
+    /// The threshold is lower for bf16 weights, which are transposed two at a time and so cost half the shuffles.
+    pub const MIN_INPUTS_FOR_BF16: usize = 7;
 
     /// Splits the inputs into tiles of nearly equal size, since a last tile of one input would keep the FMA units
     /// waiting.
@@ -90,26 +66,8 @@ impl Packed {
 
     /// Computes `outputs[i][j] = inputs[i] . weights[j]`, for the inputs that `tiles` hold interleaved.
     pub fn matmul(self, weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]) {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn with_avx2(packed: Packed, weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]) {
-            matmul::<_, { GROUP / LANES }>(packed.0, packed, weights, tiles, outputs);
-        }
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-        fn with_avx512(
-            simd: Avx512,
-            packed: Packed,
-            weights: WeightRows,
-            tiles: &[&[f32]],
-            outputs: &mut [&mut [f32]],
-        ) {
-            matmul::<_, { WIDE_STRIP / Avx512::LANES }>(simd, packed, weights, tiles, outputs);
-        }
-        match self.1 {
-            // SAFETY: `simd` proves that the CPU has the instructions.
-            Some(simd) => unsafe { with_avx512(simd, self, weights, tiles, outputs) },
-            // SAFETY: `self` proves that the CPU has the instructions.
-            None => unsafe { with_avx2(self, weights, tiles, outputs) },
-        }
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { matmul(self, weights, tiles, outputs) }
     }
 }
 
@@ -169,39 +127,27 @@ fn interleave(simd: Avx2, inputs: &[&[f32]], output: &mut [f32]) {
     }
 }
 
-#[inline(always)]
-fn matmul<S: Simd, const VECTORS: usize>(
-    simd: S,
-    packed: Packed,
-    weights: WeightRows,
-    tiles: &[&[f32]],
-    outputs: &mut [&mut [f32]],
-) {
-    let (width, count, size) = (weights.width, weights.count(), VECTORS * S::LANES);
-    let (mut buffer, stride) = (WIDENED.take(), width.div_ceil(SUMS) * size + PADDING);
-    if buffer.width() < SUMS * stride + 2 * WIDE_STRIP {
-        buffer = Matrix::unfilled(1, SUMS * stride + 2 * WIDE_STRIP);
+#[target_feature(enable = "avx2,fma,f16c")]
+fn matmul(packed @ Packed(simd): Packed, weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]) {
+    let (width, count) = (weights.width, weights.count());
+    let (mut strip, stride) = (WIDENED.take(), width.div_ceil(SUMS) * STRIP + PADDING);
+    if strip.width() < SUMS * stride {
+        strip = Matrix::unfilled(1, SUMS * stride);
     }
-    // A vector that straddles two cache lines costs two loads.
-    let start = buffer.values().as_ptr().align_offset(CACHE_LINE).min(WIDE_STRIP);
-    let values = &mut buffer.values_mut()[start..];
     let inputs: Vec<Range<usize>> = packed.tiles(outputs.len()).collect();
-    let mut waiting = [[[simd.splat(0.0); VECTORS]; TILE_INPUTS]; LEVELS + 1];
-    for first in (0..count).step_by(size) {
-        let rows = weights.slice(first..count.min(first + size));
-        for group in (0..rows.count()).step_by(GROUP) {
-            let (rows, to) = (rows.slice(group..rows.count().min(group + GROUP)), &mut values[group..]);
-            // A literal in each arm makes the encoding a constant of the inlined loops.
-            match weights.encoding {
-                Encoding::Bf16 => pack(packed.0, WeightRows { encoding: Encoding::Bf16, ..rows }, to, size, stride),
-                Encoding::F16 => pack(packed.0, WeightRows { encoding: Encoding::F16, ..rows }, to, size, stride),
-                Encoding::F32 => pack(packed.0, WeightRows { encoding: Encoding::F32, ..rows }, to, size, stride),
-            }
+    let mut waiting = [[[simd.splat(0.0); 2]; TILE_INPUTS]; LEVELS + 1];
+    for first in (0..count).step_by(STRIP) {
+        let (rows, to) = (weights.slice(first..count.min(first + STRIP)), strip.values_mut());
+        // A literal in each arm makes the encoding a constant of the inlined loops.
+        match weights.encoding {
+            Encoding::Bf16 => pack(simd, WeightRows { encoding: Encoding::Bf16, ..rows }, to, stride),
+            Encoding::F16 => pack(simd, WeightRows { encoding: Encoding::F16, ..rows }, to, stride),
+            Encoding::F32 => pack(simd, WeightRows { encoding: Encoding::F32, ..rows }, to, stride),
         }
         // The next strip is fetched a little at a time while this one is used.
         let lines = rows.bytes.len().div_ceil(CACHE_LINE * SUMS * tiles.len());
         let mut work = Strip {
-            values,
+            values: to,
             stride,
             width,
             columns: first..first + rows.count(),
@@ -211,44 +157,44 @@ fn matmul<S: Simd, const VECTORS: usize>(
         };
         for (inputs, interleaved) in inputs.iter().zip(tiles) {
             match (inputs.len(), &mut outputs[inputs.clone()]) {
-                (..=4, outputs) => tile::<S, 4, VECTORS>(simd, &mut work, interleaved, outputs),
-                (5, outputs) => tile::<S, 5, VECTORS>(simd, &mut work, interleaved, outputs),
-                (_, outputs) => tile::<S, 6, VECTORS>(simd, &mut work, interleaved, outputs),
+                (..=4, outputs) => tile::<4>(simd, &mut work, interleaved, outputs),
+                (5, outputs) => tile::<5>(simd, &mut work, interleaved, outputs),
+                (_, outputs) => tile::<6>(simd, &mut work, interleaved, outputs),
             }
         }
     }
-    WIDENED.set(buffer);
+    WIDENED.set(strip);
 }
 
-/// Widens and transposes a group of weight rows into a `strip` of `size` outputs, as `[turn][step][output]`. The last
-/// row is repeated to fill the group.
+/// Widens and transposes weight rows into `strip` as `[turn][step][output]`. The last row is repeated to fill the
+/// strip.
 #[inline(always)]
-fn pack(simd: Avx2, weights: WeightRows, strip: &mut [f32], size: usize, stride: usize) {
+fn pack(simd: Avx2, weights: WeightRows, strip: &mut [f32], stride: usize) {
     let (encoding, step_bytes) = (weights.encoding, SUMS * weights.encoding.bytes());
     let whole = weights.width / SUMS;
-    assert!(strip.len() >= SUMS * stride && weights.width.div_ceil(SUMS) * size <= stride && size >= GROUP);
+    assert!(strip.len() >= SUMS * stride && weights.width.div_ceil(SUMS) * STRIP <= stride);
     let (count, row_bytes) = (weights.count(), weights.row_bytes());
-    let rows = tile_rows::<GROUP>(weights.bytes, row_bytes, 0, count);
+    let rows = tile_rows::<STRIP>(weights.bytes, row_bytes, 0, count);
     let to = strip.as_mut_ptr();
     for step in 0..whole {
         // SAFETY: each row has `whole` steps, and the assertion covers the strip.
-        unsafe { pack_step(simd, encoding, rows.map(|row| row.add(step * step_bytes)), to.add(step * size), stride) };
+        unsafe { pack_step(simd, encoding, rows.map(|row| row.add(step * step_bytes)), to.add(step * STRIP), stride) };
     }
     if !weights.width.is_multiple_of(SUMS) {
-        let mut tails = [[0u8; SUMS * size_of::<f32>()]; GROUP];
+        let mut tails = [[0u8; SUMS * size_of::<f32>()]; STRIP];
         for (row, padded) in tails.iter_mut().enumerate() {
             let row = &weights.bytes[row.min(count - 1) * row_bytes..][..row_bytes];
             padded[..row.len() - whole * step_bytes].copy_from_slice(&row[whole * step_bytes..]);
         }
         // SAFETY: the padded copies hold a step of the widest encoding, and the assertion covers the strip.
-        unsafe { pack_step(simd, encoding, tails.each_ref().map(|row| row.as_ptr()), to.add(whole * size), stride) };
+        unsafe { pack_step(simd, encoding, tails.each_ref().map(|row| row.as_ptr()), to.add(whole * STRIP), stride) };
     }
 }
 
 /// # Safety
-/// `SUMS` values must be readable at each of `rows`, and `GROUP` writable at `to` and `SUMS - 1` strides after it.
+/// `SUMS` values must be readable at each of `rows`, and `STRIP` writable at `to` and `SUMS - 1` strides after it.
 #[inline(always)]
-unsafe fn pack_step(simd: Avx2, encoding: Encoding, rows: [*const u8; GROUP], to: *mut f32, stride: usize) {
+unsafe fn pack_step(simd: Avx2, encoding: Encoding, rows: [*const u8; STRIP], to: *mut f32, stride: usize) {
     if encoding == Encoding::Bf16 {
         // Two neighbouring bf16 values move as one 32-bit lane, which halves the shuffles.
         for first_output in [0, LANES] {
@@ -283,7 +229,7 @@ unsafe fn pack_step(simd: Avx2, encoding: Encoding, rows: [*const u8; GROUP], to
     }
 }
 
-struct Strip<'a, V, const VECTORS: usize> {
+struct Strip<'a> {
     values: &'a [f32],
     stride: usize,
     width: usize,
@@ -293,88 +239,63 @@ struct Strip<'a, V, const VECTORS: usize> {
     lines: usize,
     /// At each level, a tile's folded sums that wait to be folded with as many more. The last level ends up with the
     /// totals. All tiles share this buffer, so that it need not be cleared for each.
-    waiting: &'a mut [[[V; VECTORS]; TILE_INPUTS]; LEVELS + 1],
+    waiting: &'a mut [[[__m256; 2]; TILE_INPUTS]; LEVELS + 1],
 }
 
 /// Multiplies one tile of inputs by a strip of weights. There may be fewer `outputs` than `INPUTS`.
-#[inline(always)]
+#[target_feature(enable = "avx2,fma,f16c")]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-fn tile<S: Simd, const INPUTS: usize, const VECTORS: usize>(
-    simd: S,
-    strip: &mut Strip<S::Vector, VECTORS>,
-    interleaved: &[f32],
-    outputs: &mut [&mut [f32]],
-) {
-    let (steps, length, size) = (strip.width.div_ceil(SUMS), turn_length(strip.width, INPUTS), VECTORS * S::LANES);
-    assert!(interleaved.len() >= SUMS * length && size <= WIDE_STRIP);
-    assert!(strip.values.len() >= SUMS * strip.stride && strip.stride >= steps * size);
+fn tile<const INPUTS: usize>(simd: Avx2, strip: &mut Strip, interleaved: &[f32], outputs: &mut [&mut [f32]]) {
+    let (steps, length) = (strip.width.div_ceil(SUMS), turn_length(strip.width, INPUTS));
+    assert!(
+        interleaved.len() >= SUMS * length
+            && strip.values.len() >= SUMS * strip.stride
+            && strip.stride >= steps * STRIP
+    );
     let waiting = &mut *strip.waiting;
     for turn in 0..SUMS {
         for _ in 0..strip.lines {
-            // SAFETY: a prefetch never faults.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>(strip.ahead.cast()) };
+            _mm_prefetch::<_MM_HINT_T1>(strip.ahead.cast());
             strip.ahead = strip.ahead.wrapping_add(CACHE_LINE);
         }
-        let mut sums = [[simd.splat(0.0); VECTORS]; INPUTS];
+        let mut sums = [[simd.splat(0.0); 2]; INPUTS];
         let (weights, inputs) = (strip.values[turn * strip.stride..].as_ptr(), interleaved[turn * length..].as_ptr());
-        // SAFETY: the assertions cover every step of every turn.
-        unsafe {
-            for round in 0..steps / UNROLLED {
-                for offset in 0..UNROLLED {
-                    let step = round * UNROLLED + offset;
-                    add_step(simd, weights.add(step * size), inputs.add(step * INPUTS), &mut sums);
+        let mut add_step = |step: usize| {
+            // SAFETY: the assertion covers every step of every turn.
+            unsafe {
+                let (low, high) = (simd.load(weights.add(step * STRIP)), simd.load(weights.add(step * STRIP + LANES)));
+                for input in 0..INPUTS {
+                    let value = simd.splat(*inputs.add(step * INPUTS + input));
+                    sums[input] = [simd.mul_add(low, value, sums[input][0]), simd.mul_add(high, value, sums[input][1])];
                 }
             }
-            for step in steps / UNROLLED * UNROLLED..steps {
-                add_step(simd, weights.add(step * size), inputs.add(step * INPUTS), &mut sums);
+        };
+        for first in (0..steps / UNROLLED).map(|round| round * UNROLLED) {
+            for step in 0..UNROLLED {
+                add_step(first + step);
             }
+        }
+        for step in steps / UNROLLED * UNROLLED..steps {
+            add_step(step);
         }
         let folds = (turn.trailing_ones() as usize).min(LEVELS);
         for earlier in &waiting[..folds] {
             for input in 0..INPUTS {
-                for vector in 0..VECTORS {
-                    sums[input][vector] = simd.mul_add(earlier[input][vector], simd.splat(1.0), sums[input][vector]);
-                }
+                sums[input] = [
+                    _mm256_add_ps(earlier[input][0], sums[input][0]),
+                    _mm256_add_ps(earlier[input][1], sums[input][1]),
+                ];
             }
         }
-        for input in 0..INPUTS {
-            waiting[folds][input] = sums[input];
-        }
+        waiting[folds][..INPUTS].copy_from_slice(&sums);
     }
-    for (output, totals) in outputs.iter_mut().zip(&waiting[LEVELS]) {
-        let (output, mut last) = (&mut output[strip.columns.clone()], [0.0; WIDE_STRIP]);
-        let to = if output.len() == size { output.as_mut_ptr() } else { last.as_mut_ptr() };
-        for vector in 0..VECTORS {
-            // SAFETY: both a whole strip of `output` and `last` have room for `VECTORS` vectors.
-            unsafe { simd.store(to.add(vector * S::LANES), totals[vector]) };
-        }
-        if output.len() < size {
+    for (output, &[low, high]) in outputs.iter_mut().zip(&waiting[LEVELS]) {
+        let (output, mut last) = (&mut output[strip.columns.clone()], [0.0; STRIP]);
+        let to = if output.len() == STRIP { output.as_mut_ptr() } else { last.as_mut_ptr() };
+        // SAFETY: both a whole strip of `output` and `last` have room for two vectors.
+        unsafe { (simd.store(to, low), simd.store(to.add(LANES), high)) };
+        if output.len() < STRIP {
             output.copy_from_slice(&last[..output.len()]);
-        }
-    }
-}
-
-/// # Safety
-/// `VECTORS` vectors must be readable at `weights`, and `INPUTS` values at `inputs`.
-#[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-unsafe fn add_step<S: Simd, const INPUTS: usize, const VECTORS: usize>(
-    simd: S,
-    weights: *const f32,
-    inputs: *const f32,
-    sums: &mut [[S::Vector; VECTORS]; INPUTS],
-) {
-    let mut terms = [simd.splat(0.0); VECTORS];
-    // SAFETY: the caller promises the memory.
-    unsafe {
-        for vector in 0..VECTORS {
-            terms[vector] = simd.load(weights.add(vector * S::LANES));
-        }
-        for input in 0..INPUTS {
-            let value = simd.splat(*inputs.add(input));
-            for vector in 0..VECTORS {
-                sums[input][vector] = simd.mul_add(terms[vector], value, sums[input][vector]);
-            }
         }
     }
 }
