@@ -38,7 +38,7 @@ class Plan(TypedDict):
     """These are the fields of a plan that the driver reads. It passes the others on unchanged."""
 
     model: ModelPlan
-    against: NotRequired[ModelPlan]
+    against: NotRequired[str]
     input: Input
     probes: NotRequired[ProbePlan]
     shard: dict[str, int] | None
