@@ -112,3 +112,19 @@ fn a_rerun_that_differs_names_the_corrections_that_the_run_lacked() {
     let printed = scratch.kengine("rerun out").exits_with(1).stdout;
     assert!(printed.contains("an item's tools") && !printed.contains("tojson"), "{printed}");
 }
+
+#[test]
+fn reasoning_is_context_wherever_the_template_finds_it() {
+    let template = "{% for m in messages %}{% set parts = m.content.split('</think>') %}{{ m.role }}:\
+        {% if m.role == 'assistant' %}<think>{{ m.reasoning_content or parts[:-1] | join | replace('<think>', '') | trim }}\
+        </think>{% endif %}{{ parts[-1] | trim }};{% endfor %}";
+    let scratch = with_files(&json!({"chat_template.jinja": template}));
+    for answer in [
+        json!({"role": "assistant", "content": "the sea", "reasoning_content": "rain"}),
+        json!({"role": "assistant", "content": "<think>\nrain\n</think>\n\nthe sea"}),
+    ] {
+        scratch.write_lines("in.jsonl", &[json!({"messages": [{"role": "user", "content": "a"}, answer]})]);
+        let shown = &scratch.job("score --input in.jsonl --show-tokens").summary()["items"][0]["sequences"][0];
+        assert_eq!([&shown["context"], &shown["scored"]], ["user:a;assistant:<think>rain</think>", "the sea;"]);
+    }
+}

@@ -67,7 +67,7 @@ fn matched_sets_are_used_about_as_often_and_each_label_has_its_p_values() {
         let cells = row["cells"].as_str().unwrap().split(',');
         assert_near(number(&row["frequency"]), cells.map(frequency_of).sum::<f64>() / 3.0, 1e-12, "frequency");
     }
-    assert!(matched.iter().all(|row| given.iter().all(|cell| !row["cells"].as_str().unwrap().contains(cell))));
+    assert!(matched.iter().all(|row| row["cells"] != given.join(",")));
     let gap = |kind: &str| number(&together["frequency"]) - number(&together[&format!("{kind}_median_frequency")]);
     assert!(gap("matched") < gap("random"), "{together}");
 

@@ -107,6 +107,13 @@ fn a_wrong_or_missing_field_is_refused_with_the_columns() {
         scratch.job(&format!("score --input a.jsonl {flags}")).fails(parts);
     }
     scratch.job(&format!("run --input a.jsonl {choices} --max-tokens 1")).succeeds();
+    scratch.job(&format!("run --input a.jsonl {choices} --field answer=key --max-tokens 1")).succeeds();
+    scratch.job("run --input a.jsonl --field prompt=question --field choices=options").fails(&["by its path"]);
+    scratch.write_lines("b.jsonl", &[json!({"ctx_a": "the sea", "ctx": "the sea runs", "choices": ["a", "b"]})]);
+    scratch.job("score --input b.jsonl").fails(&["--field prompt=COLUMN"]);
+    assert!(
+        scratch.job("score --input b.jsonl --field text=ctx").succeeds().stderr.contains("only the text is scored")
+    );
 }
 
 #[test]
@@ -116,7 +123,7 @@ fn glued_words_are_warned_of_unless_a_join_is_given() {
         scratch.write_lines("a.jsonl", &[json!({"prompt": prompt, "continuation": ending})]);
         scratch.job(&format!("score --input a.jsonl {flags}")).succeeds().stderr.contains("glued together")
     };
-    assert!(warns("it is", "Lima", "") && warns("Where?", "Lima", ""));
+    assert!(warns("it is", "Lima", "") && warns("Where?", "Lima", "") && warns("수도는", "리마", ""));
     assert!(!warns("it is", "Lima", "--join=") && !warns("it is", " Lima", "") && !warns("首都是", "利马", ""));
 }
 
@@ -143,6 +150,8 @@ fn several_inputs_keep_their_layouts_and_are_told_apart() {
             [&json!(name), &scratch.job(&format!("score {flags}")).summary()["nll"]]
         );
     }
+    let shared = all.replace("maths.jsonl:", "");
+    assert_eq!(scratch.job(&format!("score {shared} --by source")).summary()["labels"], summary["labels"]);
     scratch.job(&format!("score {all} --chat")).succeeds();
     assert_eq!(scratch.kengine("rerun out").summary()["same"], true);
     scratch.job(&format!("score {all} --field id=number")).fails(&["id=number", "none of the inputs"]);
@@ -196,6 +205,9 @@ fn a_label_that_differs_for_every_item_is_grouped_by_only_on_request() {
     scratch.write("a.jsonl", line("x") + &line("y"));
     let labels = scratch.job("score --input a.jsonl").summary()["labels"].take();
     assert!(list(&labels).len() == 1 && labels[0]["label"] == "kind", "{labels}");
+    scratch.write_lines("b.jsonl", &vec![json!({"text": "the rain"}); 2]);
+    let labels = scratch.job("score --input a.jsonl --input b.jsonl").summary()["labels"].take();
+    assert!(list(&labels).iter().all(|group| group["label"] != "note"), "{labels}");
     let printed = scratch.job("score --input a.jsonl --by Note").succeeds().stdout;
     assert!(printed.contains("note=xxx") && printed.lines().all(|line| line.len() < 120), "{printed}");
     assert_eq!(scratch.table("labels")[0]["value"], "x".repeat(500));

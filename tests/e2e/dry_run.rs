@@ -39,6 +39,12 @@ fn a_config_is_enough_for_either_method() {
     scratch.write_lines("in.jsonl", &[json!({"text": "four".repeat(11)})]);
     let with_text = forecast("--input in.jsonl");
     assert_eq!(json!([with_text["tokens"], with_text["tokens_are"]]), json!([10, "estimated"]));
+    // The 28 characters of "user: abcd assistant: abcde " make seven tokens, of which the last is not fed.
+    scratch.write_lines(
+        "in.jsonl",
+        &[json!({"messages": [{"role": "user", "content": "abcd"}, {"role": "assistant", "content": "abcde"}]})],
+    );
+    assert_eq!(forecast("--input in.jsonl")["tokens"], 6);
     let printed = scratch.kengine("sweep --model qwen --dry-run --out out").succeeds().stdout;
     assert!(printed.contains("--method gradient would") && printed.contains("FLOPs"), "{printed}");
     assert!(!scratch.path("out").exists() && !scratch.path("kengine-runs").exists());

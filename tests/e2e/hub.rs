@@ -160,8 +160,11 @@ fn inspecting_a_model_fetches_none_of_its_weights() {
 #[test]
 fn only_the_hubs_own_word_is_recorded_as_a_missing_file() {
     let (scratch, hub) = (Scratch::new(), Hub::new());
+    hub.set(|request, sound| if request.contains("tokenizer_config") { empty("404 Not Found") } else { sound });
+    hub.run(&scratch, "tiny").fails(&["404 for tokenizer_config.json"]);
+    hub.assert_no_weights_fetched();
     hub.set(|request, sound| if request.contains("generation_config") { empty("404 Not Found") } else { sound });
-    hub.run(&scratch, "tiny").succeeds();
+    assert!(hub.run(&scratch, "tiny").succeeds().stderr.contains("without a reason for generation_config.json,"));
     assert!(!scratch.path(&cached(&format!(".no_exist/{COMMIT}/generation_config.json"))).exists());
     assert!(scratch.path(&cached(&format!(".no_exist/{COMMIT}/added_tokens.json"))).exists());
     hub.mend();
@@ -237,7 +240,11 @@ fn a_token_follows_a_redirect_within_the_hub_but_not_to_another_port() {
     hub.set(move |request, sound| {
         let path = mock::path(request);
         if let Some(rest) = path.strip_prefix("/owner/") {
-            return empty(&format!("307 Temporary Redirect\r\nLocation: http://{own}/renamed/{rest}"));
+            // The hub's redirect for a small file may give its digest but not its size.
+            let digest = mock::sha256(&sound.unwrap_or_default().1);
+            return empty(&format!(
+                "307 Temporary Redirect\r\nLocation: http://{own}/renamed/{rest}\r\nX-Linked-Etag: {digest}"
+            ));
         }
         let (head, body) = gated(request, sound)?;
         if !is_for_weights(request) {
@@ -326,6 +333,10 @@ fn a_pruned_model_gets_its_licence_its_tokenizer_and_its_code() {
     }
     for model in ["owner/tiny", "tiny"] {
         hub.online(scratch.job(&format!("sweep --model {model} --prompt seashore --proxies-only"))).succeeds();
+        let offline = scratch.kengine("prune out --keep 4 --by reap --out small --force").succeeds().stderr;
+        assert_eq!(offline.contains("will lack configuration_mine.py"), model != "tiny", "{offline}");
+        let mut refusal = Some("429 Too Many Requests\r\nRetry-After: 0");
+        hub.set(move |_, sound| refusal.take().map_or(sound, empty));
         hub.online(scratch.kengine("prune out --keep 4 --by reap --out small --force")).succeeds();
         wanted.iter().for_each(|(name, text)| assert_eq!(scratch.text(&format!("small/{name}")), *text));
         assert!(!scratch.path("small/train.py").exists());

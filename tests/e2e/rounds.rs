@@ -57,5 +57,6 @@ fn a_thin_ranking_gets_a_warning_and_impossible_rounds_an_error() {
     line("--held-out nowhere.jsonl").fails(&["--held-out", "nowhere.jsonl"]);
     assert!(!scratch.path("small").exists());
     assert!(line("--by mean-norm").succeeds().stderr.contains("rests on few tokens"));
+    assert!(line("--held-out in.jsonl").succeeds().stderr.contains("held-out items too"));
     assert!(!line("--by random").succeeds().stderr.contains("rests on few tokens"));
 }

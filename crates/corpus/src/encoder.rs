@@ -26,6 +26,14 @@ impl<'a> Encoder<'a> {
         Self { plan, info, text, tokenizer, template: OnceCell::new() }
     }
 
+    /// Gives the encoder a stand-in for the chat template, if the model has none.
+    pub fn with_some_template(self) -> Result<Self> {
+        if self.template_if_any()?.is_some() {
+            return Ok(self);
+        }
+        Ok(Self { template: Some(ChatTemplate::stand_in()?).into(), ..self })
+    }
+
     pub fn tokenizer(&self) -> Result<&'a Tokenizer> {
         let lack = || self.text.instead_of_tokenizer();
         self.tokenizer.with_context(|| format!("{} has {}, so it takes only input_ids", self.plan.name, lack()))

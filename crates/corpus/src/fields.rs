@@ -32,7 +32,7 @@ pub(crate) enum Content {
         ids: Vec<u64>,
         prompt_length: Option<usize>,
     },
-    /// A prompt with its `choices`. A `continuation` is stored as a single ending.  Choices may lack their answer if they are not scored.
+    /// A prompt with its `choices`. A `continuation` is stored as a single ending. Choices may lack their answer if they are not scored.
     Endings {
         prompt: String,
         endings: Vec<String>,
@@ -118,7 +118,9 @@ fn take_content(fields: &mut Map<String, Json>, purpose: Purpose, remarks: &mut 
     let is_texts =
         |value: &Json| value.as_array().is_some_and(|list| list.len() > 1 && list.iter().all(Json::is_string));
     if name == "text" && purpose == Purpose::Score {
-        let named = ["choices", "endings", "options"].into_iter().find(|name| fields.get(*name).is_some_and(is_texts));
+        let mut names = ["choices", "label_choices", "endings", "options"].into_iter();
+        let named =
+            names.find(|name| fields.get(*name).is_some_and(is_texts)).map(|name| name.trim_start_matches("label_"));
         remarks.notes.extend(named.map(|name| format!("warning: only the text is scored, and {name} is a label. To score them, give {FIELD} prompt=COLUMN and {FIELD} choices={name}")));
     }
     Ok(match name {
@@ -146,14 +148,12 @@ fn take_content(fields: &mut Map<String, Json>, purpose: Purpose, remarks: &mut 
 fn example(fields: &Map<String, Json>) -> String {
     let is_conversation = |value: &Json| value[0].get("role").or(value[0].get("from")).is_some();
     let conversation = fields.iter().find(|(_, value)| is_conversation(value)).map(|(name, _)| ("messages", name));
-    let text = || {
-        fields
-            .iter()
-            .find(|(_, value)| value.as_str().is_some_and(|text| text.contains(' ')))
-            .map(|(name, _)| ("prompt", name))
-    };
-    let (role, column) =
-        conversation.or_else(text).map_or(("text", "COLUMN".into()), |(role, name)| (role, shortened(name, 40)));
+    let is_text = |value: &Json| value.as_str().is_some_and(|text| text.contains(' '));
+    let texts: Vec<&String> = fields.iter().filter(|(_, value)| is_text(value)).map(|(name, _)| name).collect();
+    // Of several texts the first may be only a part of the prompt, as HellaSwag's `ctx_a` is.
+    let text = texts.iter().find(|name| texts.len() == 1 || **name == "question").map(|&name| ("prompt", name));
+    let unknown = (if texts.is_empty() { "text" } else { "prompt" }, "COLUMN".into());
+    let (role, column) = conversation.or(text).map_or(unknown, |(role, name)| (role, shortened(name, 40)));
     format!("{FIELD} {role}={column}")
 }
 
@@ -169,17 +169,20 @@ fn with_prompt(
             Ok(Content::Endings { prompt, endings: vec![string(ending, "continuation")?], answer: None })
         }
         (None, Some(choices)) => {
+            ensure!(
+                !choices.is_object(),
+                "choices must be a list, not an object: name the list by its path, as in {FIELD} choices=choices.text"
+            );
             let endings: Vec<_> = list(choices, "choices")?
                 .into_iter()
                 .map(|choice| string(choice, "a choice"))
                 .collect::<Result<_>>()?;
             let (answer, labels) = (fields.shift_remove("answer"), fields.shift_remove("choice_labels"));
             remarks.correct_if(labels.is_some(), Correction::ChoiceLabels);
-            // A test split has a blank answer or none, and can still be continued.
-            let answer = answer.filter(|answer| answer != "");
-            let is_needed = purpose == Purpose::Score || answer.is_some();
-            let right = is_needed.then(|| choices::right_choice(answer, labels, endings.len()));
-            Ok(Content::Endings { prompt, endings, answer: right.transpose()? })
+            let right = choices::right_choice(answer.filter(|answer| answer != ""), labels, endings.len());
+            // A test split has no answer, or one such as -1, and can still be continued.
+            let answer = if purpose == Purpose::Score { Some(right?) } else { right.ok() };
+            Ok(Content::Endings { prompt, endings, answer })
         }
         (Some(_), Some(_)) => bail!("the item has both continuation and choices: keep one"),
     }

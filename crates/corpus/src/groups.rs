@@ -7,6 +7,7 @@ use kengine_base::setting::BY;
 use kengine_store::{Correction, label_text};
 
 use crate::Corpus;
+use crate::source_reader::SOURCE;
 
 /// The most distinct values in a label that the user asks to group by.
 const MAX_VALUES: usize = 1000;
@@ -45,10 +46,22 @@ impl Corpus {
     /// Groups the items by every label that looks like a category.
     pub fn groups(&mut self) -> Result<Vec<Group>> {
         let labels = self.label_names();
-        let sorted = self.sort(&labels, MAX_VALUES_UNASKED)?.into_iter().flatten();
-        // A label that differs for every item would only repeat the table of items.
-        let (unique, categories): (Vec<_>, Vec<_>) =
-            sorted.partition(|groups| groups.len() > 1 && groups.len() == self.len() as usize);
+        let sorted: Vec<Vec<Group>> = self.sort(&labels, MAX_VALUES_UNASKED)?.into_iter().flatten().collect();
+        let sources = sorted.iter().flatten().filter(|group| group.label == SOURCE);
+        let sources: Vec<Vec<usize>> = sources.map(|group| group.items.clone()).collect();
+        // A label that differs for every item would only repeat the table of items. The inputs that lack it do not count.
+        let is_unique = |groups: &Vec<Group>| {
+            let is_whole_inputs = |group: &Group| {
+                let is_within = |items: &&Vec<usize>| items.iter().all(|item| group.items.binary_search(item).is_ok());
+                group.value.is_none()
+                    && sources.iter().filter(is_within).map(Vec::len).sum::<usize>() == group.items.len()
+            };
+            let sizes: Vec<usize> =
+                groups.iter().filter(|group| !is_whole_inputs(group)).map(|group| group.items.len()).collect();
+            (sizes.len() > 1 && sizes.iter().all(|&size| size == 1))
+                || (groups.len() > 1 && groups.len() == self.len() as usize)
+        };
+        let (unique, categories): (Vec<_>, Vec<_>) = sorted.into_iter().partition(is_unique);
         self.corrections.extend(unique.first().map(|_| Correction::UniqueLabels));
         Ok(categories.into_iter().flatten().collect())
     }

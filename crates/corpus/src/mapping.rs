@@ -69,6 +69,12 @@ impl<'a> Mapping<'a> {
                 fields.push(field);
             }
         }
+        // A continuation that is named for any source is meant for those that have no choices.
+        let has_choices = fields.iter().any(|field| field.role == Role::Choices)
+            || column(first, "choices").is_some_and(|choices| !choices.is_null());
+        fields.retain(|field| {
+            !(self.is_shared && has_choices && field.source.is_none() && field.role == Role::Continuation)
+        });
         let text_field = self.text_field.filter(|name| !self.is_shared || column(first, name).is_some());
         let has = |role: Role| fields.iter().any(|field| field.role == role);
         let has_prompt = has(Role::Prompt)

@@ -13,7 +13,7 @@ use crate::windows::Windows;
 use crate::{Purpose, chat, names, tokenise};
 
 /// The label that says which source an item is from.
-const SOURCE: &str = "source";
+pub(crate) const SOURCE: &str = "source";
 
 /// An entry that waits in a sample. Its fields are JSON text, which takes far less memory.
 struct Waiting {

@@ -1,5 +1,7 @@
 //! Turns an item's content into the token ids that a job feeds to the model.
 
+use std::ops::RangeInclusive;
+
 use anyhow::{Context, Result, bail, ensure};
 use kengine_base::setting::{ADD_BOS, CHAT, FIELD, JOIN, MAX_TOKENS};
 use kengine_engine::{ModelInfo, Tokenizer};
@@ -15,8 +17,9 @@ use crate::{Encoder, Purpose, chat};
 /// A bound on bytes per token that is far above real text. It lets a huge item be refused without tokenising it.
 const MAX_BYTES_PER_POSITION: usize = 32;
 
-/// The scripts from here on, such as Chinese and Japanese, put no spaces between words.
+/// The scripts from here on, such as Chinese and Japanese, put no spaces between words. Korean does.
 const FIRST_UNSPACED_SCRIPT: char = '\u{2e80}';
+const HANGUL: RangeInclusive<char> = '가'..='힣';
 
 /// Tokenises one item.
 pub(crate) struct Tokeniser<'a> {
@@ -107,7 +110,7 @@ impl<'a> Tokeniser<'a> {
     /// Tokenises a prompt and its ending as one text. White space at the end of the join is scored with the ending. Some endings
     /// share a token with it and others do not, and they could otherwise not be compared.
     fn continued(&mut self, prompt: &str, ending: &str) -> Result<Sequence> {
-        let ends_word = prompt.ends_with(|last: char| is_spaced_letter(last) || ".,:;?!".contains(last));
+        let ends_word = prompt.ends_with(|last: char| is_spaced_letter(last) || ".,:;?!)".contains(last));
         if self.prompting.join.is_none() && ends_word && ending.starts_with(is_spaced_letter) {
             let last_word = prompt.split_whitespace().next_back().unwrap_or_default();
             self.remarks
@@ -225,7 +228,7 @@ pub(crate) fn frame(encoder: &Encoder, prompting: &Prompting, remarks: &mut Rema
 }
 
 fn is_spaced_letter(letter: char) -> bool {
-    letter.is_alphanumeric() && letter < FIRST_UNSPACED_SCRIPT
+    letter.is_alphanumeric() && (letter < FIRST_UNSPACED_SCRIPT || HANGUL.contains(&letter))
 }
 
 fn message(role: &str, text: &str) -> Json {

@@ -12,6 +12,9 @@ use serde_json::Value as Json;
 /// These characters are for private use, so that no answer begins or ends as the marker does.
 const MARKER: &str = "\u{10fffd}answer\u{10fffd}";
 
+/// Data sets often have a message's reasoning in its content, up to this tag.
+const END_OF_REASONING: &str = "</think>";
+
 pub(crate) struct FinishedTurn {
     pub text: String,
     /// The bytes of the answer, without what the template writes before and after it.
@@ -27,13 +30,21 @@ impl FinishedTurn {
         // Some templates write only the calls of a message that has any. The answer then begins where a text would.
         let mut without_calls = marked.clone();
         without_calls.as_object_mut().map(|fields| fields.shift_remove("tool_calls"));
-        let has_text = answer["content"].as_str().is_some_and(|content| !content.is_empty());
-        for stand_in in has_text.then_some(marked).into_iter().chain([without_calls]) {
-            let Some((before, after)) =
-                ended_by(&stand_in)?.rsplit_once(MARKER).map(|(before, after)| (before.to_owned(), after.to_owned()))
-            else {
-                continue;
-            };
+        let content = answer["content"].as_str().unwrap_or_default();
+        let has_text = !content.is_empty();
+        let around_marker = |last: &Json| {
+            anyhow::Ok(ended_by(last)?.rsplit_once(MARKER).map(|(before, after)| (before.to_owned(), after.to_owned())))
+        };
+        for mut stand_in in has_text.then_some(marked).into_iter().chain([without_calls]) {
+            let Some((mut before, after)) = around_marker(&stand_in)? else { continue };
+            // A template that puts such reasoning where it would put a reasoning field makes it context, like that field.
+            if let Some((reasoning, rest)) =
+                content.rsplit_once(END_OF_REASONING).filter(|_| !text.starts_with(&before))
+            {
+                let space = &rest[..rest.len() - rest.trim_start().len()];
+                stand_in["content"] = format!("{reasoning}{END_OF_REASONING}{space}{MARKER}").into();
+                before = around_marker(&stand_in)?.map_or(before, |(before, _)| before);
+            }
             let start = shared_bytes(text.chars(), before.chars());
             let end = text.len() - shared_bytes(text[start..].chars().rev(), after.chars().rev());
             ensure!(

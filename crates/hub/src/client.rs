@@ -48,15 +48,16 @@ impl<'a> Client<'a> {
     }
 
     /// Asks the hub for a file's commit, digest and size.
-    pub fn find(&self, revision: &str, file: &str, is_patient: bool) -> Result<Lookup> {
+    pub fn find(&self, revision: &str, file: &str) -> Result<Lookup> {
         let url = format!("{}/{}/resolve/{}/{file}", self.endpoint, self.repo, revision.replace('/', "%2F"));
         let url = Url::parse(&url).with_context(|| format!("HF_ENDPOINT is {}, which is no address", self.endpoint))?;
         // A redirect to a storage host has the metadata in its own headers. Any other leads to another part of the hub.
         let is_within_hub = |redirect: &Response, next: &Url| {
             let lacks = |name: &str| header(redirect, name).is_none();
-            Ok(lacks("x-linked-etag") && (next.origin() == url.origin() || lacks("x-repo-commit")))
+            let is_own = next.origin() == url.origin();
+            Ok(if is_own { lacks("x-linked-size") } else { lacks("x-linked-etag") && lacks("x-repo-commit") })
         };
-        let response = self.http.send(&Request { is_patient, ..self.request(Method::HEAD, &url)? }, is_within_hub)?;
+        let response = self.http.send(&self.request(Method::HEAD, &url)?, is_within_hub)?;
         let header = |name: &str| header(&response, name);
         match (response.status(), header("x-error-code")) {
             (StatusCode::NOT_FOUND, Some("EntryNotFound")) => return Ok(Lookup::Missing),

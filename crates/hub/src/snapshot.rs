@@ -38,7 +38,7 @@ impl<'a> Snapshot<'a> {
         let commit = match cache.commit(revision) {
             Some(commit) => commit,
             None => {
-                let Lookup::Found(found) = client.find(revision, file, true)? else { return Ok(None) };
+                let Lookup::Found(found) = client.find(revision, file)? else { return Ok(None) };
                 cache.remember_commit(revision, &found.commit)?;
                 found.commit
             }
@@ -63,9 +63,21 @@ impl<'a> Snapshot<'a> {
         }
     }
 
+    /// Whether the snapshot lacks this file although the hub has never said that the revision has none.
+    pub fn is_in_doubt(&self, file: &str) -> bool {
+        !self.has(file) && !self.is_missing(file)
+    }
+
+    fn is_missing(&self, file: &str) -> bool {
+        match &self.listing {
+            Some(listing) => !listing.contains(file),
+            None => self.cache.is_known_missing(&self.commit, file),
+        }
+    }
+
     /// Returns a file's size on the hub, or `None` if the revision has no such file.
     pub fn size(&self, file: &str) -> Result<Option<u64>> {
-        Ok(self.look_up(file, true)?.map(|remote| remote.size))
+        Ok(self.look_up(file)?.map(|remote| remote.size))
     }
 
     /// Opens a file on the hub without caching it, for a caller that needs only its beginning. Also returns its size.
@@ -89,14 +101,18 @@ impl<'a> Snapshot<'a> {
 
     /// Puts a file in the snapshot, downloading it if necessary. Returns false if the revision has no such file.
     pub fn fetch(&self, file: &str) -> Result<bool> {
-        self.fetch_with_patience(file, true)
+        if self.has(file) {
+            return Ok(true);
+        }
+        let Some(remote) = self.look_up(file)? else { return Ok(false) };
+        self.download(file, &remote).map(|()| true)
     }
 
-    /// Fetches those of `files` that the revision has, for a job that can do without them. If the hub does not answer
-    /// at once, the user is warned, and the result is false.
+    /// Fetches those of `files` that the revision has, for a job that can do without them. If the hub does not answer,
+    /// the user is warned, and the result is false.
     pub fn fetch_if_possible(&self, files: &[impl AsRef<str>]) -> bool {
         for file in files.iter().map(AsRef::as_ref) {
-            if let Err(error) = self.fetch_with_patience(file, false) {
+            if let Err(error) = self.fetch(file) {
                 if !settings::offline() || self.listing.is_some() {
                     self.reporter.note(&format!("warning: only cached files are used, since {error:#}"));
                 }
@@ -106,35 +122,22 @@ impl<'a> Snapshot<'a> {
         true
     }
 
-    fn fetch_with_patience(&self, file: &str, is_patient: bool) -> Result<bool> {
-        if self.has(file) {
-            return Ok(true);
-        }
-        let Some(remote) = self.look_up(file, is_patient)? else { return Ok(false) };
-        self.download(file, &remote).map(|()| true)
-    }
-
-    fn look_up(&self, file: &str, is_patient: bool) -> Result<Option<RemoteFile>> {
-        let is_missing = match &self.listing {
-            Some(listing) => !listing.contains(file),
-            None => self.cache.is_known_missing(&self.commit, file),
-        };
-        if is_missing {
+    fn look_up(&self, file: &str) -> Result<Option<RemoteFile>> {
+        if self.is_missing(file) {
             return Ok(None);
         }
         // In a read-only cache an answer cannot be remembered, which only means asking the hub again next time.
-        let _ =
-            match self.client.find(&self.commit, file, is_patient).with_context(|| format!("{file} is not cached"))? {
-                Lookup::Found(remote) => return Ok(Some(remote)),
-                Lookup::Missing => self.cache.remember_missing(&self.commit, file),
-                Lookup::Unexplained if self.listing.is_some() => bail!("the hub lists {file}, but answers 404 for it"),
-                Lookup::Unexplained => self.cache.remember_unexplained(&self.commit, file),
-            };
+        let _ = match self.client.find(&self.commit, file).with_context(|| format!("{file} is not cached"))? {
+            Lookup::Found(remote) => return Ok(Some(remote)),
+            Lookup::Missing => self.cache.remember_missing(&self.commit, file),
+            Lookup::Unexplained if self.listing.is_some() => bail!("the hub lists {file}, but answers 404 for it"),
+            Lookup::Unexplained => self.cache.remember_unexplained(&self.commit, file),
+        };
         Ok(None)
     }
 
     fn required(&self, file: &str) -> Result<RemoteFile> {
-        self.look_up(file, true)?.with_context(|| format!("the hub has no {file} for it"))
+        self.look_up(file)?.with_context(|| format!("the hub has no {file} for it"))
     }
 
     fn check_size(&self, file: &str, remote: &RemoteFile) -> Result<()> {

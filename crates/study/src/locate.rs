@@ -82,6 +82,11 @@ pub(crate) fn fetch_companions(model: &str, reporter: &dyn Reporter) -> Result<(
             break;
         }
     }
+    for name in asked.iter().filter(|name| name.ends_with(".py") && snapshot.is_in_doubt(name)) {
+        reporter.note(&format!(
+            "warning: the pruned model will lack {name}, which its auto_map needs: it could not be fetched"
+        ));
+    }
     Ok(())
 }
 
@@ -130,6 +135,7 @@ struct HubModel<'a> {
     snapshot: Snapshot<'a>,
     /// The GGUF file's path in the repository, if the model is such a file.
     gguf: Option<&'a str>,
+    reporter: &'a dyn Reporter,
 }
 
 impl<'a> HubModel<'a> {
@@ -145,7 +151,7 @@ impl<'a> HubModel<'a> {
         let snapshot = Snapshot::find(repo, revision, name, reporter)
             .with_context(|| format!("the model {model} is no {kind} and is not cached"))?
             .with_context(|| format!("the model {model} is no {kind}, and the hub has no {name} for it"))?;
-        Ok(Self { name: model, snapshot, gguf })
+        Ok(Self { name: model, snapshot, gguf, reporter })
     }
 
     fn path(&self) -> PathBuf {
@@ -165,6 +171,10 @@ impl<'a> HubModel<'a> {
         Ok(self.weight_files()?.iter().all(|file| self.snapshot.has(file)))
     }
 
+    fn may_lack_tokens(&self) -> bool {
+        self.snapshot.has(TOKENIZER_FILE) && self.snapshot.is_in_doubt(TOKENIZER_CONFIG_FILE)
+    }
+
     /// Fetches all but the weights. If those are not cached, it refuses a model that it can tell is unsupported, and
     /// returns its description.
     fn fetch_small_files(&self) -> Result<Option<Description>> {
@@ -181,6 +191,11 @@ impl<'a> HubModel<'a> {
             let wanted: Vec<&str> =
                 optional.into_iter().filter(|file| !is_complete || snapshot.expects(file)).collect();
             snapshot.fetch_if_possible(&wanted);
+            if self.may_lack_tokens() {
+                self.reporter.note(&format!(
+                    "warning: {TOKENIZER_CONFIG_FILE} is not cached, so any tokens that it adds are unknown"
+                ));
+            }
             return Ok(None);
         }
         snapshot.fetch(QUANTISATION_FILE)?;
@@ -189,6 +204,18 @@ impl<'a> HubModel<'a> {
             snapshot.has(INDEX_FILE) || snapshot.size(SINGLE_FILE)?.is_some() || snapshot.fetch(INDEX_FILE)?;
         ensure!(is_found, "the hub has neither {SINGLE_FILE} nor {INDEX_FILE} for it");
         optional.iter().try_for_each(|file| snapshot.fetch(file).map(drop))?;
+        ensure!(
+            !self.may_lack_tokens(),
+            "the hub answers 404 for {TOKENIZER_CONFIG_FILE} without saying that the model has none, and token ids depend on it: try again"
+        );
+        let doubtful: Vec<&str> =
+            optional.into_iter().chain([QUANTISATION_FILE]).filter(|file| snapshot.is_in_doubt(file)).collect();
+        if !doubtful.is_empty() {
+            self.reporter.note(&format!(
+                "The hub answers 404 without a reason for {}, so the model is taken to have none.",
+                doubtful.join(", ")
+            ));
+        }
         Description::of_folder(&self.path()).map(Some)
     }
 

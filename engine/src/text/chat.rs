@@ -40,6 +40,13 @@ impl ChatTemplate {
         Ok(Self(environment))
     }
 
+    /// Returns a template that writes only roles and contents, with which a chat's length can be estimated.
+    pub fn stand_in() -> Result<Self> {
+        let default =
+            Some("{% for message in messages %}{{ message.role }}: {{ message.content }} {% endfor %}".into());
+        Self::new(&Sources { default, tool_use: None }, &SpecialTokens::default(), Date::default())
+    }
+
     /// Renders a conversation. `variables` are the template's other inputs, such as `tools`. With `open_answer`, the
     /// text ends where the assistant's next message begins.
     pub fn render(&self, messages: &[Json], variables: &Map<String, Json>, open_answer: bool) -> Result<String> {

@@ -33,10 +33,12 @@ impl Ablation {
             .collect::<std::result::Result<Vec<u32>, _>>()
             .as_deref()
         {
-            Ok(&[layer, expert, other]) if expert.max(other) < model::experts() && expert != other => {
+            Ok(&[layer, expert, other])
+                if layer < model::layers() && expert.max(other) < model::experts() && expert != other =>
+            {
                 Ok(((layer, expert), other))
             }
-            _ => Err(format!("\"{text}\" is not layer:expert:replacement, with two experts of the model")),
+            _ => Err(format!("\"{text}\" is not layer:expert:replacement, with a layer and two experts of the model")),
         };
         if swaps.is_empty() == (mode == "swap") {
             return Err("the option swaps goes with the mode swap, which needs it".into());

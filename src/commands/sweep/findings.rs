@@ -28,7 +28,10 @@ pub fn describe(summary: &Summary) -> String {
         "REAP"
     };
     let sections = [
-        Some(format!("{how}: {items}, {tokens}, an untouched NLL of {}.", figure(untouched_nll))),
+        Some(format!(
+            "{how}: {items}, {tokens}, an untouched NLL of {}.",
+            figure(Some(untouched_nll).filter(|nll| !nll.is_nan()))
+        )),
         summary.together.as_ref().map(sets::describe),
         map(&summary.map, measure),
         table(&format!("The strongest cells, by {measure}"), &summary.strongest),

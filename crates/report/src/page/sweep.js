@@ -17,6 +17,8 @@ const PROXIES = [
   { field: "mean_gate", name: "Mean gate", kind: "log", format: formatNumber, title: "Mean gate (log scale)" },
   { field: "mean_norm", name: "Mean norm", kind: "log", format: formatNumber, title: "Mean norm (log scale)" },
 ];
+const PEAK_HINT = "Of the prediction after the marked token, in nats";
+const ESTIMATED_PEAK_HINT = "In nats. An estimate is of what the expert's work at the marked token does to all later predictions";
 const KL_HINT = "KL(untouched ‖ altered), in nats a token";
 
 /**
@@ -301,7 +303,7 @@ class SweepView {
     const columns = [
       { title: "Text, up to the token", show: (row) => row.element },
       { title: "Next token", show: (row) => vocabulary.chip(row.next) },
-      column("KL there", "kl", formatNumber, "Of the prediction after the marked token, in nats"),
+      column("KL there", "kl", formatNumber, this.isEstimate ? ESTIMATED_PEAK_HINT : PEAK_HINT),
       rows.some((row) => row.scope !== this.scope) && column("Scope", "scope"),
       this.isEstimate && column("Method", "method"),
       ...this.report.placeColumns(),
@@ -372,7 +374,8 @@ class SweepView {
       : `Each expert was taken out alone (${mode}, at ${this.scope} scope)`;
     const meaning = this.isCausal
       ? `${how}, over ${corpus}. ` +
-        "KL is how far the predictions move, and ΔNLL how much worse they get."
+        "KL is how far the predictions move, and ΔNLL how much worse they get." +
+        (this.isEstimate ? " An interval is over items, and leaves out the error of the estimate itself." : "")
       : "Nothing was taken out, so these are not effects. REAP is the mean of gate times output norm. " +
         `The corpus has ${corpus}.`;
     const sampling =

@@ -7,8 +7,8 @@ mod warnings;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use kengine_base::Unit;
 use kengine_base::setting::{BY, HELD_OUT, KEEP, MODEL, ROUNDS};
+use kengine_base::{Unit, counted};
 use kengine_corpus::{Item, OpenInput, Purpose};
 use kengine_engine::{ModelInfo, Pruned};
 use kengine_host::{Discard, Pass, ProbeSet};
@@ -116,10 +116,13 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
     entries.extend(fingerprint.iter().map(|_| PROGRESS_FOLDER.to_owned()));
 
     in_folder(session, &guard, destination, &entries, record, |folder| {
-        held_out.iter().for_each(|corpus| corpus.report_notes(reporter));
+        if let Some(corpus) = &mut held_out {
+            corpus.report_notes(reporter);
+            warnings::of_overlap(corpus, &sweep, reporter)?;
+        }
         warnings::of_sweep(&plan.choice, &evidence, reporter);
         if schedule.len() < rounds {
-            reporter.note(&format!("So few experts go that {} rounds are the most there can be.", schedule.len()));
+            reporter.note(&format!("So few experts go that there can be only {}.", counted(schedule.len(), "round")));
         }
         let removed = match &fingerprint {
             Some(fingerprint) => {

@@ -62,8 +62,11 @@ impl State {
         Self { round, removed, items: 0, costs: vec![vec![None; info.experts]; info.layers] }
     }
 
-    fn fits(&self, info: &ModelInfo) -> bool {
-        self.round > 0 && self.costs.len() == info.layers && self.costs.iter().all(|costs| costs.len() == info.experts)
+    fn fits(&self, info: &ModelInfo, schedule: &[usize]) -> bool {
+        let left = self.round.checked_sub(1).and_then(|round| schedule.get(round));
+        left.is_some_and(|left| self.removed.len() == (info.experts - left) * info.expert_layers.len())
+            && self.costs.len() == info.layers
+            && self.costs.iter().all(|costs| costs.len() == info.experts)
     }
 
     fn add(&mut self, layer: usize, expert: usize, terms: &Terms) {
@@ -96,7 +99,8 @@ impl Rounds<'_> {
         let mut state = State::after(1, first, info);
         if self.path().exists() {
             reporter.note(&format!("Resuming the unfinished pruning in {}", self.folder.path().display()));
-            state = read_json(&self.path()).ok().filter(|saved: &State| saved.fits(info)).unwrap_or(state);
+            state =
+                read_json(&self.path()).ok().filter(|saved: &State| saved.fits(info, self.schedule)).unwrap_or(state);
         }
         let fed: Vec<usize> =
             self.sweep.sequences()?.map(|sequence| Ok(sequence?.tokens.len() - 1)).collect::<Result<_>>()?;

@@ -1,13 +1,19 @@
 //! Warns of gaps in the evidence that a pruning rests on.
 
-use kengine_base::Reporter;
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+
+use anyhow::Result;
 use kengine_base::setting::MODE;
+use kengine_base::{Reporter, counted};
+use kengine_corpus::Corpus;
 use kengine_store::plan::{Choice, Mode, Ranking};
 
 use super::choice::Evidence;
 use crate::Cell;
 use crate::ablation::spell;
 use crate::statistics::median;
+use crate::sweep::StoredSweep;
 
 /// A warning names this many cells.
 const NAMED: usize = 20;
@@ -29,6 +35,22 @@ pub(super) fn of_sweep(choice: &Choice, evidence: &Evidence, reporter: &dyn Repo
              {FEW_TOKENS} or more, of every kind that the pruned model must handle"
         ));
     }
+}
+
+/// Warns of held-out items that the sweep has seen.
+pub(super) fn of_overlap(held_out: &mut Corpus, sweep: &StoredSweep, reporter: &dyn Reporter) -> Result<()> {
+    let hasher = RandomState::new();
+    let swept: HashSet<u64> =
+        sweep.sequences()?.map(|sequence| Ok(hasher.hash_one(sequence?.tokens))).collect::<Result<_>>()?;
+    let mut seen = 0;
+    for item in held_out.items()? {
+        seen += usize::from(swept.contains(&hasher.hash_one(&item?.true_sequence().tokens)));
+    }
+    if seen > 0 {
+        let seen = counted(seen, "held-out item");
+        reporter.note(&format!("warning: the sweep's corpus has {seen} too, which flatters the result"));
+    }
+    Ok(())
 }
 
 /// Warns of the cells that no token chose, or whose effect a causal ranking lacked. Returns those that were removed.

@@ -103,6 +103,7 @@ fn sizes(session: &Session, plan: &SweepPlan, description: &Description) -> Resu
         None => (Tokenizer::stand_in()?, "estimated"),
     };
     let encoder = Encoder::new(&plan.model, description.info(), &description.text, Some(&tokenizer));
+    let encoder = if how == "estimated" { encoder.with_some_template()? } else { encoder };
     let mut corpus = input.read(&encoder, Purpose::Score, &mut [])?;
     corpus.groups_by(&plan.by)?;
     corpus.report_notes(session.reporter());

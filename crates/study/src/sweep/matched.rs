@@ -8,14 +8,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use kengine_base::{Reporter, Unit};
 use kengine_corpus::Corpus;
-use kengine_engine::ModelInfo;
+
 use kengine_host::{Discard, Probe, ProbeSet};
 use kengine_store::plan::Design;
 
 use super::round::Size;
 use super::targets::{DRAWS_FOR_A_SET, Place, Target, Work};
 use crate::measure::Walker;
-use crate::statistics::{Draws, Use};
+use crate::statistics::{Draws, Use, median};
 use crate::tap::Tap;
 use crate::{Cell, LoadedModel};
 
@@ -27,6 +27,9 @@ const MIN_PEERS: usize = 3;
 
 /// This many sets are drawn for each that is kept.
 const CANDIDATES_FOR_A_SET: usize = 4;
+
+/// The matched sets' tokens may differ from the given set's by this share without a warning.
+const MAX_GAP: f64 = 0.1;
 
 /// The number of tokens that chose each expert, by layer and expert.
 type Counts = BTreeMap<(usize, usize), f64>;
@@ -45,7 +48,14 @@ pub(super) fn add_sets(
     reporter.task_begins("Counting each expert's tokens", Unit::Tokens, 0, fed as u64);
     let counts = count(model, expert_stats, corpus, reporter)?;
     reporter.task_ends();
-    for cells in draw(&work.targets[0].0, &counts, design, model.info()) {
+    let experts: Vec<usize> = (0..model.info().experts).filter(|&expert| Some(expert) != design.replacement).collect();
+    let given = &work.targets[0].0;
+    let sets = draw(given, &counts, &experts, design.matched_sets, design.seed);
+    let ratio = median(sets.iter().map(|set| (total(set, &counts) + 1.0) / (total(given, &counts) + 1.0)));
+    if let Some(ratio) = ratio.filter(|ratio| (ratio - 1.0).abs() > MAX_GAP) {
+        reporter.note(&format!("warning: the set's experts have few equals in frequency. The median matched set gets {ratio:.2} times its tokens, so the matched p-value does not rule frequency out"));
+    }
+    for cells in sets {
         work.places.push(Place { number: work.targets.len(), is_matched: true, frequency: None });
         work.targets.push(Target::new(cells, design, model.info())?);
     }
@@ -70,37 +80,63 @@ fn total(cells: &[Cell], counts: &Counts) -> f64 {
     cells.iter().filter_map(|cell| counts.get(&(cell.layer, cell.expert))).sum()
 }
 
-/// Draws different sets, in which each of `given` is replaced by a peer from its layer that is not among `given`. Of
-/// those it keeps the nearest to `given` in total frequency. There may be fewer sets than the design asks for.
-fn draw(given: &[Cell], counts: &Counts, design: &Design, info: &ModelInfo) -> Vec<Vec<Cell>> {
+/// Draws up to `count` sets that differ from `given`, in which each of its cells is replaced by one of the `experts` of
+/// its layer with about as many tokens. It keeps those that are nearest to `given` in total frequency.
+///
+/// The given cells are peers too. Without them the drawn sets would overlap each other but never the given one, which
+/// would then stand out by chance far too often.
+fn draw(given: &[Cell], counts: &Counts, experts: &[usize], count: usize, seed: u64) -> Vec<Vec<Cell>> {
     // One token is added to each count, so that unused experts have a ratio too.
     let distance = |a: &[Cell], b: &[Cell]| {
         let [a, b] = [a, b].map(|cells| total(cells, counts) + 1.0);
         (a / b).max(b / a)
     };
     let peers_of = |&cell: &Cell| {
-        let rivals: Vec<usize> = given.iter().filter(|own| own.layer == cell.layer).map(|own| own.expert).collect();
-        let others = (0..info.experts).filter(|expert| !rivals.contains(expert) && Some(*expert) != design.replacement);
-        let mut peers: Vec<Cell> = others.map(|expert| Cell { expert, replacement: None, ..cell }).collect();
+        let rivals = given.iter().filter(|own| own.layer == cell.layer).count();
+        let mut peers: Vec<Cell> = experts.iter().map(|&expert| Cell { expert, replacement: None, ..cell }).collect();
         peers.sort_by(|&a, &b| distance(&[a], &[cell]).total_cmp(&distance(&[b], &[cell])));
         let near = peers.partition_point(|&peer| distance(&[peer], &[cell]) <= MAX_FACTOR);
-        peers.truncate(near.max(MIN_PEERS + rivals.len() - 1));
+        peers.truncate(near.max(MIN_PEERS + rivals));
         peers
     };
     let peers: Vec<Vec<Cell>> = given.iter().map(peers_of).collect();
     let one_set = |attempt: usize| {
-        let (mut draws, mut set) = (Draws::new(design.seed, Use::MatchedSet, [attempt, 0]), BTreeSet::new());
+        let (mut draws, mut set) = (Draws::new(seed, Use::MatchedSet, [attempt, 0]), BTreeSet::new());
         for peers in &peers {
             let free: Vec<&Cell> = peers.iter().filter(|peer| !set.contains(*peer)).collect();
             set.insert(**free.get(draws.below(free.len()))?);
         }
         Some(Vec::from_iter(set))
     };
-    let mut seen = BTreeSet::new();
-    let attempts =
-        (0..DRAWS_FOR_A_SET * design.matched_sets).filter_map(one_set).filter(|set| seen.insert(set.clone()));
-    let mut sets: Vec<Vec<Cell>> = attempts.take(CANDIDATES_FOR_A_SET * design.matched_sets).collect();
+    let own: BTreeSet<Cell> = given.iter().map(|&cell| Cell { replacement: None, ..cell }).collect();
+    let mut seen = BTreeSet::from([Vec::from_iter(own)]);
+    let attempts = (0..DRAWS_FOR_A_SET * count).filter_map(one_set).filter(|set| seen.insert(set.clone()));
+    let mut sets: Vec<Vec<Cell>> = attempts.take(CANDIDATES_FOR_A_SET * count).collect();
     sets.sort_by(|a, b| distance(a, given).total_cmp(&distance(b, given)));
-    sets.truncate(design.matched_sets);
+    sets.truncate(count);
     sets
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Where effects have nothing to do with the choice of a set, it beats all of 19 matched sets once in 20 times.
+    #[test]
+    fn a_set_that_is_nothing_special_seldom_stands_out() {
+        let experts: Vec<usize> = (0..32).collect();
+        let stands_out = |&trial: &usize| {
+            let mut draws = Draws::new(1, Use::MatchedSet, [trial, 1]);
+            let mut random = |least: usize| -> Counts {
+                experts.iter().map(|&expert| ((0, expert), (least + draws.below(1000)) as f64)).collect()
+            };
+            let (counts, effects) = (random(100), random(0));
+            let given: Vec<Cell> = (0..4).map(|expert| Cell { layer: 0, expert, replacement: None }).collect();
+            let sets = draw(&given, &counts, &experts, 19, trial as u64);
+            assert!(sets.len() == 19 && !sets.contains(&given));
+            sets.iter().all(|set| total(set, &effects) < total(&given, &effects))
+        };
+        let count = (0..1000).filter(stands_out).count();
+        assert!((25..=70).contains(&count), "{count}");
+    }
 }
