@@ -69,7 +69,7 @@ def report_accuracy(folder: Path, corpus: str, experts: str) -> None:
 
 
 def report_pruning(folder: Path, held_out: str) -> None:
-    for keep, rounds in [(24, 4), (16, 4)]:
+    for keep, rounds in [(24, 4), (16, 8)]:
         for name, flags in {"reap": ["--by", "reap"], "once": [], "rounds": ["--rounds", str(rounds)]}.items():
             job = ["prune", str(folder / "map"), "--keep", str(keep), "--held-out", held_out, *flags]
             pruned = stored_job(folder / f"{name}-{keep}", *job)

@@ -85,7 +85,6 @@ pub(super) struct Rounds<'a> {
     pub session: &'a Session,
     pub model: &'a LoadedModel,
     pub sweep: &'a StoredSweep,
-
     pub schedule: &'a [usize],
     pub seed: u64,
     pub folder: &'a RunFolder,
