@@ -6,9 +6,9 @@
 
 use rayon::prelude::*;
 
+use super::Kernel;
 use super::kernels::Strided;
 use super::linear::copies;
-use super::{Kernel, each_row};
 use crate::formats::StoredRows;
 use crate::{Matrix, Precision};
 
@@ -36,27 +36,35 @@ pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, p
     let stride = depth + STRIP / 4;
     let inputs = copies(inputs, stride, precision, |input, copy| copy[..depth].copy_from_slice(input));
     let (left, block) = (Strided { values: inputs.values(), stride }, BLOCK_ROWS.min(count).max(1));
-    // Each row of `sums` is one task's output: a strip for a block of inputs.
-    let mut sums = Matrix::zeros(count.div_ceil(block) * strips, block * STRIP);
+    let mut product = Matrix::unfilled(count, weights.width());
+    // Each task has one strip of the output, as a part of each of its rows.
+    let mut tasks: Vec<Vec<&mut [f32]>> = Vec::new();
+    tasks.resize_with(count.div_ceil(block) * strips, || Vec::with_capacity(block));
+    for (index, row) in product.rows_mut().enumerate() {
+        tasks[index / block * strips..].iter_mut().zip(row.chunks_mut(STRIP)).for_each(|(task, part)| task.push(part));
+    }
     let mut slab = Matrix::unfilled(PIECES.min(depth.div_ceil(terms)), strips * terms * STRIP);
     for first in (0..depth).step_by(terms * PIECES) {
         let pieces: Vec<_> = (first..depth).step_by(terms).take(PIECES).map(|at| at..depth.min(at + terms)).collect();
         let widened = slab.values_mut().par_chunks_exact_mut(strips * terms * STRIP);
         widened.zip(&pieces).for_each(|(to, piece)| widen(kernel, weights.slice(piece.clone()), to, terms));
-        sums.values_mut().par_chunks_exact_mut(block * STRIP).enumerate().for_each(|(task, sums)| {
+        tasks.par_iter_mut().enumerate().for_each(|(task, parts)| {
             let (row, strip) = (task / strips * block, task % strips);
+            // The sums lie together while they grow, so that they stay in the L1 cache.
+            let mut sums = Matrix::zeros(parts.len(), STRIP);
+            if first > 0 {
+                sums.rows_mut().zip(&*parts).for_each(|(sums, part)| sums[..part.len()].copy_from_slice(part));
+            }
             for (piece, widened) in pieces.iter().zip(slab.rows()) {
                 let right = &widened[strip * terms * STRIP..][..piece.len() * STRIP];
-                kernel.add_products(block.min(count - row), left.from(row, piece.start), right, STRIP, sums, STRIP);
+                kernel.add_products(parts.len(), left.from(row, piece.start), right, STRIP, sums.values_mut(), STRIP);
+            }
+            parts.iter_mut().zip(sums.rows()).for_each(|(part, sums)| part.copy_from_slice(&sums[..part.len()]));
+            if first + terms * PIECES >= depth {
+                parts.iter_mut().for_each(|part| precision.round(part));
             }
         });
     }
-    let mut product = Matrix::unfilled(count, weights.width());
-    each_row(&mut product, precision, |index, row| {
-        for (strip, part) in row.chunks_mut(STRIP).enumerate() {
-            part.copy_from_slice(&sums.row(index / block * strips + strip)[index % block * STRIP..][..part.len()]);
-        }
-    });
     product
 }
 
