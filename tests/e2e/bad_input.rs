@@ -21,7 +21,6 @@ fn a_bad_line_is_named_before_any_work() {
         (r#"{"input_ids": [5, 0], "attention_mask": [1, 0]}"#, "marks padding"),
         (r#"{"input_ids": [-1]}"#, "-1, which is no token id"),
         (r#"{"input_ids": [1.5]}"#, "1.5, which is no token id"),
-        (r#"{"prompt": "a", "choices": ["b"], "answer": 1}"#, "an index from 0 to 0"),
         (r#"{"messages": [{"role": "user"}]}"#, "a role and a content"),
         (r#"{"messages": [{"role": "judge", "content": "a"}]}"#, "unknown role"),
         (r#"{"text": "a", "kengine.x": 1}"#, "reserved"),
@@ -33,6 +32,8 @@ fn a_bad_line_is_named_before_any_work() {
         let printed = scratch.job("run --input in.jsonl").fails(&["in.jsonl, line 3: ", cause]);
         assert!(printed.stdout.is_empty() && printed.stderr.lines().count() == 1);
     }
+    scratch.write("in.jsonl", r#"{"prompt": "a", "choices": ["b"], "answer": 1}"#);
+    scratch.job("score --input in.jsonl").fails(&["in.jsonl, line 1: ", "an index from 0 to 0"]);
     assert!(!scratch.path("out").exists());
 }
 

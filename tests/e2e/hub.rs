@@ -160,7 +160,7 @@ fn inspecting_a_model_fetches_none_of_its_weights() {
 #[test]
 fn only_the_hubs_own_word_is_recorded_as_a_missing_file() {
     let (scratch, hub) = (Scratch::new(), Hub::new());
-    hub.set(|request, sound| if request.contains("tokenizer_config") { empty("404 Not Found") } else { sound });
+    hub.set(|request, sound| if request.contains("_config.json") { empty("404 Not Found") } else { sound });
     hub.run(&scratch, "tiny").fails(&["404 for tokenizer_config.json"]);
     hub.assert_no_weights_fetched();
     hub.set(|request, sound| if request.contains("generation_config") { empty("404 Not Found") } else { sound });
