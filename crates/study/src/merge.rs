@@ -20,8 +20,8 @@ use crate::{LoadedModel, Session, score, sweep};
 #[derive(Serialize)]
 #[serde(untagged)]
 pub enum Summary {
-    Sweep(sweep::Summary),
-    Score(score::Summary),
+    Sweep(Box<sweep::Summary>),
+    Score(Box<score::Summary>),
 }
 
 /// Merges all shards of one job. Each shard's record must have its plan. `model` says where their model is now, for a
@@ -58,9 +58,8 @@ pub fn merge(
         }
         write_items(folder, &mut corpus)?;
         match &plan {
-            Plan::Sweep(plan) => {
-                sweep::merge(session, &parts, plan, loaded.as_ref(), &mut corpus, folder).map(Summary::Sweep)
-            }
+            Plan::Sweep(plan) => sweep::merge(session, &parts, plan, loaded.as_ref(), &mut corpus, folder)
+                .map(|summary| Summary::Sweep(Box::new(summary))),
             Plan::Score(plan) => {
                 let summary = score::merge(&parts, plan, &mut corpus, folder)?;
                 let tables = [PASSES, TOKENS, CHOICES].map(|table| plan.format.file_name(table));
@@ -69,7 +68,7 @@ pub fn merge(
                     .iter()
                     .chain(probes)
                     .try_for_each(|entry| join(&parts, entry, folder, session.cancel_token()))?;
-                join_logs(&parts, folder).map(|()| Summary::Score(summary))
+                join_logs(&parts, folder).map(|()| Summary::Score(Box::new(summary)))
             }
             _ => bail!("only a sweep or a score has shards"),
         }
