@@ -19,6 +19,9 @@ if __name__ == "__main__":
     pruning, tokens = json.loads((folder / "pruning.json").read_text()), families.TOKENS
     name = pruning["model"]["name"].split("@")[0]
     _, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    _, original_report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True)
+    # transformers reads no layers for multi-token prediction, so those that are kept are as unexpected as before.
+    report["unexpected_keys"] -= original_report["unexpected_keys"]
     assert not any(report.values()), report
     with torch.no_grad():
         pruned, original = logits_of(checkpoints.load(folder), tokens), checkpoints.load(name)
