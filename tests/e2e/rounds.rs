@@ -31,7 +31,7 @@ fn each_round_removes_the_experts_that_cost_least_on_the_masked_model() {
         let mut costs = BTreeMap::<[usize; 2], f64>::new();
         for row in scratch.table("g/gradients") {
             *costs.entry([index(&row["layer"]), index(&row["expert"])]).or_default() +=
-                number(&row["kl"]) + 0.8 * number(&row["draw_squares"]);
+                number(&row["kl"]) + 2.0 * number(&row["draw_squares"]);
         }
         for layer in 0..3 {
             let own = costs.iter().filter(|(cell, _)| cell[0] == layer);

@@ -22,9 +22,9 @@ use crate::measure::{Untouched, Walker};
 use crate::sweep::StoredSweep;
 use crate::{Cell, LoadedModel, Session};
 
-/// The drawn estimate misses later changes of routing, and on Granite its median is 0.6 of the exact KL. This factor
-/// puts it on the scale of the first-order term.
-const DRAWN_WEIGHT: f64 = 1.6;
+/// The drawn estimate needs a factor of about 1.6 to reach the exact KL. It gets more, because the first-order term
+/// beside it is noisy, and promises every layer the same gain, which they cannot all have in one round.
+const DRAWN_WEIGHT: f64 = 4.0;
 
 /// Returns how many experts a layer has after each round. Every round removes at least one from each group of experts,
 /// so there may be fewer rounds than were asked for.
