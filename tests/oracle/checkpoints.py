@@ -4,7 +4,14 @@ import shutil
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoModelForCausalLM, GraniteMoeConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GraniteMoeConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerFast,
+)
 
 VOCABULARY = 301
 TRAINING_TEXT = "the river runs to the sea and the rain returns to the hills in the night " * 3 + (
@@ -79,7 +86,30 @@ def write(name, folder):
         make_tokenizer().save_pretrained(folder)
 
 
+def config_from(settings):
+    """transformers knows `kimi_k2` only inside Kimi K2.5, where it too reads it as `deepseek_v3`."""
+    model_type = "deepseek_v3" if settings["model_type"] == "kimi_k2" else settings["model_type"]
+    return AutoConfig.for_model(**settings | {"model_type": model_type})
+
+
+def auto_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
+def load_with_report(name_or_folder, dtype=torch.float32):
+    """The model, and the tensors that were missing, unexpected or misshapen."""
+    config = config_from(PreTrainedConfig.get_config_dict(name_or_folder)[0])
+    model, report = auto_class(config).from_pretrained(
+        name_or_folder,
+        config=config,
+        dtype=dtype,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        use_kernels=False,
+        output_loading_info=True,
+    )
+    return model.eval(), report
+
+
 def load(name_or_folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(
-        name_or_folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager", use_kernels=False
-    ).eval()
+    return load_with_report(name_or_folder, dtype)[0]

@@ -1,16 +1,16 @@
 """Autograd's gradients at kengine's stages, and what they predict for the ablation of each expert."""
 
-import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 
+import ablation
+import anatomy
 import checkpoints
-import families
-import interventions as hooks
+import published
 import torch
 from families import TOKENS
 from fixtures import ROOT, logits_of, save
 from measurement import MODES, predictions
+from variants import VARIANTS
 
 PROMPT_LENGTH = 3
 REPLACEMENT = 0
@@ -20,37 +20,13 @@ ROUNDING = 1e-6
 
 
 def load(name):
-    if name not in families.VARIANTS:
+    if name not in VARIANTS:
         return checkpoints.load(ROOT / "models" / name)
-    # Only the writer knows the values that quantised weights stand for, so it writes a copy that must match.
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary) / name
-        families.write_checkpoint(name, folder)
-        model = families.load_as_published(name, folder)
-        copy, fixture = (place / "model.safetensors" for place in [folder, ROOT / "models" / name])
-        assert copy.read_bytes() == fixture.read_bytes(), f"{name} is not what the part `families` writes"
-    return model
-
-
-def is_granite(model):
-    return model.config.model_type == "granitemoe"
-
-
-def moe_blocks(model):
-    blocks = [layer.block_sparse_moe if is_granite(model) else layer.mlp for layer in model.model.layers]
-    return {layer: block for layer, block in enumerate(blocks) if hasattr(block, "experts")}
-
-
-def expert_count(block):
-    return len((block.router if hasattr(block, "router") else block.gate).weight)
+    return published.load(name)
 
 
 def ablate(model, mode, cells):
-    return (hooks if is_granite(model) else families).ablate(model, mode, [(*cell, REPLACEMENT) for cell in cells])
-
-
-def first(output):
-    return output[0] if isinstance(output, tuple) else output
+    return ablation.ablate(model, mode, [(*cell, REPLACEMENT) for cell in cells])
 
 
 def scored(model):
@@ -60,49 +36,61 @@ def scored(model):
 
 
 def differentiate(model, loss_of):
-    """The gradient at each stage by name, and each MoE block's input by layer."""
-    stages, inputs = {}, {}
-
-    def keep(layer):
-        def hook(_, arguments, output):
-            inputs[layer], stages[f"layers.{layer}.moe_out"] = arguments[0].detach(), first(output)
-
-        return hook
-
+    """The gradient at each stage by name, and by layer what `estimates` needs: the input and the experts' gradient."""
+    stages, sums, inputs = {}, {}, {}
     with torch.enable_grad(), ExitStack() as stack:
-        bottom = model.model.layers[0]
-        for handle in [
-            bottom.register_forward_pre_hook(lambda _, arguments: stages.update(embed=arguments[0])),
-            bottom.self_attn.register_forward_hook(lambda _, __, out: stages.update({"layers.0.attn_out": out[0]})),
-            *[block.register_forward_hook(keep(layer)) for layer, block in moe_blocks(model).items()],
-        ]:
-            stack.enter_context(handle)
-        gradients = torch.autograd.grad(loss_of(scored(model)), list(stages.values()))
-    return {stage: values.flatten(0, -2) for stage, values in zip(stages, gradients, strict=True)}, inputs
+        bottom = anatomy.layers(model)[0]
+        stack.enter_context(anatomy.keep_input(bottom, stages, "embed"))
+        stack.enter_context(anatomy.keep_output(anatomy.mixer(bottom), stages, "layers.0.attn_out"))
+        for layer, block in anatomy.moe_blocks(model).items():
+            name = f"layers.{layer}.moe_out"
+            if anatomy.is_gemma(block):
+                stack.enter_context(anatomy.keep_input(block.router, inputs, layer))
+                stack.enter_context(anatomy.keep_input(block.post_feedforward_layernorm, stages, name))
+                stack.enter_context(anatomy.keep_output(block.experts, sums, layer))
+            else:
+                # What is added to the experts' sum, such as a shared expert, does not change the gradient.
+                stack.enter_context(anatomy.keep_input(block, inputs, layer))
+                stack.enter_context(anatomy.keep_output(block, stages, name))
+                stack.enter_context(anatomy.keep_output(block, sums, layer))
+        loss = loss_of(scored(model))
+        gradients = [values.flatten(0, -2) for values in torch.autograd.grad(loss, [*stages.values(), *sums.values()])]
+    at_sums = zip(sums, gradients[len(stages) :], strict=True)
+    by_layer = {layer: (inputs[layer].detach(), gradient) for layer, gradient in at_sums}
+    return dict(zip(stages, gradients[: len(stages)], strict=True)), by_layer
+
+
+def forward(block, hidden):
+    """Gemma has no module for its experts' branch, and the estimates stop before the norm at the end of it."""
+    if not anatomy.is_gemma(block):
+        return anatomy.first(block(hidden))
+    _, weights, experts = block.router(hidden)
+    return block.experts(block.pre_feedforward_layernorm_2(hidden), experts, weights)
 
 
 def run_block(block, hidden):
     """Its output, and each token's weight for every expert, so that the order of the slots does not count."""
     routes = []
     with block.experts.register_forward_pre_hook(lambda _, arguments: routes.extend(arguments[1:])):
-        output = first(block(hidden)).flatten(0, -2).double()
+        output = forward(block, hidden).flatten(0, -2).double()
     experts, weights = routes
-    return output, weights.new_zeros(len(output), expert_count(block)).scatter_add(1, experts, weights)
+    return output, weights.new_zeros(len(output), anatomy.expert_count(block)).scatter_add(1, experts, weights)
 
 
-def estimates(model, mode, gradients, inputs, masked=()):
+def estimates(model, mode, by_layer, masked=()):
     """For each cell, the sums of g·d and of its square over the tokens, and how many of them it changes."""
     rows = []
-    for layer, block in moe_blocks(model).items():
+    for layer, block in anatomy.moe_blocks(model).items():
+        hidden, gradient = by_layer[layer]
         with ablate(model, "mask", masked):
-            before, old = run_block(block, inputs[layer])
-        for expert in range(expert_count(block)):
+            before, old = run_block(block, hidden)
+        for expert in range(anatomy.expert_count(block)):
             if (layer, expert) in masked or (mode == "swap" and expert == REPLACEMENT):
                 rows.append([0.0, 0.0, 0.0])
                 continue
             with ablate(model, mode, [*masked, (layer, expert)]):
-                after, new = run_block(block, inputs[layer])
-            products = (gradients[f"layers.{layer}.moe_out"] * (after - before)).sum(1)
+                after, new = run_block(block, hidden)
+            products = (gradient * (after - before)).sum(1)
             # Granite's `zero` acts after the routing, so only the choice of the expert shows it.
             changed = ((new - old).abs() > ROUNDING * old).any(1) | (old[:, expert] > 0)
             rows.append([products.sum().item(), products.square().sum().item(), changed.sum().item()])
@@ -112,28 +100,28 @@ def estimates(model, mode, gradients, inputs, masked=()):
 def kl_estimates(model):
     untouched = scored(model)["log_probabilities"]
     with ablate(model, "mask", MASKED):
-        gradients, inputs = differentiate(
+        _, by_layer = differentiate(
             model, lambda masked: (untouched.exp() * (untouched - masked["log_probabilities"])).sum()
         )
-    return estimates(model, "mask", gradients, inputs, MASKED)[:, :1]
+    return estimates(model, "mask", by_layer, MASKED)[:, :1]
 
 
 def write_gradients():
     facts, tensors = {"prompt_length": PROMPT_LENGTH, "masked": MASKED, "models": {}}, {}
-    for name in ["tiny", *families.VARIANTS]:
+    for name in ["tiny", *VARIANTS]:
         model = load(name)
-        blocks = moe_blocks(model)
+        blocks = anatomy.moe_blocks(model)
         modes = MODES if blocks else []
         facts["models"][name] = {
             "tokens": TOKENS,
             "expert_layers": list(blocks),
-            "experts": max(map(expert_count, blocks.values()), default=0),
+            "experts": max(map(anatomy.expert_count, blocks.values()), default=0),
             "modes": modes,
             "impossible_modes": [mode for mode in MODES if mode not in modes],
         }
-        gradients, inputs = differentiate(model, lambda columns: columns["nll"].sum())
+        gradients, by_layer = differentiate(model, lambda columns: columns["nll"].sum())
         tensors |= {f"{name} {stage}": values.clone() for stage, values in gradients.items()}
-        tensors |= {f"{name} {mode}": estimates(model, mode, gradients, inputs) for mode in modes}
+        tensors |= {f"{name} {mode}": estimates(model, mode, by_layer) for mode in modes}
     tensors["tiny kl"] = kl_estimates(load("tiny"))
     assert all(values.isfinite().all() and values.any() for values in tensors.values())
     save("gradients", facts, tensors)

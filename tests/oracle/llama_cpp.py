@@ -10,11 +10,13 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
+import ablation
 import checkpoints
 import families
-import interventions
+import published
 import sentencepiece
 import torch
+import variants
 from fixtures import ROOT, greedy, save
 from measurement import MODES
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
@@ -31,7 +33,7 @@ TOOLS = ROOT.parent.parent / ".tools/bench"
 VOCABULARY = 380
 TEXTS = ["the river's  1234 stones", " Cafe\u0301, SHE'LL say:\n\n1. \U0001f41f\t\t(ok)   ", "rain  \n 2024 to the sea"]
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
-COMMON = families.COMMON | {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32}
+COMMON = variants.COMMON | {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32}
 EXPERTS = {"num_experts_per_tok": 2, "num_experts": 6}
 LOCAL = {"num_experts_per_tok": 2, "num_local_experts": 6}
 MULTIPLIERS = {key: value for key, value in checkpoints.COMMON.items() if "multiplier" in key or "scaling" in key}
@@ -56,7 +58,7 @@ VARIANTS = {
     "qwen3_moe": (
         EXPERTS
         | {"hidden_size": 256, "head_dim": 16, "moe_intermediate_size": 32, "norm_topk_prob": True}
-        | {"rope_parameters": families.YARN},
+        | {"rope_parameters": variants.YARN},
         (Qwen2Tokenizer, "qwen2"),
         "--tensor-type ffn_up_exps=q5_k --tensor-type ffn_down_exps=q5_1 Q4_K_M",
     ),
@@ -152,7 +154,7 @@ def write_gguf():
             folder, file = Path(temporary) / "tiny", out / f"{name}.gguf"
             torch.manual_seed(len(name))
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **copy.deepcopy(COMMON | settings)))
-            families.randomise(model)
+            published.randomise(model)
             model.save_pretrained(folder)
             tokenizer = write_tokenizer(kind, folder)
             if quantisation:
@@ -167,6 +169,6 @@ def write_gguf():
         own["chat_ids"] = tokenizer.apply_chat_template([{"role": "user", "content": TEXTS[0]}])["input_ids"]
         facts["models"][name], tensors[name] = own, families.nlls(model)
         for mode in MODES:
-            with (interventions if name == "granitemoe" else families).ablate(model, mode, families.CELLS):
+            with ablation.ablate(model, mode, families.CELLS):
                 tensors[f"{name} {mode}"] = families.nlls(model)
     save("gguf", facts, tensors)

@@ -1,6 +1,6 @@
 """Has transformers write the tests' checkpoints and expected values. It never runs kengine.
 
-pip install -r tests/oracle/requirements.txt pyarrow
+pip install -r tests/oracle/requirements.txt pyarrow compressed-tensors==0.21.0
 python tests/oracle/write_fixtures.py [PART ...]
 
 The part `gguf` also needs the llama.cpp that bench/setup builds.
@@ -28,6 +28,7 @@ PARTS = {
     "precision": precision.write_precision,
     "families": families.write_families,
     "gradients": gradients.write_gradients,
+    "long": families.write_long,
     "gguf": llama_cpp.write_gguf,
     "smol": families.write_smol,
 }
