@@ -4,14 +4,14 @@ from contextlib import ExitStack
 
 import anatomy
 import checkpoints
-import published
+import random_models
 import torch
 from ablation import ablate
 from fixtures import ROOT, greedy, logits_of, save
 from measurement import MODES, predictions
 from precision import mean_kl
 from transformers import AutoTokenizer
-from variants import VARIANTS
+from variants import FORMATS, VARIANTS
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Longer than every window, and than a block of the cache.
@@ -53,7 +53,7 @@ def traits(model):
 def write_families():
     facts, tensors = {"input_ids": TOKENS, "models": {}}, {}
     for name in VARIANTS:
-        model = published.write(name, ROOT / "models" / name)
+        model = random_models.write(name, ROOT / "models" / name)
         generated, tensors[f"{name} decode"] = greedy(model, TOKENS, 4)
         facts["models"][name], tensors[name] = {"generated_ids": generated} | traits(model), nlls(model)
         tensors |= {f"{name} {stage}": values for stage, values in own_stages(model).items()}
@@ -88,7 +88,7 @@ def assert_remembers(name, model):
 def write_long():
     facts, tensors = {"input_ids": LONG_TOKENS, "models": {}}, {}
     for name in VARIANTS:
-        model = published.load(name)
+        model = random_models.load(name)
         if not anatomy.recurrent_mixers(model):
             continue
         assert_remembers(name, model)
@@ -96,6 +96,15 @@ def write_long():
         with ablate(model, "mask", CELLS):
             tensors[f"{name} mask"] = nlls(model, LONG_TOKENS)
     save("long", facts, tensors)
+
+
+def write_formats():
+    facts, tensors = {"input_ids": TOKENS, "models": {}}, {}
+    for name, (format_name, _) in FORMATS.items():
+        model = random_models.write(name, ROOT / "models" / name)
+        generated, tensors[f"{name} decode"] = greedy(model, TOKENS, 4)
+        facts["models"][name], tensors[name] = {"format": format_name, "generated_ids": generated}, nlls(model)
+    save("formats", facts, tensors)
 
 
 def write_smol():

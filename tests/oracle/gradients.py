@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import ablation
 import anatomy
 import checkpoints
-import published
+import random_models
 import torch
 from families import TOKENS
 from fixtures import ROOT, logits_of, save
@@ -22,7 +22,7 @@ ROUNDING = 1e-6
 def load(name):
     if name not in VARIANTS:
         return checkpoints.load(ROOT / "models" / name)
-    return published.load(name)
+    return random_models.load(name)
 
 
 def ablate(model, mode, cells):

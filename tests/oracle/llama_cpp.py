@@ -13,7 +13,7 @@ from unittest.mock import patch
 import ablation
 import checkpoints
 import families
-import published
+import random_models
 import sentencepiece
 import torch
 import variants
@@ -154,7 +154,7 @@ def write_gguf():
             folder, file = Path(temporary) / "tiny", out / f"{name}.gguf"
             torch.manual_seed(len(name))
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **copy.deepcopy(COMMON | settings)))
-            published.randomise(model)
+            random_models.randomise(model)
             model.save_pretrained(folder)
             tokenizer = write_tokenizer(kind, folder)
             if quantisation:

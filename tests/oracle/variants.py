@@ -354,12 +354,27 @@ AS_PUBLISHED = {
     },
 }
 VARIANTS = AS_SAVED | AS_PUBLISHED
+QWEN3 = EXPERTS | {"head_dim": 14, "norm_topk_prob": True}
+# Every row is a whole number of NVFP4's groups of 16.
+QWEN3_NVFP4 = QWEN3 | {"hidden_size": 48, "moe_intermediate_size": 16, "head_dim": 16}
+# These differ from the variants above only in how they store weights. Each has its format's name and its settings.
+FORMATS = {
+    "glm4_moe-fp8-channel": ("FP8", AS_SAVED["glm4_moe"]),
+    "qwen3_moe-fp8-tensor": ("FP8", QWEN3),
+    "qwen3_moe-fp8-block": ("FP8", QWEN3),
+    "qwen3_moe-int4": ("INT4", QWEN3 | {"hidden_size": 96, "moe_intermediate_size": 32, "head_dim": 16}),
+    # A word holds eight codes or zero points, and eight divides no side of a matrix, nor the groups of ten.
+    "qwen3_moe-int4-asymmetric": ("INT4", QWEN3 | {"moe_intermediate_size": 30, "head_dim": 10}),
+    "qwen3_moe-nvfp4": ("NVFP4", QWEN3_NVFP4),
+    "qwen3_moe-modelopt-nvfp4": ("NVFP4", QWEN3_NVFP4),
+    "qwen3_moe-modelopt-fp8": ("FP8", QWEN3),
+}
 # These are saved with the names that transformers' modules have, so all of a layer's experts share a tensor.
 FUSED = ["qwen3_moe-fused-fp8", "kolibri1-fused", "qwen3_5_moe", "nemotron_h-latent"]
 
 
 def settings_of(name):
     """A fresh copy, since transformers changes the dictionaries that it is given."""
-    own = VARIANTS[name]
+    own = FORMATS[name][1] if name in FORMATS else VARIANTS[name]
     whole = own | {"text_config": COMMON | own["text_config"]} if "text_config" in own else COMMON | own
     return json.loads(json.dumps({"model_type": name.split("-")[0]} | whole))

@@ -29,6 +29,7 @@ PARTS = {
     "families": families.write_families,
     "gradients": gradients.write_gradients,
     "long": families.write_long,
+    "formats": families.write_formats,
     "gguf": llama_cpp.write_gguf,
     "smol": families.write_smol,
 }
