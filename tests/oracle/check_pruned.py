@@ -8,25 +8,35 @@ import sys
 from pathlib import Path
 
 import checkpoints
-import families
-import interventions as hooks
 import torch
+from ablation import ablate
+from families import TOKENS
 from fixtures import logits_of
-from transformers import AutoModelForCausalLM
 
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    pruning, tokens = json.loads((folder / "pruning.json").read_text()), families.TOKENS
-    name = pruning["model"]["name"].split("@")[0]
-    _, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    _, original_report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True)
+
+def load(name_or_folder):
+    model, report = checkpoints.load_with_report(name_or_folder)
+    # transformers unpacks INT4 experts to bf16, whatever type it is asked for.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.float()
+    return model, report
+
+
+def check(folder):
+    pruning = json.loads((folder / "pruning.json").read_text())
+    pruned, report = load(folder)
+    original, original_report = load(pruning["model"]["name"].split("@")[0])
     # transformers reads no layers for multi-token prediction, so those that are kept are as unexpected as before.
     report["unexpected_keys"] -= original_report["unexpected_keys"]
+    # A multimodal model is loaded whole, so this also fails if a tower's tensors were dropped.
     assert not any(report.values()), report
-    with torch.no_grad():
-        pruned, original = logits_of(checkpoints.load(folder), tokens), checkpoints.load(name)
-        assert not torch.allclose(pruned, logits_of(original, tokens), atol=1e-2), "pruning changed nothing"
-        ablate = hooks.ablate if original.config.model_type == "granitemoe" else families.ablate
-        with ablate(original, "mask", [(*cell, None) for cell in pruning["removed"]]):
-            torch.testing.assert_close(pruned, logits_of(original, tokens), atol=1e-3, rtol=0)
+    logits = logits_of(pruned, TOKENS)
+    assert not torch.allclose(logits, logits_of(original, TOKENS), atol=1e-2), "pruning changed nothing"
+    with ablate(original, "mask", [(*cell, None) for cell in pruning["removed"]]):
+        torch.testing.assert_close(logits, logits_of(original, TOKENS), atol=1e-3, rtol=0)
     print(f"{folder} is sound")
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        check(Path(sys.argv[1]))

@@ -99,6 +99,9 @@ def auto_class(config):
 def load_with_report(name_or_folder, dtype=torch.float32):
     """The model, and the tensors that were missing, unexpected or misshapen."""
     config = config_from(PreTrainedConfig.get_config_dict(name_or_folder)[0])
+    if config.model_type == "kimi_k25" and hasattr(config.text_config, "quantization_config"):
+        # The published list covers only the text model, so transformers would look for a quantised tower.
+        config.text_config.quantization_config["ignore"] += ["re:.*vision_tower.*", "re:.*mm_projector.*"]
     model, report = auto_class(config).from_pretrained(
         name_or_folder,
         config=config,
