@@ -9,7 +9,7 @@ import math
 import struct
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -40,37 +40,41 @@ def specs(model: torch.nn.Module) -> Iterator[Spec]:
             yield name, "F32" if part.endswith("bias") else "BF16", shape
 
 
-def values(name: str, dtype: str, shape: list[int]) -> torch.Tensor | None:
-    """None leaves a hole in the file."""
+def values(name: str, dtype: str, shape: list[int]) -> Iterator[torch.Tensor]:
     if "norm" in name:
-        return torch.ones(shape, dtype=torch.bfloat16)
-    if dtype == "BF16":
-        return torch.randn(shape, dtype=torch.bfloat16) / shape[-1] ** 0.5
-    if f".layers.{LAYER}." not in name or name.endswith("bias"):
-        return None
-    return torch.randn(shape).to(torch.float8_e4m3fn) if dtype == "F8_E4M3" else torch.full(shape, 0.02)
+        yield torch.ones(shape, dtype=torch.bfloat16)
+    elif dtype == "BF16":
+        yield torch.randn(shape, dtype=torch.bfloat16) / shape[-1] ** 0.5
+    elif f".layers.{LAYER}." in name and not name.endswith("bias"):
+        yield torch.randn(shape).to(torch.float8_e4m3fn) if dtype == "F8_E4M3" else torch.full(shape, 0.02)
 
 
-def write_checkpoint(folder: Path) -> int:
-    config = AutoConfig.for_model("kolibri1")
-    with torch.device("meta"):
-        tensors = list(specs(AutoModelForCausalLM.from_config(config)))
+def write_weights(path: Path, tensors: list[Spec], pieces: Callable[[*Spec], Iterator[torch.Tensor]]) -> int:
+    """Writes a safetensors file and returns the size of its data. A tensor with no pieces is a hole in the file."""
     offsets, end = {}, 0
     for name, dtype, shape in tensors:
         offsets[name] = [end, end := end + math.prod(shape) * BYTES[dtype]]
     entries = {name: {"dtype": dtype, "shape": shape, "data_offsets": offsets[name]} for name, dtype, shape in tensors}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
-    with (folder / "model.safetensors").open("wb") as file:
+    with path.open("wb") as file:
         start = file.write(struct.pack("<Q", len(header)) + header)
         file.truncate(start + end)
         for spec in tensors:
-            if (tensor := values(*spec)) is not None:
-                file.seek(start + offsets[spec[0]][0])
-                file.write(tensor.view(torch.uint8).numpy().tobytes())
+            file.seek(start + offsets[spec[0]][0])
+            for piece in pieces(*spec):
+                file.write(piece.view(torch.uint8).numpy().tobytes())
+    return end
+
+
+def write_checkpoint(folder: Path) -> int:
+    config = AutoConfig.for_model("kolibri1")
+    with torch.device("meta"):
+        tensors = list(specs(AutoModelForCausalLM.from_config(config)))
+    size = write_weights(folder / "model.safetensors", tensors, values)
     quantisation = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
     (folder / "config.json").write_text(json.dumps(config.to_dict() | {"quantization_config": quantisation}))
-    return end
+    return size
 
 
 def main() -> int:

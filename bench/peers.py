@@ -27,25 +27,26 @@ def fastest(name: str, settings: Sequence[str], speed: Callable[[str], float]) -
     return best
 
 
-def llama_bench(kind: str, prompt: int, generated: int, settings: str) -> float:
+def llama_bench(model: Path, prompt: int, generated: int, settings: str) -> float:
     flags = f"-t {THREADS} -p {prompt} -n {generated} -r 1 -o json {settings}".split()
     # Its warm-up repeats the whole prompt, which matters little beside a long one.
     flags += ["--no-warmup"] * (prompt > 512)
-    command = [str(TOOLS / "build/bin/llama-bench"), "-m", str(gguf(kind)), *flags]
+    command = [str(TOOLS / "build/bin/llama-bench"), "-m", str(model), *flags]
     return float(json.loads(subprocess.run(command, check=True, capture_output=True).stdout)[0]["avg_ts"])
 
 
 @cache
-def llama_settings(is_prefill: bool) -> str:
+def llama_settings(model: Path, is_prefill: bool) -> str:
     sizes = (2 * TRIAL_TOKENS, 0) if is_prefill else (0, TRIAL_TOKENS // 4)
     name = f"llama.cpp, {'prefill' if is_prefill else 'decode'}"
-    return fastest(name, ["-fa 0", "-fa 1"], lambda flags: llama_bench("bf16", *sizes, flags))
+    return fastest(name, ["-fa 0", "-fa 1"], lambda flags: llama_bench(model, *sizes, flags))
 
 
 def llama_cpp(kind: str, prompt: int = 0, generated: int = 0) -> float:
     """Tokens a second. Decoding starts from an empty context."""
     # Flash attention gains with the length, so a long prompt always has it.
-    return llama_bench(kind, prompt, generated, "-fa 1" if prompt > 512 else llama_settings(prompt > 0))
+    settings = "-fa 1" if prompt > 512 else llama_settings(gguf("bf16"), prompt > 0)
+    return llama_bench(gguf(kind), prompt, generated, settings)
 
 
 def forward_speed(model: Any, count: int, all_logits: bool) -> float:
@@ -56,10 +57,10 @@ def forward_speed(model: Any, count: int, all_logits: bool) -> float:
 
 
 @cache
-def loaded(precision: str) -> Any:
+def loaded(precision: str, name: str = MODEL) -> Any:
     torch.set_num_threads(THREADS)
     logging.disable_progress_bar()
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[precision], attn_implementation="sdpa").eval()
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[precision], attn_implementation="sdpa").eval()
 
     def speed(experts: str) -> float:
         model.set_experts_implementation(experts)
