@@ -28,28 +28,27 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(arguments: argparse.Namespace) -> None:
     require("record")
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
     from kengine._files import check_destination, read_lines
-    from kengine._recorder import PRECISIONS, record
+    from kengine._recorder import PRECISIONS, load, load_tokenizer, record
 
     check_destination(arguments.out, arguments.force, arguments.follow)
     prompts = [] if arguments.prompt is None else [{"text": arguments.prompt}]
     if arguments.input and not (prompts := read_lines(arguments.input)):
         raise ValueError(f"{arguments.input} holds no items")
     has_text = any(prompt.get("input_ids") is None for prompt in prompts)
-    model = AutoModelForCausalLM.from_pretrained(
+    tokenizer = load_tokenizer(arguments.model) if has_text else None
+    model = load(
         arguments.model,
         dtype=next(dtype for dtype, name in PRECISIONS.items() if name == arguments.precision),
         attn_implementation=arguments.attention,
         experts_implementation=arguments.experts,
     )
     record(
-        model.to(arguments.device).eval(),
+        model.to(arguments.device),
         arguments.out,
         prompts,
         follow=arguments.follow,
-        tokenizer=AutoTokenizer.from_pretrained(arguments.model) if has_text else None,
+        tokenizer=tokenizer,
         chat=arguments.chat,
         max_tokens=arguments.max_tokens,
         ignore_eos=arguments.ignore_eos,

@@ -10,12 +10,49 @@ import transformers
 from torch import Tensor
 
 from kengine._files import Folder, Item, check_destination, read_followed
-from kengine._watch import FAMILIES, Watch, router_of
+from kengine._terminal import note
+from kengine._watch import FAMILIES, Watch, decoder_of, router_of
 
 DEFAULT_MAX_TOKENS = 32
 PRECISIONS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
+
+
+def load(name: str | PathLike[str], dtype: torch.dtype, **options: Any) -> Any:
+    """Loads a checkpoint with transformers' own classes, and never runs the checkpoint's code."""
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    family = settings.get("model_type")
+    if family == "kimi_k25":
+        # Only the text model is loaded, since transformers would apply its quantisation to the vision tower too.
+        quantisation = {key: settings[key] for key in ["quantization_config"] if key in settings}
+        settings = quantisation | settings.get("text_config", {})
+        options["key_mapping"] = {r"^language_model\.": ""}
+    if family in ("kimi_k2", "kimi_k25"):
+        # Kimi K2 is DeepSeek-V3 under a name that transformers does not know.
+        options["config"] = transformers.DeepseekV3Config.from_dict(settings | {"model_type": "deepseek_v3"})
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False, **options)
+    if (settings.get("quantization_config") or {}).get("format") == "pack-quantized":
+        _cast_unpacked_experts(model, dtype)
+    return model.eval()
+
+
+def _cast_unpacked_experts(model: Any, dtype: torch.dtype) -> None:
+    """transformers leaves unpacked INT4 experts in the type of their scales, and then cannot multiply by them."""
+    strays = [weights for name, weights in model.named_parameters() if ".experts." in name and weights.dtype != dtype]
+    if strays:
+        note(f"transformers rounds these experts to {strays[0].dtype}, so they differ slightly from kengine's.")
+    for weights in strays:
+        weights.data = weights.data.to(dtype)
+
+
+def load_tokenizer(name: str | PathLike[str]) -> Any:
+    # Kimi's rule for splitting text is in its own code, and transformers would silently apply GPT-4's.
+    if transformers.utils.has_file(name, "tiktoken.model") and not transformers.utils.has_file(name, "tokenizer.json"):
+        raise ValueError(
+            f"{name} has only a tiktoken file, which transformers would misread: give input_ids, or follow a recording"
+        )
+    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 def record(
@@ -46,7 +83,7 @@ def record(
     if max_tokens is not None and max_tokens < 1:
         raise ValueError("max_tokens must be 1 or more")
     items = read_followed(followed) if followed else [_item(prompt, tokenizer, chat) for prompt in prompts]
-    _check_tokens(items, model.config.vocab_size)
+    _check_tokens(items, facts["model"]["vocab_size"])
     check_destination(out, force, followed)
 
     ends = model.generation_config.eos_token_id
@@ -75,8 +112,10 @@ def _walk(
     """Yields the best token and the logits of each decode position."""
     fed, cache = prompt, None
     for step in range(count):
+        # Given a count in place of this index, Gemma's layers that share keys would skip all but the last token.
+        last = torch.tensor([len(fed) - 1])
         with torch.no_grad():
-            output = model(torch.tensor([fed], device=model.device), cache=cache, use_cache=True, logits_to_keep=1)
+            output = model(torch.tensor([fed], device=model.device), cache=cache, use_cache=True, logits_to_keep=last)
         logits, cache = output.logits[0, -1], output.cache
         token = int(logits.cpu().argmax())
         yield token, logits
@@ -94,30 +133,38 @@ def _with_positions(watch: Watch, prompt_length: int) -> dict[str, Tensor]:
 
 
 def _describe(model: Any) -> dict[str, Any]:
-    config = model.config
+    config = model.config.get_text_config()
     if config.model_type not in FAMILIES:
         raise ValueError(f"the family {config.model_type} is not one of {', '.join(sorted(FAMILIES))}")
     if model.dtype not in PRECISIONS:
         raise ValueError(f"the model's dtype is {model.dtype}, and not float32, bfloat16 or float16")
     if model.training:
         raise ValueError("the model is in training mode: call model.eval()")
-    routers = {index: router for index, layer in enumerate(model.model.layers) if (router := router_of(layer))}
-    first = next(iter(routers.values()), None)
+    layers = decoder_of(model).layers
+    routers = {index: router for index, layer in enumerate(layers) if (router := router_of(layer))}
+    experts, top_k = _router_sizes(next(iter(routers.values()))) if routers else (0, 0)
     return {
         "engine": f"transformers {transformers.__version__}",
         "precision": PRECISIONS[model.dtype],
         "device": str(model.device),
         "model": {
-            "name": config.name_or_path or None,
+            "name": model.name_or_path or None,
             "family": config.model_type,
-            "layers": len(model.model.layers),
+            "layers": len(layers),
             "expert_layers": list(routers),
-            "experts": len(first.weight) if first else 0,
-            "top_k": first.top_k if first else 0,
+            "experts": experts,
+            "top_k": top_k,
             "hidden_size": config.hidden_size,
             "vocab_size": config.vocab_size,
         },
     }
+
+
+def _router_sizes(router: Any) -> tuple[int, int]:
+    """Returns the number of experts, and how many of them a token takes. Gemma's router has names of its own."""
+    if hasattr(router, "proj"):
+        return len(router.proj.weight), router.config.top_k_experts
+    return len(router.weight), router.top_k
 
 
 def _item(prompt: Prompt, tokenizer: Any, chat: bool) -> Item:

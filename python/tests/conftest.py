@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 import kengine
+from kengine._recorder import load
 
 ROOT = Path(__file__).parents[2]
 MODELS = ROOT / "tests/fixtures/models"
@@ -31,9 +31,7 @@ class Bench:
         return json.loads(done.stdout)
 
     def load(self, dtype=torch.float32):
-        return AutoModelForCausalLM.from_pretrained(
-            self.checkpoint, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
-        ).eval()
+        return load(self.checkpoint, dtype=dtype, attn_implementation="eager", experts_implementation="eager")
 
     def follow(self, model, out="candidate"):
         return kengine.record(model, self.folder / out, follow=self.folder / "reference", force=True)

@@ -4,11 +4,22 @@ import copy
 
 import pytest
 import torch
+from conftest import MODELS
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.nemotron_h import modeling_nemotron_h
+
+from kengine._watch import decoder_of
 
 FAMILIES = [
     *["tiny", "deepseek_v3", "glm4_moe", "glm_moe_dsa", "gpt_oss", "kolibri1-fused"],
     *["llama", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"],
+    *["deepseek_v2", "deepseek_v2-groups", "deepseek_v32", "glm4_moe_lite", "kimi_k2"],
+    *["qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next", "gemma4", "gemma4_text"],
+    *["granitemoehybrid", "granitemoehybrid-rope", "nemotron_h"],
 ]
+# These amplify f32's rounding beyond the default limit, in kengine and transformers alike.
+SENSITIVE = ["gemma4", "kimi_k2"]
 
 
 def suspects(summary):
@@ -104,18 +115,134 @@ def test_swapped_experts_show_through_bf16(bench, name):
     assert suspects(bench.explain(model)) == [(1, "moe_out")]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_rounding_alone_has_no_suspects(bench, name):
-    bench = bench(name)
-    for dtype in [torch.bfloat16, torch.float16]:
-        assert suspects(bench.explain(bench.load(dtype))) == []
+def last_with(model, parameter):
+    """Returns the index of the last layer that has a parameter whose name ends so, and that parameter's values."""
+    return [
+        (index, values.data)
+        for index, layer in enumerate(decoder_of(model).layers)
+        for name, values in layer.state_dict(keep_vars=True).items()
+        if name.endswith(parameter)
+    ][-1]
 
-    summary = bench.explain(bench.load())
+
+def faster_decay(model):
+    layer, rates = last_with(model, "A_log")
+    rates += 2
+    return layer
+
+
+def reversed_convolution(model):
+    layer, taps = last_with(model, "conv1d.weight")
+    taps.copy_(taps.flip(-1))
+    return layer
+
+
+RECURRENT = ["qwen3_5_moe", "qwen3_next", "granitemoehybrid", "nemotron_h"]
+
+
+@pytest.mark.parametrize(
+    ("name", "plant", "dtype"),
+    [
+        *[(name, faster_decay, torch.float32) for name in RECURRENT],
+        *[(name, reversed_convolution, torch.bfloat16) for name in RECURRENT],
+    ],
+)
+def test_a_fault_in_a_recurrent_layer_is_blamed_on_its_output(bench, name, plant, dtype):
+    bench = bench(name)
+    model = bench.load(dtype)
+    layer = plant(model)
+    assert suspects(bench.explain(model)) == [(layer, "attn_out")]
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "stage"),
+    [
+        ("gemma4", "post_attention_layernorm.weight", "attn_post"),
+        ("gemma4", "router.scale", "router"),
+        ("gemma4", "router.per_expert_scale", "router"),
+        ("gemma4", "post_feedforward_layernorm_1.weight", "moe_shared"),
+        ("gemma4", "pre_feedforward_layernorm_2.weight", "moe_out"),
+        ("gemma4", "post_feedforward_layernorm_2.weight", "moe_out"),
+        ("gemma4", "post_feedforward_layernorm.weight", "moe_post"),
+        ("gemma4", "layer_scalar", "resid_out"),
+        ("granitemoehybrid", "mamba.D", "attn_out"),
+        ("nemotron_h", "mixer.norm.weight", "attn_out"),
+    ],
+)
+def test_a_forgotten_scale_is_blamed_on_its_stage_alone(bench, name, scale, stage):
+    bench = bench(name)
+    model = bench.load()
+    layer, values = last_with(model, scale)
+    values.fill_(1)
+    assert suspects(bench.explain(model)) == [(layer, stage)]
+
+
+def assert_rounding_alone(bench, load, is_dense=False, flags=""):
+    for dtype in [torch.bfloat16, torch.float16]:
+        assert suspects(bench.explain(load(dtype))) == []
+
+    summary = bench.explain(load(torch.float32), flags)
     comparison = summary["comparison"]
     assert suspects(summary) == [] and comparison["not_compared"] == []
     assert (comparison["compared"], comparison["flips"], comparison["free_divergences"]) == (16, 0, 0)
     assert comparison["first_beyond_rounding"] is None and comparison["kl"] < 1e-9
-    assert comparison["full_agreement"] == (None if name == "llama" else 1)
+    assert comparison["full_agreement"] == (None if is_dense else 1)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_rounding_alone_has_no_suspects(bench, name):
+    bench = bench(name)
+    assert_rounding_alone(bench, bench.load, name == "llama", "--rounding-ulps 8192" if name in SENSITIVE else "")
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("gemma4_text", {"enable_moe_block": False}), ("granitemoehybrid", {"num_local_experts": 0})],
+)
+def test_a_family_without_its_experts_has_no_suspects(bench, tmp_path, name, change):
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(MODELS / name, **change)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "dense")
+    bench = bench(tmp_path / "dense")
+    assert_rounding_alone(bench, bench.load, is_dense=True)
+
+
+def test_transformers_is_caught_rounding_minimaxs_routing_bias(bench):
+    bench = bench("minimax_m2")
+    assert suspects(bench.explain(bench.load(torch.bfloat16))) == [(layer, "router") for layer in range(3)]
+    stored = load_file(bench.checkpoint / "model.safetensors")
+
+    def with_f32_bias(dtype):
+        model = bench.load(dtype)
+        for index, layer in enumerate(model.model.layers):
+            layer.mlp.e_score_correction_bias = stored[f"model.layers.{index}.block_sparse_moe.e_score_correction_bias"]
+        return model
+
+    assert_rounding_alone(bench, with_f32_bias)
+
+
+def test_transformers_is_caught_ignoring_the_time_step_limit_when_it_decodes(bench, monkeypatch):
+    bench = bench("nemotron_h-latent")
+    model = bench.load()
+    assert suspects(bench.explain(model)) == [(0, "attn_out"), (3, "attn_out")]
+    update = modeling_nemotron_h.mamba2_selective_state_update
+
+    def limited_update(state, inputs, steps, *rest, dt_bias, dt_softplus, **keywords):
+        steps = torch.nn.functional.softplus(steps + dt_bias).clamp(*model.config.time_step_limit)
+        return update(state, inputs, steps, *rest, **keywords)
+
+    monkeypatch.setattr(modeling_nemotron_h, "mamba2_selective_state_update", limited_update)
+    assert_rounding_alone(bench, bench.load)
+
+
+def test_int4_experts_differ_only_by_the_rounding_that_transformers_gives_them(bench, capsys):
+    pytest.importorskip("compressed_tensors")
+    bench = bench("kimi_k25")
+    assert suspects(bench.explain(bench.load(torch.bfloat16))) == []
+    summary = bench.explain(bench.load())
+    assert "rounds these experts to torch.bfloat16" in capsys.readouterr().err
+    assert {stage for _, stage in suspects(summary)} == {"moe_out"}
+    assert summary["comparison"]["not_compared"] == [] and summary["comparison"]["kl"] < 1e-3
 
 
 def test_a_patched_build_adds_a_row_and_routing_takes_the_blame_for_a_bias(bench):

@@ -16,8 +16,8 @@ def lines(folder):
     return [json.loads(line) for line in (folder / "generations.jsonl").read_text().splitlines()]
 
 
-def command(monkeypatch, line):
-    monkeypatch.setattr(sys, "argv", ["kengine-record", "--model", str(MODELS / "tiny"), *line.split()])
+def command(monkeypatch, line, model=MODELS / "tiny"):
+    monkeypatch.setattr(sys, "argv", ["kengine-record", "--model", str(model), *line.split()])
     main()
 
 
@@ -49,7 +49,13 @@ def test_compare_gives_the_figures_that_torch_does(bench):
     assert [summary["first_beyond_rounding"][key] for key in ["layer", "stage", "position"]] == [1, "moe_out", 0]
 
 
-@pytest.mark.parametrize("name", ["glm4_moe", "kolibri1-fused", "olmoe", "gpt_oss"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["glm4_moe", "kolibri1-fused", "olmoe", "gpt_oss", "deepseek_v2", "deepseek_v2-groups", "minimax_m2"],
+        *["qwen3_5_moe", "qwen3_next", "gemma4", "granitemoehybrid", "nemotron_h"],
+    ],
+)
 def test_routes_and_scores_are_kengines(bench, name):
     bench = bench(name)
     bench.follow(bench.load())
@@ -72,6 +78,30 @@ def test_the_command_records_text_that_kengine_can_follow(bench, monkeypatch):
     for pair in ["theirs ours", "theirs followed", "goldens.json rounded"]:
         assert bench.run(f"compare {pair}")["compared"] == 10
     assert [line["id"] for line in lines(bench.folder / "followed")] == ["a", 1]
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5_moe", "kimi_k2", "nemotron_h"])
+def test_the_command_loads_a_checkpoint_as_published_and_runs_none_of_its_code(bench, monkeypatch, name):
+    bench = bench(name)
+    monkeypatch.chdir(bench.folder)
+    model = shutil.copytree(bench.checkpoint, bench.folder / "model")
+    config = json.loads((model / "config.json").read_text())
+    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (model / "config.json").write_text(json.dumps(config))
+    (model / "own.py").write_text("raise SystemExit('the code of the checkpoint ran')")
+    command(monkeypatch, "--follow reference --out candidate", model)
+    summary = bench.run("compare reference candidate")
+    assert (summary["compared"], summary["not_compared"]) == (16, []) and summary["kl"] < 1e-9
+    ours, theirs = (json.loads((bench.folder / side / "run.json").read_text()) for side in ["reference", "candidate"])
+    for size in ["layers", "expert_layers", "experts", "top_k", "hidden_size", "vocab_size"]:
+        assert theirs["model"][size] == ours["model"][size]
+
+
+def test_text_is_refused_where_transformers_would_split_it_wrongly(tmp_path, monkeypatch, capsys):
+    (tmp_path / "tiktoken.model").write_text("YQ== 0\n")
+    with pytest.raises(SystemExit, match="2"):
+        command(monkeypatch, f"--prompt a --out {tmp_path / 'out'}", tmp_path)
+    assert "only a tiktoken file" in capsys.readouterr().err
 
 
 def test_a_chats_tools_documents_and_variables_reach_its_template(bench):
