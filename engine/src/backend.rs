@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::architecture::{Experts, Heads, Indexer, Linear, Mlp, Norm};
+use crate::architecture::{Activation, Experts, Heads, Indexer, Linear, Mlp, Norm, Scan};
 use crate::batch::Selection;
 use crate::inventory::Weight;
 use crate::rope::Pairing;
@@ -35,6 +35,15 @@ impl CacheSlot {
     }
 }
 
+/// What one of a batch's caches must still hold after a layer has run.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Retention {
+    /// Whether recurrent layers must be able to return to any earlier position, as attention always can.
+    pub keeps_history: bool,
+    /// Whether no later batch needs the cache.
+    pub closes: bool,
+}
+
 /// The parameters of one layer's attention.
 #[derive(Clone, Copy)]
 pub(crate) struct AttentionParams<'a> {
@@ -44,10 +53,11 @@ pub(crate) struct AttentionParams<'a> {
     pub picks: Option<&'a [Selection]>,
 }
 
-/// The KV caches of one layer of one sequence.
+/// The caches of one layer of one sequence.
 #[derive(Clone, Default)]
 pub(crate) struct LayerCaches<Cache> {
-    pub attention: Cache,
+    /// The keys and values of attention, or the state of a recurrent mixer.
+    pub mixer: Cache,
     /// The indexer's keys. This cache stays empty unless the layer has an indexer.
     pub indexer: Cache,
 }
@@ -58,7 +68,7 @@ pub(crate) struct LayerCaches<Cache> {
 pub(crate) trait Backend: Send + Sync {
     /// Activations: one row for each row of a batch.
     type Tensor: Send;
-    /// The KV cache of one layer of one sequence. Cloning it should be cheap.
+    /// The KV cache or the recurrent state of one layer of one sequence. Cloning it should be cheap.
     type Cache: Clone + Default + Send + 'static;
     /// Where the rows of a batch attend, prepared once for all layers.
     type AttentionPlan;
@@ -80,7 +90,7 @@ pub(crate) trait Backend: Send + Sync {
     /// The memory that one layer's KV cache takes for this many positions.
     fn cache_bytes(&self, heads: Heads, positions: usize) -> usize;
 
-    /// Returns an independent KV cache that begins with the first `positions` of `cache`.
+    /// Returns an independent cache that begins with the first `positions` of `cache`.
     fn fork(&self, cache: &Self::Cache, positions: usize) -> Result<Self::Cache>;
 
     fn upload(&self, matrix: Matrix) -> Result<Self::Tensor>;
@@ -163,6 +173,35 @@ pub(crate) trait Backend: Send + Sync {
         precision: Precision,
     ) -> Result<Self::Tensor>;
 
+    /// Runs a recurrent mixer's convolution and scan on the outputs of its input projections. Stored rows enter their
+    /// caches before any branch reads from them.
+    fn scan(
+        &self,
+        projected: &[&Self::Tensor],
+        scan: &Scan,
+        rows: &[CacheSlot],
+        caches: &mut [(&mut Self::Cache, Retention)],
+        precision: Precision,
+    ) -> Result<Self::Tensor>;
+
+    /// Computes `activation(gate) * values`.
+    fn gate(
+        &self,
+        gate: Self::Tensor,
+        values: &Self::Tensor,
+        activation: Activation,
+        precision: Precision,
+    ) -> Result<Self::Tensor>;
+
+    /// Multiplies each row by `weight`, which repeats along a row that is longer, and then by `factor`.
+    fn multiply(
+        &self,
+        input: &Self::Tensor,
+        weight: &Weight,
+        factor: f32,
+        precision: Precision,
+    ) -> Result<Self::Tensor>;
+
     /// Runs one MLP on all rows. With a `gate`, which has one value for each row, the output is scaled by its sigmoid.
     fn mlp(
         &self,
@@ -203,4 +242,7 @@ pub(crate) trait Backend: Send + Sync {
     ) -> Result<()>;
 
     fn divide(&self, tensor: &mut Self::Tensor, divisor: f32, precision: Precision) -> Result<()>;
+
+    /// Replaces each value by `cap * tanh(value / cap)`.
+    fn soft_cap(&self, tensor: &mut Self::Tensor, cap: f32, precision: Precision) -> Result<()>;
 }

@@ -57,6 +57,16 @@ impl Inventory {
         Weight { tensor: self.specs.len() - 1, rows: 0..shape[..shape.len() - 1].iter().product() }
     }
 
+    /// Changes the start of every name that begins with `from`.
+    pub fn rename(&mut self, from: &str, to: &str) {
+        let names = self.specs.iter_mut().flat_map(|spec| &mut spec.names);
+        for name in names.chain(&mut self.skipped).chain(&mut self.prediction_layers) {
+            if name.starts_with(from) {
+                name.replace_range(..from.len(), to);
+            }
+        }
+    }
+
     pub fn skips(&self, name: &str) -> bool {
         self.skipped.iter().chain(&self.prediction_layers).any(|start| name.starts_with(start))
     }

@@ -14,6 +14,7 @@ pub struct Lens {
     norm: Norm,
     head: Linear,
     divisor: f32,
+    cap: Option<f32>,
     precisions: Precisions,
 }
 
@@ -25,6 +26,7 @@ impl Lens {
             norm: architecture.final_norm.clone(),
             head: architecture.head.clone(),
             divisor: architecture.logits_divisor,
+            cap: architecture.logits_cap,
             precisions,
         }
     }
@@ -39,6 +41,9 @@ impl Lens {
         let mut logits =
             backend.linear(&backend.norm(rows, &self.norm, precisions.norms)?, &self.head, precisions.head)?;
         backend.divide(&mut logits, self.divisor, precisions.head)?;
+        if let Some(cap) = self.cap {
+            backend.soft_cap(&mut logits, cap, precisions.head)?;
+        }
         Ok(logits)
     }
 }

@@ -62,6 +62,7 @@ pub mod files {
     pub use crate::formats::gguf::{Header as GgufHeader, part_names as gguf_part_names};
     pub use crate::formats::{
         CONFIG_FILE, GENERATION_FILE, INDEX_FILE, QUANTISATION_FILE, SINGLE_FILE, indexed_bytes, shard_names,
+        tower_shard_names,
     };
-    pub use crate::text::{TEXT_FILES, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE};
+    pub use crate::text::{TEXT_FILES, TIKTOKEN_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE};
 }

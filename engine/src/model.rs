@@ -11,10 +11,10 @@ use kengine_base::{CancelToken, ErrorKind};
 use rayon::ThreadPool;
 
 use crate::architecture::Architecture;
-use crate::backend::{Backend, CacheSlot, LayerCaches, Transfers};
+use crate::backend::{Backend, CacheSlot, LayerCaches, Retention, Transfers};
 use crate::backward::Backward;
 use crate::batch::CacheOwner;
-use crate::cpu::Cpu;
+use crate::cpu::{self, Cpu};
 use crate::forward::Step;
 use crate::spin_wait::SpinWait;
 use crate::{
@@ -29,8 +29,11 @@ const FEW_ROWS: usize = 32;
 pub trait Model: Send + Sync {
     fn info(&self) -> &ModelInfo;
 
-    /// The memory that one sequence's KV cache takes at this length.
+    /// The memory that one sequence's cache takes at this length.
     fn cache_bytes(&self, positions: usize) -> usize;
+
+    /// The memory that a cache's history takes besides, at this length.
+    fn history_bytes(&self, positions: usize) -> usize;
 
     /// The memory that is free for KV caches on the model's device, if the system says.
     fn spare_bytes(&self) -> Option<usize>;
@@ -41,9 +44,13 @@ pub trait Model: Send + Sync {
     /// The number of open KV caches.
     fn cache_count(&self) -> usize;
 
+    /// Opens a cache whose recurrent layers keep only their latest state.
     fn open_cache(&self) -> Cache;
 
-    /// Opens a new KV cache that shares the first `positions` of `cache`, without copying them.
+    /// Opens a cache that can be forked or branched from at any of its positions, even if the model has recurrent layers.
+    fn open_cache_with_history(&self) -> Cache;
+
+    /// Opens a new cache that shares the first `positions` of `cache`, without copying them. It keeps no history.
     fn fork_cache(&self, cache: CacheId, positions: usize) -> Result<Cache>;
 
     /// Runs a batch, and returns its state if it pauses. After an error in a hook or in `sink`,
@@ -60,6 +67,7 @@ struct Sequence<C> {
     layers: Vec<LayerCaches<C>>,
     /// The number of positions stored in each layer. The numbers differ while a pass is paused.
     lengths: Vec<usize>,
+    keeps_history: bool,
 }
 
 struct CacheTable<C> {
@@ -96,6 +104,15 @@ impl<B: Backend + 'static> OnBackend<B> {
 
     fn caches(&self) -> MutexGuard<'_, CacheTable<B::Cache>> {
         self.caches.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn add_empty_cache(&self, keeps_history: bool) -> Cache {
+        let layers = self.info().layers;
+        self.add_cache(Sequence {
+            layers: vec![LayerCaches::default(); layers],
+            lengths: vec![0; layers],
+            keeps_history,
+        })
     }
 
     fn add_cache(&self, sequence: Sequence<B::Cache>) -> Cache {
@@ -147,7 +164,12 @@ impl<B: Backend + 'static> Model for OnBackend<B> {
     }
 
     fn cache_bytes(&self, positions: usize) -> usize {
-        self.architecture.cached_heads().map(|heads| self.backend.cache_bytes(heads, positions)).sum()
+        let attention = self.architecture.cached_heads().map(|heads| self.backend.cache_bytes(heads, positions));
+        attention.chain(self.architecture.scans().map(cpu::state_bytes)).sum()
+    }
+
+    fn history_bytes(&self, positions: usize) -> usize {
+        positions * self.architecture.scans().map(cpu::history_bytes_per_token).sum::<usize>()
     }
 
     fn transfers(&self) -> Transfers {
@@ -163,23 +185,26 @@ impl<B: Backend + 'static> Model for OnBackend<B> {
     }
 
     fn open_cache(&self) -> Cache {
-        let layers = self.info().layers;
-        self.add_cache(Sequence { layers: vec![LayerCaches::default(); layers], lengths: vec![0; layers] })
+        self.add_empty_cache(false)
+    }
+
+    fn open_cache_with_history(&self) -> Cache {
+        self.add_empty_cache(true)
     }
 
     fn fork_cache(&self, cache: CacheId, positions: usize) -> Result<Cache> {
         let caches = self.caches();
         let source = caches.sequences.get(&cache).context("the cache to fork is closed")?;
         ensure!(source.lengths.iter().all(|&length| length >= positions), "the cache to fork is too short");
-        let fork = |LayerCaches { attention, indexer }: &LayerCaches<B::Cache>| {
+        let fork = |LayerCaches { mixer, indexer }: &LayerCaches<B::Cache>| {
             Ok(LayerCaches {
-                attention: self.backend.fork(attention, positions)?,
+                mixer: self.backend.fork(mixer, positions)?,
                 indexer: self.backend.fork(indexer, positions)?,
             })
         };
         let layers: Vec<_> = source.layers.iter().map(fork).collect::<Result<_>>()?;
         drop(caches);
-        Ok(self.add_cache(Sequence { lengths: vec![positions; layers.len()], layers }))
+        Ok(self.add_cache(Sequence { lengths: vec![positions; layers.len()], layers, keeps_history: false }))
     }
 
     fn forward(&self, batch: Batch, hooks: &mut dyn Hooks, sink: &mut LogitsSink) -> Result<Option<SavedState>> {
@@ -196,7 +221,11 @@ impl<B: Backend + 'static> Model for OnBackend<B> {
                 stored: matches!(entry.context, Context::Extend(_)),
             })
             .collect();
-        let closing: Vec<usize> = batch.close.iter().filter_map(|id| ids.binary_search(id).ok()).collect();
+        let retention = |(id, sequence): (&CacheId, &Sequence<B::Cache>)| Retention {
+            keeps_history: sequence.keeps_history,
+            closes: batch.close.contains(id),
+        };
+        let retentions: Vec<Retention> = ids.iter().zip(&sequences).map(retention).collect();
 
         let step = Step {
             backend: &self.backend,
@@ -207,7 +236,7 @@ impl<B: Backend + 'static> Model for OnBackend<B> {
             rows: &rows,
             slots: &slots,
             caches: sequences.iter_mut().map(|sequence| sequence.layers.as_mut_slice()).collect(),
-            closing: &closing,
+            retentions: &retentions,
         };
         let outcome = self.pool.install(|| {
             let (backend, _spin_wait) = (step.backend, (rows.len() <= FEW_ROWS).then(SpinWait::begin));
@@ -221,8 +250,8 @@ impl<B: Backend + 'static> Model for OnBackend<B> {
         for row in slots.iter().filter(|row| row.stored) {
             sequences[row.cache].lengths[layers.clone()].fill(row.position + 1);
         }
-        let kept = ids.into_iter().zip(sequences).enumerate().filter(|(index, _)| !closing.contains(index));
-        self.caches().sequences.extend(kept.map(|(_, cache)| cache));
+        let kept = ids.into_iter().zip(sequences).zip(retentions).filter(|(_, retention)| !retention.closes);
+        self.caches().sequences.extend(kept.map(|(cache, _)| cache));
         Ok(state)
     }
 

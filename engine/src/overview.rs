@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Serialize;
 
-use crate::architecture::{Architecture, Gating, Layer, Linear, Mlp, Projections};
+use crate::architecture::{Architecture, Heads, Layer, Linear, Mlp, Projections, Update};
 
 use crate::inventory::Weight;
 use crate::{Checkpoint, Description, Stage, cpu};
@@ -34,6 +34,12 @@ pub struct Overview {
     pub latent_attention: bool,
     pub window: Option<usize>,
     pub windowed_layers: usize,
+    pub attention_layers: usize,
+    pub recurrence: Option<Recurrence>,
+    /// The width that the routed experts work in, if it is not the hidden size.
+    pub expert_latent_size: Option<usize>,
+    /// The vision and audio modules, which are not run. They are known only if the weights are on disk.
+    pub towers: Vec<&'static str>,
     pub stages: Vec<&'static str>,
     pub parameters: usize,
     /// The number of parameters that one token is multiplied by.
@@ -48,6 +54,20 @@ pub struct Overview {
     pub cache_bytes_per_token: usize,
     /// The checkpoint's tensors, checked against the config. This is `None` unless the weights are on disk.
     pub tensors: Option<Vec<TensorGroup>>,
+}
+
+/// A model's recurrent layers.
+#[derive(Serialize)]
+pub struct Recurrence {
+    pub kind: &'static str,
+    pub layers: usize,
+    pub heads: usize,
+    pub key_size: usize,
+    pub value_size: usize,
+    /// The size of a sequence's states, whatever its length.
+    pub state_bytes: usize,
+    /// What a sweep keeps for each token besides, so that it can return to any position.
+    pub history_bytes_per_token: usize,
 }
 
 /// Tensors whose names differ only in their numbers. `name` shows each number as `N`.
@@ -72,11 +92,22 @@ impl Overview {
 fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Result<Overview> {
     let Architecture { info, layers, tensors, .. } = architecture;
     let attentions = || layers.iter().filter_map(Layer::attention);
-    let (attention, moe) = (attentions().next().context("no layer has attention")?, layers.iter().find_map(Layer::moe));
-    let inner = |expert: &Mlp| match &expert.gating {
-        Gating::Silu { gate, .. } => tensors.size(&gate.weight) / info.hidden_size,
-        Gating::Clamped { both, .. } => tensors.size(&both.weight) / info.hidden_size / 2,
-    };
+    let (attention, moe) = (attentions().next(), layers.iter().find_map(Layer::moe));
+    let no_heads = Heads { queries: 0, key_values: 0, size: 0, value_size: 0, scale: 0.0 };
+    let heads = attention.map_or(no_heads, |attention| attention.heads);
+    let latent_size =
+        moe.and_then(|moe| moe.around_experts.projections().next()).map(|linear| linear.weight.rows.len());
+    let inner =
+        |expert: &Mlp, width: Option<usize>| tensors.size(&expert.down.weight) / width.unwrap_or(info.hidden_size);
+    let recurrence = architecture.scans().next().map(|scan| Recurrence {
+        kind: if matches!(scan.update, Update::Delta) { "Gated DeltaNet" } else { "Mamba-2" },
+        layers: architecture.scans().count(),
+        heads: scan.shape.heads,
+        key_size: scan.shape.key_size,
+        value_size: scan.shape.value_size,
+        state_bytes: architecture.scans().map(cpu::state_bytes).sum(),
+        history_bytes_per_token: architecture.scans().map(cpu::history_bytes_per_token).sum(),
+    });
     // A head that may be tied counts once, until the tensors say otherwise.
     let is_tied = |tensor: usize| tensor == architecture.head.weight.tensor && tensors.specs[tensor].names.len() > 1;
     let sizes = tensors.specs.iter().enumerate().filter(|&(index, _)| !is_tied(index));
@@ -88,17 +119,21 @@ fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Result
         top_k: info.top_k,
         expert_groups: info.expert_groups,
         renormalises: info.renormalises,
-        expert_size: moe.map(|moe| inner(&moe.experts.get(0))),
-        shared_expert_size: moe.and_then(|moe| moe.shared.as_ref()).map(inner),
+        expert_size: moe.map(|moe| inner(&moe.experts.get(0), latent_size)),
+        shared_expert_size: moe.and_then(|moe| moe.shared.as_ref()).map(|shared| inner(shared, None)),
         hidden_size: info.hidden_size,
         vocab_size: info.vocab_size,
         context_length: info.context_length,
-        query_heads: attention.heads.queries,
-        key_value_heads: attention.heads.key_values,
-        head_size: attention.heads.size,
-        latent_attention: matches!(attention.projections, Projections::Latent(_)),
+        query_heads: heads.queries,
+        key_value_heads: heads.key_values,
+        head_size: heads.size,
+        latent_attention: attention.is_some_and(|attention| matches!(attention.projections, Projections::Latent(_))),
         window: attentions().find_map(|attention| attention.window),
         windowed_layers: attentions().filter(|attention| attention.window.is_some()).count(),
+        attention_layers: attentions().count(),
+        recurrence,
+        expert_latent_size: latent_size,
+        towers: Vec::new(),
         stages: info.stages.iter().copied().map(Stage::name).collect(),
         parameters: sizes.map(|(_, spec)| spec.shape.iter().product::<usize>()).sum(),
         active_parameters: architecture.weights_per_token(0),
@@ -126,6 +161,7 @@ fn with_tensors(checkpoint: &Checkpoint) -> Result<Overview> {
     let experts = moes.flat_map(|moe| (0..moe.rule.experts).map(|expert| moe.experts.get(expert)));
     Ok(Overview {
         parameters,
+        towers: checkpoint.towers(),
         expert_bytes: Some(experts.map(|expert| expert.parts().into_iter().map(bytes).sum::<usize>()).sum()),
         tensors: Some(
             groups

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::candle::{self, Candle};
 use crate::cpu::Cpu;
 use crate::model::OnBackend;
-use crate::{Checkpoint, Kernel, Model};
+use crate::{Checkpoint, Description, Kernel, Model};
 
 /// Hooks run on the pool's threads, and a sandbox needs room there for its guest's stack.
 const STACK_BYTES: usize = 8 << 20;
@@ -31,6 +31,14 @@ impl Device {
     /// Whether a token's values are the same whatever the threads and the other rows of its batch.
     pub fn keeps_same_bits(self) -> bool {
         self == Self::Cpu
+    }
+
+    /// Fails if the device cannot run a model, so that its weights need not be downloaded.
+    pub fn check_model(self, description: &Description) -> Result<()> {
+        if self == Self::Cpu {
+            return Ok(());
+        }
+        candle::check_model(&description.architecture).with_context(|| format!("{DEVICE} {self}"))
     }
 
     /// Fails if there is no such device.
@@ -87,8 +95,7 @@ impl Placement {
             Device::CandleCpu => None,
             Device::Cuda(ordinal) => Some(ordinal),
         };
-        let backend = Candle::new(tensors, &architecture.tensors.specs, gpu)
-            .with_context(|| format!("{DEVICE} {}", self.device))?;
+        let backend = Candle::new(tensors, &architecture, gpu).with_context(|| format!("{DEVICE} {}", self.device))?;
         Ok(Box::new(OnBackend::new(backend, architecture, files, pool, cancel)))
     }
 

@@ -4,13 +4,16 @@ use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
+use serde_json::Map;
 
 use crate::formats::Config;
 use crate::{Matrix, Row};
 
 const ROWS_PER_TASK: usize = 32;
 
-const COMMON_KEYS: [&str; 4] = ["rope_type", "type", "rope_theta", "partial_rotary_factor"];
+/// The keys of multimodal RoPE change nothing for text, whose three coordinates are all its position.
+const COMMON_KEYS: [&str; 6] =
+    ["rope_type", "type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"];
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 /// Which two values of a head RoPE rotates together.
@@ -66,6 +69,18 @@ impl Rope {
         let scaling =
             Scaling { config, section: &section, theta: theta.into(), periods: (0..size / 2).map(period).collect() };
         scaling.rope().context(key)
+    }
+
+    /// Reads proportional RoPE, whose pairs and angles are those of a whole head, but whose slowest pairs stand still.
+    pub fn proportional(section: &Config, head_size: usize) -> Result<Self> {
+        let share: f64 = section.optional("partial_rotary_factor")?.unwrap_or(1.0);
+        ensure!((0.0..=1.0).contains(&share), "partial_rotary_factor is {share}, but must be from 0 to 1");
+        let linear =
+            section.clone().with("rope_type", "linear").with("partial_rotary_factor", 1).with_default("factor", 1);
+        let config = Config::default().with("rope_parameters", Map::from(linear));
+        let mut rope = Self::whole(&config, head_size, section.required("rope_theta")?)?;
+        rope.frequencies[(share * head_size as f64 / 2.0) as usize..].fill(0.0);
+        Ok(rope)
     }
 
     /// Returns, for each row, the cosines of its angles and then their sines.

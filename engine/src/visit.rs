@@ -3,8 +3,8 @@
 //! Each implementation names all fields of its type, so a new field does not compile until it is placed here.
 
 use crate::architecture::{
-    Architecture, Attention, Block, Experts, Gating, Grouped, Indexer, Latent, Layer, Linear, Mlp, Moe, Norm, Operator,
-    Projections, QkNorms, QueryCompression, Sparsity, Stack,
+    Adapter, Adapters, Architecture, Attention, Block, Experts, Gating, Grouped, Indexer, Latent, Layer, Linear, Mlp,
+    Moe, Norm, Operator, Projections, QkNorms, QueryCompression, Recurrent, Scan, Sparsity, Stack, Update,
 };
 use crate::inventory::Weight;
 
@@ -44,22 +44,26 @@ macro_rules! visit_fields {
 
 visit_fields! {
     Linear { weight, bias; transposed }
-    Norm { weight, bias; epsilon }
+    Norm { weight, bias; size, is_zero_centred, epsilon }
     QkNorms { query, key; }
-    Grouped { q_proj, k_proj, v_proj, norms; clip, rotates }
+    Grouped { q_proj, k_proj, v_proj, norms, value_norm; gates_output, clip, rope }
     QueryCompression { projection, norm; }
     Latent {
         query_compression, q_proj, kv_proj, kv_norm, queries_in, values_out, sparsity; plain_size, rotated_size, rank
     }
-    Indexer { q_proj, k_proj, k_norm, head_weights; heads, top_k }
+    Indexer { q_proj, k_proj, k_norm, head_weights; heads, top_k, pairing }
     Attention { projections, o_proj, sinks; heads, window }
+    Scan { convolution, convolution_bias, a_log, dt_bias, update; inputs, shape }
+    Recurrent { in_projections, scan, norm, out_proj; gate, gates_before_norm }
     Mlp<P> { gating, down; }
     Experts { stacks; }
-    Moe { router, bias, experts, shared, shared_gate; rule }
+    Adapters { before, after; }
+    Moe { router, bias, expert_scales, experts, shared, shared_gate, before_router, around_experts, around_shared; rule }
     Block { norm, operator, post_norm; }
-    Layer { blocks; }
+    Layer { blocks, scale; }
     Architecture {
-        embedding, layers, final_norm, head; info, tensors, embedding_multiplier, rope, residual_multiplier, logits_divisor
+        embedding, layers, final_norm, head;
+        info, tensors, embedding_multiplier, ropes, residual_multiplier, logits_divisor, logits_cap, needs_cpu
     }
 }
 
@@ -84,8 +88,30 @@ impl VisitWeights for Sparsity {
 impl<P: VisitWeights> VisitWeights for Gating<P> {
     fn visit_weights(&mut self, visit: &mut dyn FnMut(&mut Weight)) {
         match self {
-            Self::Silu { gate, up } => [gate, up].into_iter().for_each(|part| part.visit_weights(visit)),
+            Self::SquaredRelu { up } => up.visit_weights(visit),
+            Self::Gated { gate, up, activation: _ } => {
+                [gate, up].into_iter().for_each(|part| part.visit_weights(visit))
+            }
             Self::Clamped { both, alpha: _, limit: _ } => both.visit_weights(visit),
+        }
+    }
+}
+
+impl VisitWeights for Update {
+    fn visit_weights(&mut self, visit: &mut dyn FnMut(&mut Weight)) {
+        match self {
+            Self::Mamba { skip, step_limits: _ } => skip.visit_weights(visit),
+            Self::Delta => {}
+        }
+    }
+}
+
+impl VisitWeights for Adapter {
+    fn visit_weights(&mut self, visit: &mut dyn FnMut(&mut Weight)) {
+        match self {
+            Self::Scale { weight, factor: _ } => weight.visit_weights(visit),
+            Self::Norm(norm) => norm.visit_weights(visit),
+            Self::Linear(linear) => linear.visit_weights(visit),
         }
     }
 }
@@ -103,6 +129,7 @@ impl VisitWeights for Operator {
     fn visit_weights(&mut self, visit: &mut dyn FnMut(&mut Weight)) {
         match self {
             Self::Attention(attention) => attention.visit_weights(visit),
+            Self::Recurrent(recurrent) => recurrent.visit_weights(visit),
             Self::Dense(mlp) => mlp.visit_weights(visit),
             Self::Moe(moe) => moe.visit_weights(visit),
         }

@@ -26,7 +26,7 @@ fn count(model: &dyn Model, batch: Batch, hooks: &mut dyn Hooks) -> Result<[usiz
 #[test]
 fn a_layer_sends_its_router_logits_and_gets_its_routing() {
     for precision in [Precision::F32, Precision::Bf16] {
-        let model = &*load(Device::CandleCpu);
+        let model = &*load("tiny", Device::CandleCpu);
         // The file has 29 tensors, and the head is the embedding.
         assert_eq!(model.transfers().to_device, 29);
         let (cache, precisions) = (model.open_cache(), Precisions::all(precision));
@@ -47,7 +47,7 @@ fn a_layer_sends_its_router_logits_and_gets_its_routing() {
 
 #[test]
 fn any_other_tensor_crosses_only_for_its_subscriber() {
-    let model = &*load(Device::CandleCpu);
+    let model = &*load("tiny", Device::CandleCpu);
     let stage = |stage| Site::Stage { stage, layer: Some(1) };
     for (site, access, more) in [
         (stage(Stage::MoeIn), Access::Read, [1, 0]),

@@ -52,6 +52,9 @@ pub struct ModelArguments {
     /// The day that a chat template takes for today
     #[arg(long, value_name = "YYYY-MM-DD", default_value = "2025-01-01")]
     date: Date,
+    /// The epsilon of the norms inside latent attention. vLLM, SGLang and llama.cpp use the config's rms_norm_eps [default: 1e-6, as in transformers]
+    #[arg(long, value_name = "EPSILON")]
+    latent_norm_eps: Option<f32>,
 }
 
 impl ModelArguments {
@@ -65,6 +68,7 @@ impl ModelArguments {
             batch_tokens: self.batch_tokens.unwrap_or(DEFAULT_BATCH_TOKENS),
             cache_bytes: self.cache_mib.map(|mib| mib << 20),
             date: self.date,
+            latent_norm_eps: self.latent_norm_eps,
         }
     }
 }

@@ -48,12 +48,16 @@ fn describe(model: &Overview) -> String {
         (Some(all), _) => bytes(all),
     };
     let cache = model.cache_bytes_per_token;
+    let states = model.recurrence.as_ref().map_or(String::new(), |layers| {
+        let (states, history) = (bytes(layers.state_bytes), bytes(layers.history_bytes_per_token));
+        format!(", and {states} of states for a sequence. A sweep keeps {history} more a token")
+    });
     let facts = [
-        ("family", model.family.clone()),
+        ("family", printable(&model.family)),
         ("layers", format!("{}, {} with experts", model.layers, model.expert_layers.len())),
         ("experts", experts(model)),
         ("hidden size", model.hidden_size.to_string()),
-        ("attention", attention(model)),
+        ("attention", mixers(model)),
         ("vocabulary", model.vocab_size.to_string()),
         ("context", model.context_length.to_string()),
         ("stages", model.stages.join(" ")),
@@ -62,8 +66,10 @@ fn describe(model: &Overview) -> String {
             format!("{}, and {} for each token", parameters(model.parameters), parameters(model.active_parameters)),
         ),
         ("weights", weights + ". On a CPU they are mapped and need not fit in memory; on a GPU they must"),
-        ("cache", format!("{} a token, {} for 4096", bytes(cache), bytes(cache.saturating_mul(4096)))),
+        ("cache", format!("{} a token, {} for 4096{states}", bytes(cache), bytes(cache.saturating_mul(4096)))),
     ];
+    let towers = (!model.towers.is_empty()).then(|| ("skipped", model.towers.join(" ")));
+    let facts: Vec<_> = facts.into_iter().chain(towers).map(|(name, fact)| [name.to_owned(), fact]).collect();
     let tensors = model.tensors.as_ref().map_or(
         "The weights are not here yet, so their tensors have not been checked.".into(),
         |groups| {
@@ -80,18 +86,30 @@ fn describe(model: &Overview) -> String {
             )
         },
     );
-    format!("{}\n\n{tensors}", columns(&facts.map(|(name, fact)| [name.to_owned(), fact]), "<<"))
+    format!("{}\n\n{tensors}", columns(&facts, "<<"))
 }
 
 fn experts(model: &Overview) -> String {
     let Some(size) = model.expert_size else { return "none".into() };
     let parts = [
         Some(format!("top {} of {}, {size} wide", model.top_k, model.experts)),
+        model.expert_latent_size.map(|size| format!("in a latent space of {size}")),
         (model.expert_groups > 1).then(|| format!("in {} groups", model.expert_groups)),
         Some(if model.renormalises { "renormalised" } else { "not renormalised" }.into()),
         model.shared_expert_size.map(|size| format!("and a shared one, {size} wide")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn mixers(model: &Overview) -> String {
+    let Some(recurrence) = &model.recurrence else { return attention(model) };
+    let (layers, heads) = (counted(recurrence.layers, "layer"), counted(recurrence.heads, "head"));
+    let recurrent =
+        format!("{} in {layers}, with {heads} of {} x {}", recurrence.kind, recurrence.key_size, recurrence.value_size);
+    match model.attention_layers {
+        0 => recurrent,
+        layers => format!("{} in {}; {recurrent}", attention(model), counted(layers, "layer")),
+    }
 }
 
 fn attention(model: &Overview) -> String {

@@ -64,6 +64,7 @@ fn restore_model(plan: &mut ModelPlan, record: &RunRecord) -> Result<()> {
             precision: record.precision.as_ref()?.parse().ok()?,
             device: record.device?,
             batch_tokens: record.batch_tokens?,
+            latent_norm_eps: None,
             cache_bytes: Some(FIRST_RELEASE_CACHE_BYTES.max(model.weights_bytes? / 10)),
             date: record.chat_date?,
             ..plan.clone()

@@ -4,7 +4,7 @@ use serde_json::{Value as Json, json};
 
 use crate::corpus::{cell, spell};
 use crate::fixtures::{self, Rows, assert_near, assert_rows_near, number};
-use crate::scratch::{SAVE_LOGITS, Scratch};
+use crate::scratch::{ON_CANDLE, SAVE_LOGITS, Scratch};
 
 also_on_candle!(
     prefill_decode_and_stages_match_transformers,
@@ -16,12 +16,17 @@ const NLL_TOLERANCE: f64 = 1e-4;
 pub const MODES: [(&str, &str); 4] =
     [("zero", "1:2,2:0,2:3"), ("route-around", "1:2,2:0,2:3"), ("swap", "1:2:0,2:0:5,2:3:5"), ("mask", "1:2,2:0,2:3")];
 
+fn needs_cpu(name: &str, facts: &Json) -> bool {
+    facts["recurrent"] == true || name.starts_with("gemma4")
+}
+
 /// With the oracle's tokens in `in.jsonl`, and each checkpoint's name and facts.
 fn models() -> (Scratch, Vec<(String, Json)>) {
     let (scratch, facts) = (Scratch::new(), fixtures::facts("families"));
     scratch.write_lines("in.jsonl", &[json!({"input_ids": facts["input_ids"]})]);
-    let models: Vec<_> = facts["models"].as_object().unwrap().clone().into_iter().collect();
-    assert_eq!(models.len(), 14);
+    let mut models: Vec<_> = facts["models"].as_object().unwrap().clone().into_iter().collect();
+    assert_eq!(models.len(), 30);
+    models.retain(|(name, facts)| !(ON_CANDLE.get() && needs_cpu(name, facts)));
     models.iter().for_each(|(name, _)| scratch.add_model(name));
     (scratch, models)
 }
@@ -60,12 +65,11 @@ fn prefill_decode_and_stages_match_transformers() {
         assert_rows_near(&scratch.logits(0), &expected[&format!("{name} decode")], &name);
 
         let saved = fixtures::read_tensors(&scratch.path("out/stage-dump/pass-0.safetensors"));
-        for stage in ["attn_post", "moe_shared", "moe_out", "moe_post"] {
+        for stage in ["attn_in", "attn_out", "attn_post", "moe_in", "moe_shared", "moe_out", "moe_post", "resid_out"] {
             let (got, case) = (saved.get(&format!("layers.1.{stage}")), format!("{name} {stage}"));
             match expected.get(&case) {
                 Some(expected) => assert_rows_near(&got.unwrap()[..5], expected, &case),
-                // In transformers no module gives Qwen2's gated shared expert.
-                None => assert_eq!(got.is_some(), case == "qwen2_moe moe_shared", "{case}"),
+                None => assert!(got.is_none(), "{case}"),
             }
         }
     }
@@ -84,14 +88,13 @@ fn each_mode_matches_transformers() {
 fn a_sweep_at_token_scope_matches_transformers() {
     let (scratch, models) = moe_models();
     for (name, facts) in models {
-        scratch
-            .job(&format!("sweep --model {name} --input in.jsonl --mode mask --scope token --layers 1 --experts 2"))
-            .succeeds();
+        let cell = format!("--layers 1 --experts {}", facts["token_scope_expert"]);
+        scratch.job(&format!("sweep --model {name} --input in.jsonl --mode mask --scope token {cell}")).succeeds();
         let row = &scratch.table("cells")[0];
         assert_near(number(&row["kl"]), number(&facts["token_scope_kl"]), 2e-6, &name);
         // A softmax that is not renormalised, or a contest of groups, reaches tokens that did not choose the expert.
-        let reaches_others = ["olmoe", "qwen2_moe", "qwen3_moe-fused-fp8", "glm4_moe"].contains(&name.as_str());
-        assert!(reaches_others || row["changed"] == row["routed"], "{name}");
+
+        assert!(facts["reaches_others"] == true || row["changed"] == row["routed"], "{name}");
         assert!(name != "olmoe" || row["changed"] == 89);
     }
 }
@@ -132,7 +135,7 @@ fn no_bit_depends_on_batches_threads_or_the_kernel() {
 #[test]
 fn a_pruned_checkpoint_scores_as_its_mask() {
     let (scratch, models) = moe_models();
-    for (name, _) in models {
+    for (name, facts) in models {
         scratch.kengine(&format!("sweep --model {name} --input in.jsonl --proxies-only --out map --force")).succeeds();
         let prune = |flags: &str| scratch.kengine(&format!("prune map --out small --force {flags}"));
         if name == "glm4_moe" {
@@ -140,8 +143,9 @@ fn a_pruned_checkpoint_scores_as_its_mask() {
             prune("--remove 1:0,1:1,1:4,2:0,2:4,2:8").fails(&["each group must keep as many"]);
             prune("--keep 3 --by reap").fails(&["would not be valid", "groups"]);
         }
-        let removed =
-            spell(&prune(&format!("--by reap --keep {}", if name == "glm4_moe" { 9 } else { 4 })).summary()["removed"]);
+        let removed = spell(
+            &prune(&format!("--by reap --keep {}", if facts["groups"] == 3 { 9 } else { 4 })).summary()["removed"],
+        );
         assert_eq!(
             nlls(&scratch, "--model small"),
             nlls(&scratch, &format!("--model {name} {}", ablation("mask", &removed))),
@@ -178,6 +182,19 @@ fn what_a_family_cannot_mean_is_refused() {
         ("gpt_oss-mxfp4", "/intermediate_size", json!(96), "implies U8"),
         ("glm4_moe", "/n_group", json!(5), "equal groups"),
         ("glm4_moe", "/use_qk_norm", json!(false), "k_norm.weight in model.safetensors is unused"),
+        ("deepseek_v2", "/norm_topk_prob", json!(true), "norm_topk_prob is true"),
+        ("deepseek_v2", "/topk_method", json!("noaux_tc"), "topk_method"),
+        ("gemma4", "/text_config/hidden_size_per_layer_input", json!(8), "hidden_size_per_layer_input"),
+        ("gemma4_text", "/num_kv_shared_layers", json!(1), "num_kv_shared_layers"),
+        ("gemma4_text", "/use_bidirectional_attention", json!("all"), "use_bidirectional_attention"),
+        ("gemma4_text", "/final_logit_softcapping", json!(0), "final_logit_softcapping"),
+        ("granitemoehybrid", "/layer_types/0", json!("conv"), "\"conv\""),
+        ("granitemoehybrid", "/mamba_d_conv", json!(17), "the limit is 16"),
+        ("nemotron_h", "/hybrid_override_pattern", json!("MEX"), "\"X\""),
+        ("nemotron_h", "/hybrid_override_pattern", json!(""), "is 0"),
+        ("nemotron_h-latent", "/time_step_limit", json!([2, 1]), "lower bound above"),
+        ("qwen3_next", "/linear_num_key_heads", json!(1000), "no multiple of linear_num_key_heads"),
+        ("qwen3_next", "/linear_key_head_dim", json!(1 << 24), "past the limit"),
         ("qwen2_moe", "/mlp_only_layers", json!([]), "model.layers.0.mlp.gate.weight is missing"),
     ] {
         scratch.add_model(name);
@@ -187,6 +204,54 @@ fn what_a_family_cannot_mean_is_refused() {
     scratch.add_model("llama");
     scratch.job("sweep --model llama --input in.jsonl").fails(&["the model has no experts"]);
     scratch.job(&format!("score --model llama --input in.jsonl {}", ablation("zero", "0:0"))).fails(&["no experts"]);
+}
+
+#[test]
+fn candle_refuses_the_families_that_it_lacks_by_name() {
+    let (scratch, models) = models();
+    for (name, _) in models.iter().filter(|(name, facts)| needs_cpu(name, facts)) {
+        let family = name.split('-').next().unwrap();
+        scratch
+            .job(&format!("score --model {name} --input in.jsonl --device candle-cpu"))
+            .fails(&[family, "only on the CPU"]);
+    }
+}
+
+/// A norm's epsilon counts relative to the square of its input. So doubling the projections before the latent norms
+/// and quadrupling their epsilon changes no bit.
+#[test]
+fn the_latent_norms_take_the_epsilon_that_is_asked_for() {
+    let ((scratch, _), expected) = (models(), fixtures::tensors("families"));
+    let (name, rank) = ("glm4_moe_lite", scratch.json("glm4_moe_lite/config.json")["kv_lora_rank"].clone());
+    let original = nlls(&scratch, &format!("--model {name} --latent-norm-eps 0.125"));
+    assert!(original.iter().zip(&expected[name][0]).any(|(got, &plain)| (got - f64::from(plain)).abs() > 0.01));
+    scratch.kengine(&format!("record --model {name} --input in.jsonl --max-tokens 3 --out usual")).succeeds();
+    scratch.kengine(&format!("record --model {name} --follow usual --latent-norm-eps 0.125 --out other")).succeeds();
+    let explain = |line: &str| scratch.kengine(&format!("explain {line} --out why --force")).summary();
+    let blamed = explain("usual other");
+    assert!(
+        blamed["suspects"][0]["stage"] == "attn_out" && blamed["notes"].to_string().contains("--latent-norm-eps 1e-5")
+    );
+    assert_eq!(explain("other other --latent-norm-eps 0.125")["suspects"], json!([]));
+
+    for layer in 0..3 {
+        for (part, rows) in [("q_a_proj", usize::MAX), ("kv_a_proj_with_mqa", fixtures::index(&rank))] {
+            scratch.scale_rows(name, &format!("model.layers.{layer}.self_attn.{part}.weight"), rows, 2.0);
+        }
+    }
+    assert_eq!(nlls(&scratch, &format!("--model {name} --latent-norm-eps 0.5")), original);
+    scratch.job("score --input in.jsonl --latent-norm-eps 1e-5").fails(&["--latent-norm-eps", "has none"]);
+    scratch.job(&format!("score --model {name} --input in.jsonl --latent-norm-eps nan")).fails(&["from 0 to 1"]);
+}
+
+#[test]
+fn explain_checks_every_stage_of_every_family() {
+    let (scratch, models) = models();
+    for (name, _) in models {
+        scratch.kengine(&format!("record --model {name} --input in.jsonl --max-tokens 2 --out ref --force")).succeeds();
+        let summary = scratch.kengine("explain ref ref --out why --force").summary();
+        assert_eq!((&summary["suspects"], &summary["stages_checked"]), (&json!([]), &summary["stages"]), "{name}");
+    }
 }
 
 /// The first run downloads it (270 MB).

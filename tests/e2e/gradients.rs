@@ -13,7 +13,7 @@ const TOLERANCE: f64 = 2e-4;
 fn each_model(mut check: impl FnMut(&Scratch, &str, &Json)) {
     let (scratch, facts) = (Scratch::new(), fixtures::facts("gradients"));
     let models = facts["models"].as_object().unwrap();
-    assert_eq!(models.len(), 15);
+    assert_eq!(models.len(), 31);
     for (name, own) in models {
         scratch.add_model(name);
         let item = json!({"input_ids": own["tokens"], "kengine.prompt_length": facts["prompt_length"]});
@@ -95,14 +95,7 @@ fn the_gradient_of_the_kl_from_the_original_matches_autograd() {
 #[test]
 fn many_draws_give_the_exact_kl_of_a_small_change() {
     let scratch = Scratch::new();
-    let mut weights = scratch.bytes("tiny/model.safetensors");
-    let (header, metadata) = safetensors::SafeTensors::read_metadata(&weights).unwrap();
-    let (start, end) = metadata.info("model.layers.2.block_sparse_moe.output_linear.weight").unwrap().data_offsets;
-    for bf16 in weights[8 + header..][start..end].as_chunks_mut::<2>().0 {
-        let smaller = f32::from_le_bytes([0, 0, bf16[0], bf16[1]]) / 32.0;
-        bf16.copy_from_slice(&smaller.to_le_bytes()[2..]);
-    }
-    scratch.write("tiny/model.safetensors", weights);
+    scratch.scale_rows("tiny", "model.layers.2.block_sparse_moe.output_linear.weight", usize::MAX, 1.0 / 32.0);
     let item = |item: u32| json!({"input_ids": (0..90).map(|at| (item * 53 + at * at * 7) % 301).collect::<Vec<_>>()});
     scratch.write_lines("in.jsonl", &(0..4).map(item).collect::<Vec<_>>());
     let cells = |flags: &str| {

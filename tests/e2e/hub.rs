@@ -294,8 +294,8 @@ fn what_will_be_refused_is_refused_before_the_weights_are_fetched() {
     });
     job("run --model owner/tiny --prompt sea", &["60.0 GB", "hf download owner/tiny model.safetensors"]);
 
-    hub.files.write("tiny/hf_quant_config.json", json!({"quantization": {"quant_algo": "NVFP4"}}).to_string());
-    job("run --model owner/tiny --prompt sea", &["hf_quant_config.json", "NVFP4"]);
+    hub.files.write("tiny/hf_quant_config.json", json!({"quantization": {"quant_algo": "NVFP4_AWQ"}}).to_string());
+    job("run --model owner/tiny --prompt sea", &["hf_quant_config.json", "NVFP4_AWQ"]);
 
     hub.files.edit_json("tiny-f16-shards/model.safetensors.index.json", |index| {
         index["weight_map"]["model.extra"] = "a.safetensors".into()
@@ -307,6 +307,29 @@ fn what_will_be_refused_is_refused_before_the_weights_are_fetched() {
     file[at + 11] = b'x';
     hub.files.write("gguf/olmoe.gguf", file);
     job("run --model owner/gguf/olmoe.gguf --prompt sea", &["blk.1.attn_k_norm.weight is missing"]);
+}
+
+#[test]
+fn the_shards_of_towers_are_fetched_only_for_pruning() {
+    let (scratch, hub) = (Scratch::new(), Hub::new());
+    let towers = crate::multimodal::shard_by_tower(&hub.files, "kimi_k25");
+    scratch.write_lines("in.jsonl", &[json!({"input_ids": fixtures::facts("families")["input_ids"]})]);
+    let swept = hub.online(scratch.job("sweep --model owner/kimi_k25 --input in.jsonl --proxies-only")).succeeds();
+    assert!(swept.stderr.contains("towers are skipped") && !hub.mend().concat().contains("towers.safetensors"));
+    scratch.kengine("prune out --keep 4 --by reap --out small").fails(&["towers"]);
+    hub.online(scratch.kengine("prune out --keep 4 --by reap --out small")).succeeds();
+    assert_eq!(crate::multimodal::towers_in(&scratch, "small"), towers);
+}
+
+#[test]
+fn a_tiktoken_file_and_model_optimizers_settings_are_fetched() {
+    let (scratch, hub, name) = (Scratch::new(), Hub::new(), "qwen3_moe-modelopt-nvfp4");
+    hub.files.add_model(name);
+    crate::tiktoken::add_tokenizer(&hub.files, name);
+    // These letters are among the few tokens that the tiny model has.
+    hub.online(scratch.job(&format!("sweep --model owner/{name} --prompt A1B2C --proxies-only"))).succeeds();
+    hub.online(scratch.kengine("prune out --keep 4 --by reap --out small")).succeeds();
+    scratch.job("score --model small --prompt A1B2C").succeeds();
 }
 
 #[test]

@@ -64,6 +64,20 @@ impl Scratch {
         self.write(name, json.to_string());
     }
 
+    /// Multiplies the first `rows` of a bf16 tensor of a model by a power of two.
+    pub fn scale_rows(&self, model: &str, tensor: &str, rows: usize, factor: f32) {
+        let file = format!("{model}/model.safetensors");
+        let mut weights = self.bytes(&file);
+        let (header, metadata) = safetensors::SafeTensors::read_metadata(&weights).unwrap();
+        let info = metadata.info(tensor).unwrap();
+        let values = weights[8 + header..][info.data_offsets.0..info.data_offsets.1].as_chunks_mut::<2>().0;
+        for bf16 in values.chunks_mut(*info.shape.last().unwrap()).take(rows).flatten() {
+            let scaled = f32::from_le_bytes([0, 0, bf16[0], bf16[1]]) * factor;
+            bf16.copy_from_slice(&scaled.to_le_bytes()[2..]);
+        }
+        self.write(&file, weights);
+    }
+
     pub fn bytes(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
     }

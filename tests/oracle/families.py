@@ -50,6 +50,19 @@ def traits(model):
     }
 
 
+def at_token_scope(model):
+    """The KL of masking one expert of layer 1, token by token. An expert that no token chose would test nothing."""
+    for expert in [2, 1, 0]:
+        rows = []
+        for position in range(len(TOKENS) - 1):
+            with ablate(model, "mask", [(1, expert, 0)], only_row=position):
+                rows.append(logits_of(model, TOKENS[: position + 1])[-1])
+        kl = mean_kl(logits_of(model, TOKENS[:-1]), torch.stack(rows))
+        if kl > 1e-4:
+            return {"token_scope_kl": kl, "token_scope_expert": expert}
+    raise AssertionError("no expert changes enough")
+
+
 def write_families():
     facts, tensors = {"input_ids": TOKENS, "models": {}}, {}
     for name in VARIANTS:
@@ -63,11 +76,7 @@ def write_families():
             with ablate(model, mode, CELLS):
                 tensors[f"{name} {mode}"] = nlls(model)
             assert (tensors[f"{name} {mode}"] - tensors[name]).abs().max() > 0.01, f"{name} {mode} changes too little"
-        rows = []
-        for position in range(len(TOKENS) - 1):
-            with ablate(model, "mask", CELLS[:1], only_row=position):
-                rows.append(logits_of(model, TOKENS[: position + 1])[-1])
-        facts["models"][name]["token_scope_kl"] = mean_kl(logits_of(model, TOKENS[:-1]), torch.stack(rows))
+        facts["models"][name] |= at_token_scope(model)
     save("families", facts, tensors)
 
 

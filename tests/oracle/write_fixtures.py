@@ -1,6 +1,6 @@
 """Has transformers write the tests' checkpoints and expected values. It never runs kengine.
 
-pip install -r tests/oracle/requirements.txt pyarrow compressed-tensors==0.21.0
+pip install -r tests/oracle/requirements.txt pyarrow compressed-tensors==0.21.0 tiktoken
 python tests/oracle/write_fixtures.py [PART ...]
 
 The part `gguf` also needs the llama.cpp that bench/setup builds.
@@ -15,6 +15,8 @@ import gradients
 import llama_cpp
 import measurement
 import precision
+import published
+import tiktoken_file
 import torch
 
 PARTS = {
@@ -30,6 +32,9 @@ PARTS = {
     "gradients": gradients.write_gradients,
     "long": families.write_long,
     "formats": families.write_formats,
+    "published": published.write_published,
+    "head_sizes": published.write_head_sizes,
+    "tiktoken": tiktoken_file.write_tiktoken,
     "gguf": llama_cpp.write_gguf,
     "smol": families.write_smol,
 }

@@ -1,18 +1,23 @@
 //! From a model's name to its files, which may have to be fetched from the hub.
 
 use std::collections::BTreeSet;
+use std::fs::DirEntry;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use kengine_base::{Classify, ErrorKind, Reporter};
 use kengine_engine::files::{
-    CONFIG_FILE, GENERATION_FILE, GgufHeader, INDEX_FILE, QUANTISATION_FILE, SINGLE_FILE, TEXT_FILES,
+    CONFIG_FILE, GENERATION_FILE, GgufHeader, INDEX_FILE, QUANTISATION_FILE, SINGLE_FILE, TEXT_FILES, TIKTOKEN_FILE,
     TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, companion_files, gguf_part_names, indexed_bytes, shard_names,
+    tower_shard_names,
 };
 use kengine_engine::{Checkpoint, Description, ModelInfo, Overview, TextSource};
 use kengine_hub::{Snapshot, is_plain_name};
 use serde::Serialize;
+
+/// A file with one of these extensions holds weights, whether or not kengine reads them.
+const WEIGHT_EXTENSIONS: [&str; 5] = ["safetensors", "bin", "pt", "pth", "gguf"];
 
 /// A model whose small files are at hand, so that a job can check its input before any weights are downloaded.
 pub(crate) struct Located<'a> {
@@ -48,6 +53,13 @@ impl<'a> Located<'a> {
         }
     }
 
+    pub fn description(&self) -> Description {
+        match &self.state {
+            State::Whole(checkpoint) => checkpoint.description(),
+            State::Remote(description, _) => description.clone(),
+        }
+    }
+
     pub fn text(&self) -> &TextSource {
         match &self.state {
             State::Whole(checkpoint) => checkpoint.text(),
@@ -68,12 +80,16 @@ impl<'a> Located<'a> {
     }
 }
 
-/// Fetches the licence, the code and the other files that must go with a copy of a model from the hub.
+/// Fetches the towers, the licence, the code and the other files that must go with a copy of a model from the hub.
 pub(crate) fn fetch_companions(model: &str, reporter: &dyn Reporter) -> Result<()> {
     if Path::new(model).exists() {
         return Ok(());
     }
     let (HubModel { snapshot, gguf, .. }, mut asked) = (HubModel::find(model, reporter)?, BTreeSet::new());
+    if gguf.is_none() && !snapshot.has(SINGLE_FILE) {
+        let towers = Vec::from_iter(tower_shard_names(&snapshot.folder().join(INDEX_FILE))?);
+        snapshot.require(&towers).with_context(|| format!("the towers of {model}"))?;
+    }
     // A file of code can import further ones.
     while gguf.is_none() {
         let new: Vec<String> =
@@ -120,7 +136,7 @@ pub struct Inspection {
 /// Describes a model without downloading its weights. An unsupported model is no error: the result gives the reason.
 pub fn inspect_model(model: &str, reporter: &dyn Reporter) -> Result<Inspection> {
     let (revision, overview) = if Path::new(model).exists() {
-        (None, Overview::of_checkpoint(Path::new(model)))
+        (None, overview_of_path(Path::new(model)))
     } else {
         let remote = HubModel::find(model, reporter).classify(ErrorKind::Model)?;
         let overview = remote.overview().with_context(|| format!("the model {model}")).classify(ErrorKind::Model)?;
@@ -128,6 +144,17 @@ pub fn inspect_model(model: &str, reporter: &dyn Reporter) -> Result<Inspection>
     };
     let reason = overview.as_ref().err().map(|error| format!("{error:#}"));
     Ok(Inspection { revision, supported: reason.is_none(), reason, overview: overview.ok() })
+}
+
+/// A folder that has no weights at all is described by its config.
+fn overview_of_path(path: &Path) -> Result<Overview> {
+    let is_weights = |entry: DirEntry| {
+        entry.path().extension().is_some_and(|kind| WEIGHT_EXTENSIONS.iter().any(|known| kind == *known))
+    };
+    match path.read_dir().map(|entries| entries.flatten().any(is_weights)) {
+        Ok(false) => Overview::of_description(&Description::of_folder(path)?, indexed_bytes(&path.join(INDEX_FILE))),
+        _ => Overview::of_checkpoint(path),
+    }
 }
 
 struct HubModel<'a> {
@@ -171,8 +198,12 @@ impl<'a> HubModel<'a> {
         Ok(self.weight_files()?.iter().all(|file| self.snapshot.has(file)))
     }
 
+    fn has_vocabulary(&self) -> bool {
+        self.snapshot.has(TOKENIZER_FILE) || self.snapshot.has(TIKTOKEN_FILE)
+    }
+
     fn may_lack_tokens(&self) -> bool {
-        self.snapshot.has(TOKENIZER_FILE) && self.snapshot.is_in_doubt(TOKENIZER_CONFIG_FILE)
+        self.has_vocabulary() && self.snapshot.is_in_doubt(TOKENIZER_CONFIG_FILE)
     }
 
     /// Fetches all but the weights. If those are not cached, it refuses a model that it can tell is unsupported, and
@@ -187,10 +218,12 @@ impl<'a> HubModel<'a> {
         if has_weights {
             // Other clients do not always record which files the hub lacks. A cache that has the tokenizer too is
             // taken to be complete, unless it says otherwise.
-            let is_complete = snapshot.has(TOKENIZER_FILE) && snapshot.has(TOKENIZER_CONFIG_FILE);
+            let is_complete = self.has_vocabulary() && snapshot.has(TOKENIZER_CONFIG_FILE);
             let wanted: Vec<&str> =
                 optional.into_iter().filter(|file| !is_complete || snapshot.expects(file)).collect();
-            snapshot.fetch_if_possible(&wanted);
+            if snapshot.fetch_if_possible(&wanted) && !self.has_vocabulary() {
+                snapshot.fetch_if_possible(&[TIKTOKEN_FILE]);
+            }
             if self.may_lack_tokens() {
                 self.reporter.note(&format!(
                     "warning: {TOKENIZER_CONFIG_FILE} is not cached, so any tokens that it adds are unknown"
@@ -204,6 +237,9 @@ impl<'a> HubModel<'a> {
             snapshot.has(INDEX_FILE) || snapshot.size(SINGLE_FILE)?.is_some() || snapshot.fetch(INDEX_FILE)?;
         ensure!(is_found, "the hub has neither {SINGLE_FILE} nor {INDEX_FILE} for it");
         optional.iter().try_for_each(|file| snapshot.fetch(file).map(drop))?;
+        if !self.has_vocabulary() {
+            snapshot.fetch(TIKTOKEN_FILE)?;
+        }
         ensure!(
             !self.may_lack_tokens(),
             "the hub answers 404 for {TOKENIZER_CONFIG_FILE} without saying that the model has none, and token ids depend on it: try again"

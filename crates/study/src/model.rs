@@ -65,9 +65,19 @@ impl LoadedModel {
         let placement = placement(plan)?;
         placement.device.check()?;
         let (located, tokenizer) = without_weights(plan, reporter)?;
+        placement.device.check_model(&located.description()).classify(ErrorKind::Model)?;
         let prepared = prepare(&Encoder::new(plan, located.info(), located.text(), tokenizer.as_ref()))?;
         let (revision, tokenizer) = (located.revision.clone(), tokenizer.map(Arc::new));
-        let checkpoint = located.into_checkpoint().classify(ErrorKind::Model)?;
+        let mut checkpoint = located.into_checkpoint().classify(ErrorKind::Model)?;
+        if let Some(epsilon) = plan.latent_norm_eps {
+            checkpoint = checkpoint.with_latent_epsilon(epsilon)?;
+        }
+        if let towers @ [_, ..] = &checkpoint.towers()[..] {
+            reporter.note(&format!(
+                "Only the language model runs. The vision and audio towers are skipped: {}.",
+                towers.join(", ")
+            ));
+        }
         let engine = placement.load(&checkpoint, cancel).classify(ErrorKind::Model)?;
         Ok((Self::new(Arc::new(Resident { checkpoint, engine, tokenizer, revision, placement }), plan), prepared))
     }
@@ -85,7 +95,8 @@ impl LoadedModel {
     /// Returns this model with the settings of `plan`, or `None` if that plan needs the weights to be loaded again.
     pub(crate) fn serving(&self, plan: &ModelPlan) -> Option<Self> {
         let key = |placement: Placement| (placement.device, placement.kernel.name(), placement.threads);
-        let is_same = plan.name == self.plan.name && key(placement(plan).ok()?) == key(self.resident.placement);
+        let is_same = (&plan.name, plan.latent_norm_eps) == (&self.plan.name, self.plan.latent_norm_eps)
+            && key(placement(plan).ok()?) == key(self.resident.placement);
         (is_same && self.check_weights().is_ok()).then(|| Self::new(self.resident.clone(), plan))
     }
 

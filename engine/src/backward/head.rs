@@ -19,12 +19,22 @@ pub(super) fn gradients(
 ) -> Result<Vec<Matrix>> {
     let (head, mut shares) = (&architecture.head, logits.clone());
     each_row(&mut shares, F32, |_, row| softmax(cpu.kernel, row));
+    // A soft cap's derivative follows from the capped logit.
+    let slope = |logit: f32| architecture.logits_cap.map_or(1.0, |cap| 1.0 - (logit / cap) * (logit / cap));
+    let through_head = |mut by_logits: Matrix| {
+        if architecture.logits_cap.is_some() {
+            each_row(&mut by_logits, F32, |index, row| {
+                row.iter_mut().zip(logits.row(index)).for_each(|(gradient, &logit)| *gradient *= slope(logit));
+            });
+        }
+        cpu.linear_adjoint(&by_logits, head)
+    };
     let of_loss = |&loss: &Loss| {
         let mut gradient = match loss {
             Loss::Gold => {
                 let mut by_logits = shares.clone();
                 by_logits.rows_mut().zip(goals).for_each(|(row, goal)| row[goal.gold as usize] -= 1.0);
-                cpu.linear_adjoint(&by_logits, head)
+                through_head(by_logits)
             }
             Loss::Kl => {
                 ensure!(goals.iter().all(|goal| goal.reference.len() == logits.width()), "the KL has no reference");
@@ -35,7 +45,7 @@ pub(super) fn gradients(
                         .zip(shares.row(index))
                         .for_each(|(reference, share)| *reference = share - *reference);
                 });
-                cpu.linear_adjoint(&by_logits, head)
+                through_head(by_logits)
             }
             // Only two logits count, so two rows of the head take the place of a product with all of it.
             Loss::Draw(draw) => {
@@ -46,10 +56,11 @@ pub(super) fn gradients(
                 let rows = cpu.embed(&head.weight, &tokens, 1.0, F32)?;
                 let mut gradient = Matrix::unfilled(goals.len(), rows.width());
                 each_row(&mut gradient, F32, |index, row| {
+                    let [one, other] = pairs[index].tokens.map(|token| slope(logits.row(index)[token as usize]));
                     let both = rows.row(2 * index).iter().zip(rows.row(2 * index + 1));
                     row.iter_mut()
                         .zip(both)
-                        .for_each(|(to, (first, second))| *to = (first - second) * pairs[index].factor);
+                        .for_each(|(to, (first, second))| *to = (first * one - second * other) * pairs[index].factor);
                 });
                 gradient
             }
@@ -99,6 +110,21 @@ fn pick(masses: impl Iterator<Item = f64> + Clone, uniform: f64) -> (usize, f64)
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// With two tokens every draw is the same pair, whose gradient is a multiple of the gold token's.
+    #[test]
+    fn a_draw_passes_the_cap_on_the_logits_as_the_gold_token_does() {
+        let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models/gemma4_text");
+        let crate::Checkpoint { mut architecture, tensors, .. } = crate::Checkpoint::open(&folder).unwrap();
+        (architecture.head.weight, architecture.logits_cap) = (architecture.head.weight.slice(0, 2), Some(2.0));
+        let (logits, cpu) = (Matrix::from_rows(2, [&[1.5, 0.5][..]].into_iter()), Cpu::new(tensors, Kernel::fastest()));
+        let goal = Goal { gold: 1, uniforms: vec![[0.0, 0.0]], reference: Vec::new() };
+        let both = gradients(&cpu, &architecture, &logits, &[goal], &[Loss::Gold, Loss::Draw(0)]).unwrap();
+        let share = 1.0 / (1.0 + (-1.0f32).exp());
+        for (gold, drawn) in both[0].values().iter().zip(both[1].values()) {
+            assert!((gold / share - drawn / (share * (1.0 - share)).sqrt()).abs() < 1e-6, "{gold}, {drawn}");
+        }
+    }
 
     #[test]
     fn the_mean_square_of_a_pair_is_the_variance() {

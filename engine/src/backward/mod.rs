@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use kengine_base::{CancelToken, ErrorKind};
 
 use crate::architecture::Architecture;
-use crate::backend::{Backend, CacheSlot, LayerCaches};
+use crate::backend::{Backend, CacheSlot, LayerCaches, Retention};
 use crate::cpu::Cpu;
 use crate::forward::Step;
 use crate::{
@@ -170,7 +170,8 @@ impl<'a> Backward<'a> {
         let mut caches = vec![vec![LayerCaches::default(); layers.end]; items];
         let Self { architecture, cancel, rows, slots, .. } = self;
         let (caches, precisions) = (caches.iter_mut().map(Vec::as_mut_slice).collect(), Precisions::F32);
-        let step = Step { backend, architecture, precisions, cancel, hooks, rows, slots, caches, closing: &[] };
+        let retentions = &vec![Retention { closes: true, ..Retention::default() }; items];
+        let step = Step { backend, architecture, precisions, cancel, hooks, rows, slots, caches, retentions };
         step.run(Batch { resume, pause_before, ..Batch::new(self.batch.to_vec(), precisions) }, layers, sink)
     }
 }

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::experts::{RoutedTrace, weighted};
 use crate::Precision::F32;
-use crate::architecture::{Experts, Heads, Indexer, Linear, Mlp, Norm};
-use crate::backend::{AttentionParams, Backend, CacheSlot};
-use crate::cpu::{AttentionTrace, Cpu, add, each_row, scale, sigmoid};
+use crate::architecture::{Activation, Experts, Heads, Indexer, Linear, Mlp, Norm, Scan};
+use crate::backend::{AttentionParams, Backend, CacheSlot, Retention};
+use crate::cpu::{AttentionTrace, Cpu, ScanTrace, add, each_row, scale, sigmoid};
 use crate::inventory::Weight;
 use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
@@ -144,6 +144,10 @@ impl<'a> Backend for Tape<'a> {
         bail!(OUTSIDE_LAYERS)
     }
 
+    fn soft_cap(&self, _: &mut Node, _: f32, _: Precision) -> Result<()> {
+        bail!(OUTSIDE_LAYERS)
+    }
+
     fn contribution<'m>(&self, _: &'m mut Node, _: usize) -> Result<&'m mut Node> {
         bail!(OUTSIDE_LAYERS)
     }
@@ -198,6 +202,40 @@ impl<'a> Backend for Tape<'a> {
             }
             Ok(parts)
         }))
+    }
+
+    fn scan(
+        &self,
+        projected: &[&Node],
+        scan: &Scan,
+        rows: &[CacheSlot],
+        caches: &mut [(&mut Self::Cache, Retention)],
+        precision: Precision,
+    ) -> Result<Node> {
+        let (ids, values): (Vec<usize>, Vec<&Matrix>) = projected.iter().map(|node| (node.id, &*node.value)).unzip();
+        let (cpu, trace) = (self.cpu, ScanTrace::new(scan, &values, rows));
+        Ok(self.node(cpu.scan(&values, scan, rows, caches, precision)?, move |gradient| {
+            Ok(ids.iter().copied().zip(cpu.scan_adjoint(gradient, &trace)).collect())
+        }))
+    }
+
+    fn gate(&self, gate: Node, values: &Node, activation: Activation, precision: Precision) -> Result<Node> {
+        let (ids, slopes) = ([gate.id, values.id], self.cpu.gate_slopes(&gate.value, &values.value, activation));
+        let output = self.cpu.gate(self.download(gate)?, &values.value, activation, precision)?;
+        Ok(self.node(output, move |gradient| {
+            let through = |slopes: &Matrix| {
+                changed(gradient, slopes.row_count(), |index, row| {
+                    row.iter_mut().zip(slopes.row(index)).for_each(|(gradient, slope)| *gradient *= slope);
+                })
+            };
+            Ok(ids.into_iter().zip(slopes.iter().map(through)).collect())
+        }))
+    }
+
+    fn multiply(&self, input: &Node, weight: &Weight, factor: f32, precision: Precision) -> Result<Node> {
+        let (cpu, weight) = (self.cpu, weight.clone());
+        let output = cpu.multiply(&input.value, &weight, factor, precision)?;
+        Ok(self.unary(input, output, move |gradient| cpu.multiply(gradient, &weight, factor, F32)))
     }
 
     fn norm(&self, input: &Node, norm: &Norm, precision: Precision) -> Result<Node> {

@@ -1,15 +1,15 @@
 //! A layer's experts, on tokens that are sorted by expert. Only the products run expert by expert.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use candle_core::{DType, Tensor};
 use kengine_base::ErrorKind;
 use kengine_base::setting::BATCH_TOKENS;
 
 use super::link::Link;
 use super::weights::Weights;
-use super::{clamped, rounded, wide};
+use super::{CPU_ONLY, clamped, rounded, wide};
 use crate::Precision;
-use crate::architecture::{Experts, Gating, Linear, Mlp};
+use crate::architecture::{Activation, Experts, Gating, Linear, Mlp};
 use crate::inventory::Weight;
 use crate::routing::ExpertGroup;
 
@@ -111,7 +111,8 @@ fn split(sorted: &Tensor, groups: &[ExpertGroup]) -> Result<Vec<Tensor>> {
 /// are adjacent in one tensor take a single product.
 pub(super) fn gate_and_up(input: &Tensor, expert: &Mlp, precision: Precision, weights: &Weights) -> Result<Tensor> {
     let (gate, up) = match &expert.gating {
-        Gating::Silu { gate, up } => (gate, up),
+        Gating::Gated { gate, up, .. } => (gate, up),
+        Gating::SquaredRelu { .. } => bail!(CPU_ONLY),
         Gating::Clamped { both, .. } => return weights.linear(input, both, precision),
     };
     let (first, second) = (&gate.weight, &up.weight);
@@ -125,7 +126,7 @@ pub(super) fn gate_and_up(input: &Tensor, expert: &Mlp, precision: Precision, we
 
 pub(super) fn activate(gate_and_up: &Tensor, gating: &Gating, precision: Precision) -> Result<Tensor> {
     let gated = match *gating {
-        Gating::Silu { .. } => {
+        Gating::Gated { activation: Activation::Silu, .. } => {
             let halves = wide(gate_and_up)?.chunk(2, 1)?;
             (halves[0].silu()? * &halves[1])?
         }
@@ -134,6 +135,7 @@ pub(super) fn activate(gate_and_up: &Tensor, gating: &Gating, precision: Precisi
             let (gate, up) = (clamped(&pairs[0], [f32::MIN, limit])?, clamped(&pairs[1], [-limit, limit])?);
             ((up + 1.0)? * (&gate / ((&gate * f64::from(-alpha))?.exp()? + 1.0)?)?)?.squeeze(2)?
         }
+        Gating::Gated { .. } | Gating::SquaredRelu { .. } => bail!(CPU_ONLY),
     };
     rounded(&gated, precision)
 }

@@ -11,15 +11,15 @@ mod weights;
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Tensor};
 
 pub(crate) use device::check_gpu;
 
-use crate::architecture::{Experts, Heads, Indexer, Linear, Mlp, Norm};
-use crate::backend::{AttentionParams, Backend, CacheSlot, Transfers};
+use crate::architecture::{Activation, Architecture, Experts, Heads, Indexer, Linear, Mlp, Norm, Scan};
+use crate::backend::{AttentionParams, Backend, CacheSlot, Retention, Transfers};
 use crate::formats::MappedTensor;
-use crate::inventory::{TensorSpec, Weight};
+use crate::inventory::Weight;
 use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
 use crate::{Access, Matrix, Precision};
@@ -27,6 +27,14 @@ use attention::{AttentionPlan, LayerCache};
 use experts::Mixture;
 use link::Link;
 use weights::Weights;
+
+const CPU_ONLY: &str = "only the CPU backend has this operation";
+
+/// Fails if the model needs an operation that this backend lacks.
+pub(crate) fn check_model(architecture: &Architecture) -> Result<()> {
+    ensure!(!architecture.needs_cpu, "the family {} runs only on the CPU backend", architecture.info.family);
+    Ok(())
+}
 
 pub(crate) struct Candle {
     link: Link,
@@ -36,10 +44,12 @@ pub(crate) struct Candle {
 
 impl Candle {
     /// Uploads the weights to the GPU with the ordinal `gpu`. Without one, the backend runs on the CPU.
-    pub fn new(tensors: &[MappedTensor], specs: &[TensorSpec], gpu: Option<usize>) -> Result<Self> {
+    pub fn new(tensors: &[MappedTensor], architecture: &Architecture, gpu: Option<usize>) -> Result<Self> {
+        check_model(architecture)?;
         let (device, spare_bytes) = device::open(gpu, weights::distinct_bytes(tensors))?;
         let link = Link::new(device);
-        let weights = Weights::upload(tensors, specs, &link).context("cannot upload the weights")?;
+        let weights =
+            Weights::upload(tensors, &architecture.tensors.specs, &link).context("cannot upload the weights")?;
         link.wait().map(|()| Self { link, weights, spare_bytes })
     }
 
@@ -120,7 +130,7 @@ impl Backend for Candle {
     }
 
     fn norm(&self, input: &Tensor, norm: &Norm, precision: Precision) -> Result<Tensor> {
-        let (weight, shape) = (wide(&self.weights.get(&norm.weight)?)?, input.shape());
+        let (weight, shape) = (wide(&self.weights.get(norm.weight.as_ref().context(CPU_ONLY)?)?)?, input.shape());
         let mut input = wide(input)?.reshape(((), weight.dim(1)?))?;
         if norm.bias.is_some() {
             input = input.broadcast_sub(&input.mean_keepdim(1)?)?;
@@ -203,6 +213,29 @@ impl Backend for Candle {
 
     fn plan_attention(&self, rows: &[CacheSlot], window: Option<usize>) -> Result<AttentionPlan> {
         AttentionPlan::new(rows, window, &self.link)
+    }
+
+    fn scan(
+        &self,
+        _: &[&Tensor],
+        _: &Scan,
+        _: &[CacheSlot],
+        _: &mut [(&mut LayerCache, Retention)],
+        _: Precision,
+    ) -> Result<Tensor> {
+        bail!(CPU_ONLY)
+    }
+
+    fn gate(&self, _: Tensor, _: &Tensor, _: Activation, _: Precision) -> Result<Tensor> {
+        bail!(CPU_ONLY)
+    }
+
+    fn multiply(&self, _: &Tensor, _: &Weight, _: f32, _: Precision) -> Result<Tensor> {
+        bail!(CPU_ONLY)
+    }
+
+    fn soft_cap(&self, _: &mut Tensor, _: f32, _: Precision) -> Result<()> {
+        bail!(CPU_ONLY)
     }
 
     fn mlp(&self, input: &Tensor, expert: &Mlp, gate: Option<&Tensor>, precision: Precision) -> Result<Tensor> {

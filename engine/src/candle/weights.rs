@@ -36,6 +36,15 @@ enum Stored {
         scales: Tensor,
         powers: Tensor,
     },
+    /// INT4 or NVFP4 codes. `values` maps each byte to two whole numbers, and each group has a scale and a zero point.
+    Nibbles {
+        codes: Tensor,
+        values: Tensor,
+        scales: Tensor,
+        zero_points: Option<Tensor>,
+        group: usize,
+        width: usize,
+    },
     /// GGUF blocks, cut into parts because candle dequantises only a whole `QTensor`. All parts but the last have the
     /// same number of rows.
     Blocks(Arc<[QTensor]>),
@@ -57,6 +66,25 @@ impl Stored {
                 scales: link.upload(scales, (rows.count(), width / mxfp4::RUN))?,
                 powers: link.upload(&(0..=255).map(mxfp4::scale).collect::<Vec<_>>(), (256, 1))?,
             },
+            StoredRows::Nibbles(nibbles) => {
+                let (count, groups) = (rows.count(), nibbles.groups());
+                let mut scales = vec![0.0; count * groups];
+                scales.chunks_mut(groups).enumerate().for_each(|(row, scales)| nibbles.scales(row, scales));
+                let zero_points = (0..count * groups).map(|at| f32::from(nibbles.zero_point(at / groups, at % groups)));
+                let values = (0..=255u8)
+                    .flat_map(|byte| [byte & 15, byte >> 4].map(|code| f32::from(nibbles.whole(code).cast_signed())));
+                Self::Nibbles {
+                    codes: link.upload(nibbles.codes, (count, nibbles.layout.row_bytes))?,
+                    values: link.upload(&values.collect::<Vec<_>>(), (256, 2))?,
+                    scales: link.upload(&scales, (count, groups, 1))?,
+                    zero_points: nibbles
+                        .zero_points
+                        .map(|_| link.upload(&zero_points.collect::<Vec<_>>(), (count, groups, 1)))
+                        .transpose()?,
+                    group: nibbles.layout.group,
+                    width: nibbles.width,
+                }
+            }
             StoredRows::Fp8(fp8::Fp8Rows { codes, width, blocks, scales, .. }) => Self::Fp8 {
                 codes: link.upload(codes, (rows.count(), width))?,
                 values: link.upload(&(0..=255).map(fp8::widen).collect::<Vec<_>>(), 256)?,
@@ -77,6 +105,17 @@ impl Stored {
             Self::Mxfp4 { codes, values, scales, powers } => {
                 let runs = look_up(values, &narrow(codes)?)?.reshape(((), mxfp4::RUN))?;
                 return Ok(runs.broadcast_mul(&look_up(powers, &narrow(scales)?)?)?.reshape((rows.len(), ()))?);
+            }
+            &Self::Nibbles { ref codes, ref values, ref scales, ref zero_points, group, width } => {
+                let spread = |by_group: &Tensor| {
+                    let shape = (rows.len(), by_group.dim(1)?, group);
+                    narrow(by_group)?.broadcast_as(shape)?.reshape((rows.len(), ()))?.narrow(1, 0, width)
+                };
+                let mut whole = look_up(values, &narrow(codes)?)?.reshape((rows.len(), ()))?.narrow(1, 0, width)?;
+                if let Some(zero_points) = zero_points {
+                    whole = (whole - spread(zero_points)?)?;
+                }
+                return Ok((whole * spread(scales)?)?);
             }
             Self::Blocks(parts) => {
                 let height = parts[0].shape().dims()[0];
@@ -123,8 +162,19 @@ fn identity(rows: StoredRows) -> usize {
 }
 
 pub(super) fn distinct_bytes(tensors: &[MappedTensor]) -> usize {
-    let sizes: HashMap<_, _> =
-        tensors.iter().map(MappedTensor::all).map(|rows| (identity(rows), rows.bytes().len())).collect();
+    let scale_bytes = |rows: StoredRows| match rows {
+        StoredRows::Plain(_) | StoredRows::Blocks(_) => 0,
+        StoredRows::Fp8(fp8) => fp8.scales.bytes.len(),
+        StoredRows::Mxfp4(mxfp4) => mxfp4.scales.len(),
+        StoredRows::Nibbles(nibbles) => {
+            rows.count() * nibbles.groups() * size_of::<f32>() * (1 + usize::from(nibbles.zero_points.is_some()))
+        }
+    };
+    let sizes: HashMap<_, _> = tensors
+        .iter()
+        .map(MappedTensor::all)
+        .map(|rows| (identity(rows), rows.bytes().len() + scale_bytes(rows)))
+        .collect();
     sizes.values().sum()
 }
 
@@ -211,6 +261,9 @@ mod tests {
                 assert!(product.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-6), "{}", tensor.name);
             }
         }
-        assert!(["FP8", "MXFP4", "Q8_0", "Q4_K"].iter().all(|name| formats.contains(*name)), "{formats:?}");
+        assert!(
+            ["FP8", "INT4", "MXFP4", "NVFP4", "Q8_0", "Q4_K"].iter().all(|name| formats.contains(*name)),
+            "{formats:?}"
+        );
     }
 }

@@ -7,15 +7,19 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value as Json;
 
-use crate::formats::{CONFIG_FILE, Config, GENERATION_FILE, read_text};
-use crate::text::{TEXT_FILES, TOKENIZER_CONFIG_FILE};
+use crate::formats::{CONFIG_FILE, Config, GENERATION_FILE, QUANTISATION_FILE, read_text};
+use crate::text::{TEXT_FILES, TIKTOKEN_FILE, TOKENIZER_CONFIG_FILE};
 
-/// The usual names of files that kengine does not read. On the hub, which is not listed, only these are looked for.
-const USUAL: [&str; 16] = [
+/// The usual names of the files that only some checkpoints have. On the hub, which is not listed, only these are looked for.
+const USUAL: [&str; 20] = [
+    QUANTISATION_FILE,
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
     "chat_template.json",
     "merges.txt",
     "tekken.json",
-    "tiktoken.model",
+    TIKTOKEN_FILE,
     "tokenizer.model",
     "vocab.json",
     "LICENSE",
@@ -56,8 +60,11 @@ pub fn companion_files(folder: &Path) -> BTreeSet<String> {
 
 /// The Python files that `auto_map` names, and those that they import.
 fn code(folder: &Path) -> BTreeSet<String> {
-    let configs = [CONFIG_FILE, TOKENIZER_CONFIG_FILE].map(|name| Config::read(&folder.join(name)).ok().flatten());
-    let classes = configs.iter().flatten().filter_map(|config| config.value("auto_map")).flat_map(strings);
+    let configs = [CONFIG_FILE, TOKENIZER_CONFIG_FILE, "preprocessor_config.json", "processor_config.json"]
+        .map(|name| Config::read(&folder.join(name)).ok().flatten());
+    let texts: Vec<Config> = configs.iter().flatten().filter_map(|config| config.language_model().ok()).collect();
+    let classes =
+        configs.iter().flatten().chain(&texts).filter_map(|config| config.value("auto_map")).flat_map(strings);
     // A class of another repository is written `OWNER/NAME--MODULE.CLASS`, and has no file here.
     let modules = classes.filter_map(|class| Some(class.rsplit_once('.')?.0)).filter(|module| !module.contains('/'));
     let (mut waiting, mut files): (Vec<String>, _) = (modules.map(str::to_owned).collect(), BTreeSet::new());

@@ -141,7 +141,7 @@ pub(crate) fn describe(Header { metadata, tensors, .. }: &Header) -> Result<(Con
     }
     // llama.cpp's converter permutes these families' query and key weights, so that RoPE pairs are neighbours.
     if ["granitemoe", "llama", "mixtral"].contains(&architecture.info.family.as_str()) {
-        architecture.rope.pairing = Pairing::Neighbours;
+        architecture.ropes[0].pairing = Pairing::Neighbours;
     }
     Ok((config, architecture))
 }

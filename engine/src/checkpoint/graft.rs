@@ -31,6 +31,9 @@ impl Checkpoint {
         for kind in kinds {
             exchange_outside_layers(ours, &mut theirs, kind);
             for (ours, theirs) in ours.layers.iter_mut().zip(&mut theirs.layers) {
+                if kind == Operation::Residual {
+                    swap(&mut ours.scale, &mut theirs.scale);
+                }
                 ours.blocks.iter_mut().zip(&mut theirs.blocks).for_each(|(ours, theirs)| exchange(ours, theirs, kind));
             }
         }
@@ -63,8 +66,8 @@ fn exchange_outside_layers(ours: &mut Architecture, theirs: &mut Architecture, k
         Operation::Residual => swap_fields!(ours, theirs: embedding, embedding_multiplier, residual_multiplier),
         Operation::Norms => swap_fields!(ours, theirs: final_norm),
         // RoPE's pairing depends on the order of the query and key weights' rows, so it goes with the attention.
-        Operation::Attention => swap_fields!(ours, theirs: rope),
-        Operation::Head => swap_fields!(ours, theirs: head, logits_divisor),
+        Operation::Attention => swap_fields!(ours, theirs: ropes),
+        Operation::Head => swap_fields!(ours, theirs: head, logits_divisor, logits_cap),
         Operation::Router | Operation::Experts => {}
     }
 }
@@ -73,11 +76,12 @@ fn exchange(ours: &mut Block, theirs: &mut Block, kind: Operation) {
     match (kind, &mut ours.operator, &mut theirs.operator) {
         (Operation::Norms, ..) => swap_fields!(ours, theirs: norm, post_norm),
         (Operation::Attention, Operator::Attention(ours), Operator::Attention(theirs)) => swap(ours, theirs),
+        (Operation::Attention, Operator::Recurrent(ours), Operator::Recurrent(theirs)) => swap(ours, theirs),
         (Operation::Router, Operator::Moe(ours), Operator::Moe(theirs)) => {
-            swap_fields!(ours, theirs: router, bias, rule)
+            swap_fields!(ours, theirs: before_router, router, bias, expert_scales, rule)
         }
         (Operation::Experts, Operator::Moe(ours), Operator::Moe(theirs)) => {
-            swap_fields!(ours, theirs: experts, shared, shared_gate);
+            swap_fields!(ours, theirs: experts, shared, shared_gate, around_experts, around_shared);
         }
         (Operation::Experts, Operator::Dense(ours), Operator::Dense(theirs)) => swap(ours, theirs),
         _ => {}

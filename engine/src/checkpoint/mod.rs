@@ -11,23 +11,25 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use kengine_base::setting::LATENT_NORM_EPS;
 use kengine_base::{hex, sha256};
 use serde::Deserialize;
 use sha2::Digest;
 
 pub use companions::companion_files;
 pub use description::Description;
-use description::describe;
+use description::{Settings, describe_as_stored};
 pub use prune::Pruned;
 pub use sample::write_sample;
 
-use crate::architecture::{Architecture, Operator};
+use crate::architecture::{Architecture, Attention, Layer, Operator, Projections};
 
 use crate::formats::{
-    self, CONFIG_FILE, Config, GENERATION_FILE, INDEX_FILE, Layout, MappedTensor, SINGLE_FILE, Shards, WeightFiles, fp8,
+    self, CONFIG_FILE, Config, GENERATION_FILE, INDEX_FILE, MappedTensor, SINGLE_FILE, Scheme, Shards, WeightFiles,
 };
+use crate::inventory::Weight;
 use crate::text::gguf_end_tokens;
-use crate::{ModelInfo, TextSource, families};
+use crate::{ModelInfo, TextSource};
 
 /// The digests and the size that tell one checkpoint from another.
 #[derive(Clone, Debug)]
@@ -58,15 +60,13 @@ impl Checkpoint {
     }
 
     fn open_folder(folder: &Path) -> Result<Self> {
-        let (config, architecture) = describe(folder, Layout::Fused)?;
+        let Settings { config, scheme, .. } = Settings::read(folder)?;
         let shards = Shards::open(folder)?;
-        let architecture = match shards.layout() {
-            Layout::Fused => architecture,
-            layout => families::describe(&config, layout)?,
-        };
-        let (end_tokens, spelt) = (end_tokens(folder, &config)?, std::fs::read(folder.join(CONFIG_FILE))?);
+        let architecture = describe_as_stored(&config, shards.tensors.keys())?;
+        let (end_tokens, spelt) =
+            (end_tokens(folder, &config.language_model()?)?, std::fs::read(folder.join(CONFIG_FILE))?);
         let text = TextSource { path: folder.to_owned(), gguf: None };
-        Self::bind(architecture, shards, fp8::block_size(&config)?, &spelt, end_tokens, text)
+        Self::bind(architecture, shards, &scheme, &spelt, end_tokens, text)
             .with_context(|| folder.display().to_string())
     }
 
@@ -78,7 +78,7 @@ impl Checkpoint {
             Self::bind(
                 architecture,
                 shards,
-                None,
+                &Scheme::Plain,
                 serde_json::Value::Object(config.into()).to_string().as_bytes(),
                 end_tokens,
                 text,
@@ -90,13 +90,13 @@ impl Checkpoint {
     fn bind(
         mut architecture: Architecture,
         shards: Shards,
-        fp8_block: Option<[usize; 2]>,
+        scheme: &Scheme,
         config: &[u8],
         end_tokens: Vec<u32>,
         text: TextSource,
     ) -> Result<Self> {
-        let tensors = shards.bind(&architecture.tensors, fp8_block)?;
-        read_biases(&mut architecture, &tensors)?;
+        let tensors = shards.bind(&architecture.tensors, scheme)?;
+        read_routing_rules(&mut architecture, &tensors)?;
         let identity = Identity {
             config_sha256: sha256(config),
             weights_fingerprint: hex(&shards.fingerprint().finalize()),
@@ -124,9 +124,38 @@ impl Checkpoint {
                 .into_iter()
                 .chain(companion_files(self.path()));
             files.extend(names.map(|name| self.path().join(name)));
+            files.extend(
+                formats::tower_shard_names(&self.path().join(INDEX_FILE))
+                    .into_iter()
+                    .flatten()
+                    .map(|name| self.path().join(name)),
+            );
         }
         files.extend(self.weight_files.paths().map(Path::to_owned));
         files
+    }
+
+    /// The names of the vision and audio modules, which are not run.
+    pub fn towers(&self) -> Vec<&'static str> {
+        self.shards.towers.iter().copied().collect()
+    }
+
+    /// Gives the norms inside MLA another epsilon. The [`Identity`] changes with it, as it would with the config.
+    pub fn with_latent_epsilon(mut self, epsilon: f32) -> Result<Self> {
+        let norms: Vec<_> = self.architecture.latent_norms().collect();
+        ensure!(!norms.is_empty(), "{LATENT_NORM_EPS} is for models with latent attention, and this one has none");
+        if norms.iter().any(|norm| norm.epsilon != epsilon) {
+            norms.into_iter().for_each(|norm| norm.epsilon = epsilon);
+            self.identity.config_sha256 = sha256(format!("{} {epsilon}", self.identity.config_sha256).as_bytes());
+        }
+        Ok(self)
+    }
+
+    /// The config's `rms_norm_eps`, if the norms inside MLA have another epsilon.
+    pub fn disputed_epsilon(&self) -> Option<f32> {
+        let (stated, layers) = (self.architecture.final_norm.epsilon, &self.architecture.layers);
+        let differs = |attention: &Attention| matches!(&attention.projections, Projections::Latent(latent) if latent.kv_norm.epsilon != stated);
+        layers.iter().filter_map(Layer::attention).any(differs).then_some(stated)
     }
 
     pub fn text(&self) -> &TextSource {
@@ -151,14 +180,18 @@ impl Checkpoint {
     }
 }
 
-/// Reads the routers' biases now, because routing runs on the host whatever the backend.
-fn read_biases(architecture: &mut Architecture, tensors: &[MappedTensor]) -> Result<()> {
+/// Reads the routers' biases and factors now, because routing runs on the host whatever the backend.
+fn read_routing_rules(architecture: &mut Architecture, tensors: &[MappedTensor]) -> Result<()> {
+    let read = |weight: &Option<Weight>| {
+        let Some(tensor) = weight.as_ref().map(|weight| &tensors[weight.tensor]) else { return Ok(Arc::default()) };
+        let values: Arc<[f32]> = tensor.all().to_f32().into();
+        ensure!(values.iter().all(|value| value.is_finite()), "tensor {} holds NaN or infinity", tensor.name);
+        Ok(values)
+    };
     for block in architecture.layers.iter_mut().flat_map(|layer| &mut layer.blocks) {
-        let Operator::Moe(moe) = &mut block.operator else { continue };
-        let Some(bias) = &moe.bias else { continue };
-        moe.rule.bias = tensors[bias.tensor].all().to_f32().into();
-        let name = &architecture.tensors.specs[bias.tensor].names[0];
-        ensure!(moe.rule.bias.iter().all(|bias| bias.is_finite()), "tensor {name} holds NaN or infinity");
+        if let Operator::Moe(moe) = &mut block.operator {
+            (moe.rule.bias, moe.rule.expert_scales) = (read(&moe.bias)?, read(&moe.expert_scales)?);
+        }
     }
     Ok(())
 }

@@ -7,14 +7,17 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use kengine_base::CancelToken;
-use safetensors::Dtype;
+
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Map, Value, json};
 
-use super::{Checkpoint, companion_files, describe};
+use super::{Checkpoint, Settings, companion_files};
 use crate::families;
 
-use crate::formats::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, Layout, SINGLE_FILE, Stored, owner_of};
+use crate::formats::names::{is_activation_scale, owner_of};
+use crate::formats::{
+    CONFIG_FILE, GENERATION_FILE, INDEX_FILE, Layout, QUANTISATION_FILE, SINGLE_FILE, Shards, Stored,
+};
 use crate::inventory::Role;
 use crate::text::TEXT_FILES;
 
@@ -23,7 +26,10 @@ pub struct Pruned<'a> {
     source: &'a Checkpoint,
     /// The experts that each layer keeps, ascending.
     kept: &'a BTreeMap<usize, Vec<usize>>,
+    roles: HashMap<&'a str, Role>,
     config: Value,
+    /// The vision and audio towers, which are copied as they are.
+    towers: Shards,
     /// Whether the source's multi-token prediction layers stay, or `None` if it has none.
     pub keeps_prediction_layers: Option<bool>,
 }
@@ -105,32 +111,37 @@ impl<'a> Pruned<'a> {
         let drafting: Vec<&String> = source.shards.tensors.keys().filter(|name| is_drafting(source, name)).collect();
         let fits = experts == info.experts || !drafting.iter().any(|name| name.contains(".experts."));
         let keeps_prediction_layers = (!drafting.is_empty()).then_some(fits);
-        let config = describe(source.path(), Layout::Fused)?.0.with_experts(experts);
+        let config = Settings::read(source.path())?.config.with_experts(experts);
         let config = if keeps_prediction_layers == Some(true) { config } else { config.without_prediction_layers() };
         families::describe(&config, Layout::Fused).context("the pruned model would not be valid")?;
 
-        for spec in source.architecture.tensors.specs.iter().filter(|spec| matches!(spec.role, Role::Stacked { .. })) {
-            let (name, stored) = source.shards.find(&spec.names)?;
+        let towers = Shards::open_towers(source.path()).context("the pruned model needs the towers too")?;
+        let specs = &source.architecture.tensors.specs;
+        let roles = specs.iter().flat_map(|spec| spec.names.iter().map(|name| (name.as_str(), spec.role))).collect();
+        let pruned =
+            Self { source, kept, roles, config: Value::Object(config.into()), towers, keeps_prediction_layers };
+        for (name, stored) in &source.shards.tensors {
+            let is_cut = matches!(pruned.roles.get(owner_of(name).as_str()), Some(Role::Stacked { .. }))
+                && !is_activation_scale(name);
             ensure!(
-                stored.dtype != Dtype::F8_E4M3 || spec.shape.len() > 2,
-                "{name} cannot be pruned, because its experts share FP8 scales"
+                !is_cut || stored.shape.first() == Some(&info.experts),
+                "{name} cannot be pruned, because the experts share it"
             );
         }
-        Ok(Self { source, kept, config: Value::Object(config.into()), keeps_prediction_layers })
+        Ok(pruned)
     }
 
     /// Each of the source's weight files becomes one file. Their names do not depend on which experts stay.
     fn weight_files(&self) -> Vec<(String, Vec<(String, Cut<'_>)>)> {
-        let specs = &self.source.architecture.tensors.specs;
-        let roles: HashMap<&str, Role> =
-            specs.iter().flat_map(|spec| spec.names.iter().map(|name| (name.as_str(), spec.role))).collect();
         let mut by_file = BTreeMap::<&str, Vec<_>>::new();
-        for (name, stored) in &self.source.shards.tensors {
+        for (name, stored) in self.source.shards.tensors.iter().chain(&self.towers.tensors) {
             let (mut new_name, mut cut) = (name.clone(), Cut { stored, shape: stored.shape.clone(), kept: None });
             // A tensor of quantisation scales is pruned in the same way as its weights.
-            match roles.get(owner_of(name).as_str()) {
-                None if self.keeps_prediction_layers == Some(true) && is_drafting(self.source, name) => {}
-                None => continue,
+            match self.roles.get(owner_of(name).as_str()) {
+                None if is_drafting(self.source, name) && self.keeps_prediction_layers == Some(true) => {}
+                None if self.source.architecture.tensors.skips(name) => continue,
+                None => {}
+                Some(Role::Stacked { .. }) if is_activation_scale(name) => {}
                 Some(Role::Common) => {}
                 Some(Role::Stacked { layer }) => {
                     (cut.kept, cut.shape[0]) = (Some(&self.kept[layer][..]), self.kept[layer].len())
@@ -157,7 +168,8 @@ impl<'a> Pruned<'a> {
     /// The files that [`Pruned::write`] writes, and what a loader would read in their place if an older model had left
     /// it.
     pub fn file_names(&self) -> Vec<String> {
-        let fixed = [CONFIG_FILE, SINGLE_FILE, INDEX_FILE, GENERATION_FILE].into_iter().chain(TEXT_FILES);
+        let fixed =
+            [CONFIG_FILE, SINGLE_FILE, INDEX_FILE, GENERATION_FILE, QUANTISATION_FILE].into_iter().chain(TEXT_FILES);
         let mut names: Vec<String> = fixed.map(str::to_owned).chain(self.copied_files()).collect();
         // A file in a subfolder is claimed by that folder.
         names.iter_mut().for_each(|name| name.truncate(name.find('/').unwrap_or(name.len())));
@@ -181,7 +193,7 @@ impl<'a> Pruned<'a> {
                 bytes += cut.byte_count();
             }
             let written = write_safetensors(&folder.join(&file), tensors, cancel).with_context(|| failed(&file));
-            self.source.weight_files().check().and(written)?;
+            self.source.weight_files().check().and(self.towers.files.check()).and(written)?;
         }
         if is_sharded {
             let index = json!({"metadata": {"total_size": bytes}, "weight_map": weight_map});

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use anyhow::Result;
 use rayon::prelude::*;
 
 use super::kernels::SUMS;
+use super::recurrence::RecurrenceCache;
 use crate::Matrix;
 use crate::architecture::Heads;
 
@@ -20,10 +22,12 @@ pub(super) struct Block {
     pub values: Matrix,
 }
 
-/// One layer's KV cache. Its blocks are copy-on-write, so clones share them until one of the clones writes.
+/// One layer's cache. Its blocks are copy-on-write, so clones share them until one of the clones writes.
 #[derive(Clone, Default)]
 pub(crate) struct LayerCache {
     pub(super) blocks: Vec<Arc<Block>>,
+    /// A recurrent layer has this in place of blocks.
+    pub(super) recurrence: RecurrenceCache,
 }
 
 pub(super) fn value_width(heads: Heads) -> usize {
@@ -37,8 +41,9 @@ pub(crate) fn bytes_per_token(heads: Heads) -> usize {
 impl LayerCache {
     /// Shares the blocks that cover the first `positions`. Whatever the last block holds past them is overwritten
     /// before any row can use it.
-    pub(super) fn fork(&self, positions: usize) -> Self {
-        Self { blocks: self.blocks.iter().take(positions.div_ceil(BLOCK)).cloned().collect() }
+    pub(super) fn fork(&self, positions: usize) -> Result<Self> {
+        let blocks = self.blocks.iter().take(positions.div_ceil(BLOCK)).cloned().collect();
+        Ok(Self { blocks, recurrence: self.recurrence.fork(positions)? })
     }
 
     /// Appends entries, each a position with its keys and values. The positions must be consecutive, and follow those

@@ -8,6 +8,7 @@ mod attention;
 mod cache;
 mod kernels;
 mod linear;
+mod recurrence;
 mod transposed;
 
 use std::ops::Range;
@@ -15,12 +16,13 @@ use std::ops::Range;
 use anyhow::Result;
 use rayon::prelude::*;
 
-pub(crate) use adjoint::{AttentionTrace, MlpTrace};
+pub(crate) use adjoint::{AttentionTrace, MlpTrace, ScanTrace};
 pub(crate) use cache::bytes_per_token as cache_bytes_per_token;
 pub use kernels::Kernel;
+pub(crate) use recurrence::{history_bytes_per_token, state_bytes};
 
-use crate::architecture::{Experts, Gating, Heads, Indexer, Linear, Mlp, Norm};
-use crate::backend::{AttentionParams, Backend, CacheSlot};
+use crate::architecture::{Activation, Experts, Gating, Heads, Indexer, Linear, Mlp, Norm, Scan};
+use crate::backend::{AttentionParams, Backend, CacheSlot, Retention};
 use crate::formats::{MappedTensor, StoredRows};
 use crate::inventory::Weight;
 use crate::matrix::VALUES_PER_TASK;
@@ -49,6 +51,16 @@ impl Cpu {
 
     fn weights(&self, weight: &Weight) -> StoredRows<'_> {
         self.tensors[weight.tensor].all().slice(weight.rows.clone())
+    }
+
+    /// The factors that a norm multiplies by, which span whole runs.
+    fn norm_factors(&self, norm: &Norm) -> Vec<f32> {
+        let mut factors =
+            norm.weight.as_ref().map_or_else(|| vec![1.0; norm.size], |weight| self.weights(weight).to_f32());
+        if norm.is_zero_centred {
+            factors.iter_mut().for_each(|factor| *factor += 1.0);
+        }
+        factors
     }
 
     fn project(&self, inputs: &[&[f32]], linear: &Linear, precision: Precision) -> Matrix {
@@ -93,10 +105,11 @@ impl Cpu {
         output
     }
 
-    /// Returns an MLP's projections before its activation: the gate and `up`, or one matrix with both.
+    /// Returns an MLP's projections before its activation: the gate and `up`, one matrix with both, or `up` alone.
     fn gate_and_up(&self, inputs: &[&[f32]], mlp: &Mlp, precision: Precision) -> Vec<Matrix> {
         match &mlp.gating {
-            Gating::Silu { gate, up } => self.project_each(inputs, [gate, up], precision).into(),
+            Gating::SquaredRelu { up } => vec![self.project(inputs, up, precision)],
+            Gating::Gated { gate, up, .. } => self.project_each(inputs, [gate, up], precision).into(),
             Gating::Clamped { both, .. } => vec![self.project(inputs, both, precision)],
         }
     }
@@ -105,9 +118,13 @@ impl Cpu {
     fn activate(&self, mut projected: Vec<Matrix>, mlp: &Mlp, precision: Precision) -> Matrix {
         let mut gated = projected.remove(0);
         match mlp.gating {
-            Gating::Silu { .. } => {
-                each_row(&mut gated, precision, |index, row| self.kernel.silu_times(row, projected[0].row(index)))
-            }
+            Gating::Gated { activation, .. } => each_row(&mut gated, precision, |index, row| {
+                self.kernel.gate_times(activation, row, projected[0].row(index))
+            }),
+            // Unlike `max`, the comparison keeps a NaN.
+            Gating::SquaredRelu { .. } => each_row(&mut gated, precision, |_, row| {
+                row.iter_mut().for_each(|up| *up = if *up < 0.0 { 0.0 } else { *up * *up })
+            }),
             Gating::Clamped { alpha, limit, .. } => {
                 let half = Matrix::unfilled(gated.row_count(), gated.width() / 2);
                 let both = std::mem::replace(&mut gated, half);
@@ -178,7 +195,7 @@ impl Backend for Cpu {
     }
 
     fn fork(&self, cache: &Self::Cache, positions: usize) -> Result<Self::Cache> {
-        Ok(cache.fork(positions))
+        cache.fork(positions)
     }
 
     fn upload(&self, matrix: Matrix) -> Result<Matrix> {
@@ -211,19 +228,19 @@ impl Backend for Cpu {
     }
 
     fn norm(&self, input: &Matrix, norm: &Norm, precision: Precision) -> Result<Matrix> {
-        let (weight, bias) =
-            (self.weights(&norm.weight).to_f32(), norm.bias.as_ref().map(|bias| self.weights(bias).to_f32()));
+        let (weight, bias) = (self.norm_factors(norm), norm.bias.as_ref().map(|bias| self.weights(bias).to_f32()));
         let mut output = Matrix::unfilled(input.row_count(), input.width());
         each_row(&mut output, precision, |index, row| {
-            for (input, output) in input.row(index).chunks(weight.len()).zip(row.chunks_mut(weight.len())) {
+            let runs = input.row(index).chunks(norm.size).zip(row.chunks_mut(norm.size));
+            for ((input, output), weight) in runs.zip(weight.chunks(norm.size).cycle()) {
                 let Some(bias) = &bias else {
-                    self.kernel.rms_norm(input, &weight, norm.epsilon, output);
+                    self.kernel.rms_norm(input, weight, norm.epsilon, output);
                     continue;
                 };
                 let mean = input.iter().sum::<f32>() / input.len() as f32;
                 self.kernel.rms_norm(
                     &input.iter().map(|value| value - mean).collect::<Vec<_>>(),
-                    &weight,
+                    weight,
                     norm.epsilon,
                     output,
                 );
@@ -324,6 +341,35 @@ impl Backend for Cpu {
         Ok((rows.to_vec(), window))
     }
 
+    fn scan(
+        &self,
+        projected: &[&Matrix],
+        scan: &Scan,
+        rows: &[CacheSlot],
+        caches: &mut [(&mut Self::Cache, Retention)],
+        precision: Precision,
+    ) -> Result<Matrix> {
+        let caches = caches.iter_mut().map(|(cache, retention)| (&mut cache.recurrence, *retention)).collect();
+        let mut mixed = recurrence::Scanner::new(self, scan).run(projected, rows, caches)?;
+        each_row(&mut mixed, precision, |_, _| ());
+        Ok(mixed)
+    }
+
+    fn gate(&self, mut gate: Matrix, values: &Matrix, activation: Activation, precision: Precision) -> Result<Matrix> {
+        each_row(&mut gate, precision, |index, row| self.kernel.gate_times(activation, row, values.row(index)));
+        Ok(gate)
+    }
+
+    fn multiply(&self, input: &Matrix, weight: &Weight, factor: f32, precision: Precision) -> Result<Matrix> {
+        let weights: Vec<f32> = self.weights(weight).to_f32().into_iter().cycle().take(input.width()).collect();
+        let mut output = Matrix::unfilled(input.row_count(), input.width());
+        each_row(&mut output, precision, |index, row| {
+            let terms = input.row(index).iter().zip(&weights);
+            row.iter_mut().zip(terms).for_each(|(output, (value, weight))| *output = value * weight * factor);
+        });
+        Ok(output)
+    }
+
     fn mlp(&self, input: &Matrix, expert: &Mlp, gate: Option<&Matrix>, precision: Precision) -> Result<Matrix> {
         let weight = |row: usize| gate.map_or(1.0, |gate| sigmoid(gate.row(row)[0]));
         Ok(self.expert(&input.rows().collect::<Vec<_>>(), expert, weight, precision))
@@ -400,6 +446,11 @@ impl Backend for Cpu {
         if divisor != 1.0 {
             each_row(tensor, precision, |_, row| row.iter_mut().for_each(|value| *value /= divisor));
         }
+        Ok(())
+    }
+
+    fn soft_cap(&self, tensor: &mut Matrix, cap: f32, precision: Precision) -> Result<()> {
+        each_row(tensor, precision, |_, row| self.kernel.soft_cap(row, cap));
         Ok(())
     }
 }

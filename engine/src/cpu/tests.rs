@@ -8,6 +8,7 @@ use super::attention::Attention;
 use super::cache::LayerCache;
 use super::kernels::Strided;
 use super::{Kernel, linear, transposed};
+use crate::architecture::Activation;
 use crate::architecture::Heads;
 use crate::backend::CacheSlot;
 use crate::formats::blocks::{BlockRows, Quantisation};
@@ -276,8 +277,22 @@ fn elementwise_kernels() {
                 pairs().map(|(gate, up)| gate * scale / (1.0 + (-gate * scale).exp()) * up).collect();
             check("silu", &expected, 5e-7, |kernel| {
                 let mut gate: Vec<f32> = first.iter().map(|value| value * scale as f32).collect();
-                kernel.silu_times(&mut gate, &second);
+                kernel.gate_times(Activation::Silu, &mut gate, &second);
                 gate
+            });
+
+            let gelu =
+                |x: f64| x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
+            check("gelu", &pairs().map(|(gate, up)| gelu(gate * scale) * up).collect::<Vec<_>>(), 5e-7, |kernel| {
+                let mut gate: Vec<f32> = first.iter().map(|value| value * scale as f32).collect();
+                kernel.gate_times(Activation::Gelu, &mut gate, &second);
+                gate
+            });
+            let capped: Vec<f64> = pairs().map(|(value, _)| 30.0 * (value * scale / 30.0).tanh()).collect();
+            check("soft cap", &capped, 5e-7, |kernel| {
+                let mut values: Vec<f32> = first.iter().map(|value| value * scale as f32).collect();
+                kernel.soft_cap(&mut values, 30.0);
+                values
             });
 
             let largest = pairs().map(|(score, _)| score).fold(f64::MIN, f64::max);

@@ -4,10 +4,10 @@ use anyhow::{Result, bail, ensure};
 
 use crate::Stage;
 use crate::architecture::{
-    Architecture, Attention, Block, Experts, Grouped, Heads, Layer, Linear, Mlp, ModelInfo, Moe, Norm, Operator,
-    Projections, QkNorms, Stack,
+    Activation, Architecture, Attention, Block, Experts, Grouped, Heads, Layer, Linear, Mlp, ModelInfo, Moe, Norm,
+    Operator, Projections, QkNorms, Stack,
 };
-use crate::formats::{Config, Layout};
+use crate::formats::{Config, Layout, PREDICTION_MODULE};
 use crate::inventory::{Inventory, Role, Weight};
 use crate::rope::Rope;
 use crate::routing::RoutingRule;
@@ -15,14 +15,14 @@ use crate::routing::RoutingRule;
 /// How a family names its experts.
 #[derive(Clone, Copy)]
 pub(super) struct ExpertNames {
-    /// The names that the module of the experts may have.
+    /// The prefixes, within a layer, that the names of the router and of the experts may have.
     pub blocks: &'static [&'static str],
     /// The names of the gate, up and down projections, where each expert has its own tensors.
     pub parts: [&'static str; 3],
 }
 
 pub(super) const USUAL_NAMES: ExpertNames =
-    ExpertNames { blocks: &["mlp"], parts: ["gate_proj", "up_proj", "down_proj"] };
+    ExpertNames { blocks: &["mlp."], parts: ["gate_proj", "up_proj", "down_proj"] };
 
 /// The two values that `layer_types` may hold.
 pub(super) const WINDOWS: [&str; 2] = ["full_attention", "sliding_attention"];
@@ -30,12 +30,17 @@ pub(super) const WINDOWS: [&str; 2] = ["full_attention", "sliding_attention"];
 /// How a layer's grouped-query attention departs from Llama's.
 #[derive(Clone, Copy)]
 pub(super) struct Extras {
+    /// The name of the attention's module.
+    pub module: &'static str,
     /// Whether the query, key and value projections have biases.
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub norms: Option<NormSpan>,
     pub clip: Option<f32>,
-    pub rotates: bool,
+    pub gates_output: bool,
+    /// Whether the key projection makes the values too.
+    pub values_from_keys: bool,
+    pub rope: Option<usize>,
     pub window: Option<usize>,
 }
 
@@ -47,8 +52,17 @@ pub(super) enum NormSpan {
 }
 
 impl Extras {
-    pub const NONE: Self =
-        Self { qkv_bias: false, output_bias: false, norms: None, clip: None, rotates: true, window: None };
+    pub const NONE: Self = Self {
+        module: "self_attn",
+        qkv_bias: false,
+        output_bias: false,
+        norms: None,
+        clip: None,
+        gates_output: false,
+        values_from_keys: false,
+        rope: Some(0),
+        window: None,
+    };
 }
 
 impl Config {
@@ -82,17 +96,21 @@ impl Inventory {
 
     pub fn norm(&mut self, names: impl IntoIterator<Item = String>, width: usize, epsilon: f32) -> Norm {
         let names = names.into_iter().map(|name| name + ".weight").collect();
-        Norm { weight: self.add(names, &[width], Role::Common), epsilon, bias: None }
+        Norm { weight: Some(self.add(names, &[width], Role::Common)), ..Norm::unweighted(width, epsilon) }
     }
 }
 
 pub(super) struct Decoder<'a> {
     config: &'a Config,
-    layout: Layout,
+    pub layout: Layout,
     pub tensors: Inventory,
     pub hidden: usize,
     pub layers: usize,
-    epsilon: f32,
+    pub epsilon: f32,
+    /// The activation of the gates in all MLPs.
+    pub activation: Activation,
+    /// Whether the norms multiply by `1 + weight`.
+    pub has_zero_centred_norms: bool,
 }
 
 impl<'a> Decoder<'a> {
@@ -105,21 +123,37 @@ impl<'a> Decoder<'a> {
             hidden: config.size("hidden_size")?,
             layers: config.layers()?,
             epsilon: config.number_or("rms_norm_eps", default_epsilon)?,
+            activation: Activation::Silu,
+            has_zero_centred_norms: false,
         })
     }
 
     pub fn norm(&mut self, layer: usize, names: &[&str], width: usize) -> Norm {
-        self.tensors.norm(in_layer(layer, names), width, self.epsilon)
+        self.named_norm(in_layer(layer, names), width)
+    }
+
+    fn named_norm(&mut self, names: Vec<String>, width: usize) -> Norm {
+        Norm { is_zero_centred: self.has_zero_centred_norms, ..self.tensors.norm(names, width, self.epsilon) }
+    }
+
+    pub fn linear(&mut self, layer: usize, name: &str, shape: [usize; 2], bias: bool) -> Linear {
+        self.tensors.linear(&format!("model.layers.{layer}.{name}"), shape, bias)
+    }
+
+    /// Declares a tensor of a layer that has nothing to do with its experts.
+    pub fn tensor(&mut self, layer: usize, name: &str, shape: &[usize]) -> Weight {
+        self.tensors.add(in_layer(layer, &[name]), shape, Role::Common)
     }
 
     pub fn attention(&mut self, layer: usize, heads: Heads, extras: Extras) -> Attention {
         let (hidden, Heads { queries, key_values, size, .. }) = (self.hidden, heads);
-        let Extras { qkv_bias, output_bias, norms, clip, rotates, window } = extras;
-        let mut projection = |name: &str, shape, bias| {
-            self.tensors.linear(&format!("model.layers.{layer}.self_attn.{name}"), shape, bias)
-        };
-        let [q_proj, k_proj, v_proj] = [("q_proj", queries), ("k_proj", key_values), ("v_proj", key_values)]
-            .map(|(name, count)| projection(name, [count * size, hidden], qkv_bias));
+        let Extras { module, qkv_bias, output_bias, norms, clip, gates_output, values_from_keys, rope, window } =
+            extras;
+        let mut projection = |name: &str, shape, bias| self.linear(layer, &format!("{module}.{name}"), shape, bias);
+        let q_proj = projection("q_proj", [queries * size * (1 + usize::from(gates_output)), hidden], qkv_bias);
+        let k_proj = projection("k_proj", [key_values * size, hidden], qkv_bias);
+        let v_proj =
+            if values_from_keys { k_proj.clone() } else { projection("v_proj", [key_values * size, hidden], qkv_bias) };
         let o_proj = projection("o_proj", [hidden, queries * size], output_bias);
         let norms = norms.map(|span| {
             let width = |heads: usize| match span {
@@ -132,7 +166,16 @@ impl<'a> Decoder<'a> {
             }
         });
         Attention {
-            projections: Projections::Grouped(Grouped { q_proj, k_proj, v_proj, norms, clip, rotates }),
+            projections: Projections::Grouped(Grouped {
+                q_proj,
+                k_proj,
+                v_proj,
+                norms,
+                value_norm: None,
+                gates_output,
+                clip,
+                rope,
+            }),
             o_proj,
             heads,
             sinks: None,
@@ -154,14 +197,9 @@ impl<'a> Decoder<'a> {
 
     /// The MLP of a dense layer, or a shared expert.
     pub fn mlp(&mut self, layer: usize, name: &str, inner: usize, bias: bool) -> Mlp {
-        let mut part =
-            |part: &str, shape| self.tensors.linear(&format!("model.layers.{layer}.{name}.{part}"), shape, bias);
-        let hidden = self.hidden;
-        Mlp::new(
-            part("gate_proj", [inner, hidden]),
-            part("up_proj", [inner, hidden]),
-            part("down_proj", [hidden, inner]),
-        )
+        let (hidden, activation) = (self.hidden, self.activation);
+        let parts = [("gate_proj", [inner, hidden]), ("up_proj", [inner, hidden]), ("down_proj", [hidden, inner])];
+        Mlp::new(activation, parts.map(|(part, shape)| self.linear(layer, &format!("{name}.{part}"), shape, bias)))
     }
 
     /// Declares a tensor whose first dimension runs over the layer's experts.
@@ -190,57 +228,80 @@ impl<'a> Decoder<'a> {
         };
         let down = self.stacked(layer, down, &[count, hidden, inner]);
         let stack = |all: Weight, rows: usize, stride| Stack::Strided { first: all.slice(0, rows).into(), stride };
-        Experts { stacks: Mlp::new(stack(gate, inner, stride), stack(up, inner, stride), stack(down, hidden, hidden)) }
+        Experts {
+            stacks: Mlp::new(
+                self.activation,
+                [stack(gate, inner, stride), stack(up, inner, stride), stack(down, hidden, hidden)],
+            ),
+        }
     }
 
-    /// Declares a router without a bias, and its experts in the checkpoint's layout.
-    pub fn moe(&mut self, layer: usize, names: ExpertNames, rule: &RoutingRule, inner: usize) -> Moe {
-        let (count, hidden) = (rule.experts, self.hidden);
-        let spelt = |name: &str| names.blocks.iter().map(|block| format!("{block}.{name}")).collect::<Vec<_>>();
-        let router = self.stacked(layer, &spelt("gate.weight"), &[count, hidden]);
-        let experts = match self.layout {
-            Layout::Fused | Layout::Mxfp4 | Layout::Stacked => {
-                self.fused_experts(layer, &spelt("experts.gate_up_proj"), &spelt("experts.down_proj"), count, inner)
-            }
-            Layout::PerExpert => {
-                let mut stack = |part: &str, shape: [usize; 2]| {
-                    let of_expert = |expert: usize| {
-                        let names = in_layer(layer, &spelt(&format!("experts.{expert}.{part}.weight")));
-                        self.tensors.add(names, &shape, Role::Single { layer, expert }).into()
-                    };
-                    Stack::Separate((0..count).map(of_expert).collect())
-                };
-                let [gate, up, down] = names.parts;
-                let (widening, narrowing) = ([inner, hidden], [hidden, inner]);
-                Experts { stacks: Mlp::new(stack(gate, widening), stack(up, widening), stack(down, narrowing)) }
-            }
+    /// Declares one projection of experts that each have their own tensors. `blocks` are as in [`ExpertNames`].
+    pub fn separate(&mut self, layer: usize, blocks: &[&str], part: &str, count: usize, shape: [usize; 2]) -> Stack {
+        let of_expert = |expert: usize| {
+            let names = in_layer(layer, &spelt(blocks, &format!("experts.{expert}.{part}.weight")));
+            self.tensors.add(names, &shape, Role::Single { layer, expert }).into()
         };
-        Moe::new(router, rule.clone(), experts)
+        Stack::Separate((0..count).map(of_expert).collect())
     }
 
-    /// The usual layer: an attention block and a feed-forward block, each with a norm before it.
-    pub fn layer(&mut self, index: usize, attention: Attention, feed_forward: impl Into<Operator>) -> Layer {
+    /// Declares a layer's experts in the checkpoint's layout.
+    pub fn experts(
+        &mut self,
+        layer: usize,
+        ExpertNames { blocks, parts }: ExpertNames,
+        count: usize,
+        inner: usize,
+    ) -> Experts {
+        if !matches!(self.layout, Layout::PerExpert) {
+            let [gate_up, down] = ["experts.gate_up_proj", "experts.down_proj"].map(|name| spelt(blocks, name));
+            return self.fused_experts(layer, &gate_up, &down, count, inner);
+        }
+        let shapes = [[inner, self.hidden], [inner, self.hidden], [self.hidden, inner]];
+        let stacks = [0, 1, 2].map(|part| self.separate(layer, blocks, parts[part], count, shapes[part]));
+        Experts { stacks: Mlp::new(self.activation, stacks) }
+    }
+
+    /// Declares a router without a bias, and its experts.
+    pub fn moe(&mut self, layer: usize, names: ExpertNames, rule: &RoutingRule, inner: usize) -> Moe {
+        let router = self.stacked(layer, &spelt(names.blocks, "gate.weight"), &[rule.experts, self.hidden]);
+        Moe::new(router, rule.clone(), self.experts(layer, names, rule.experts, inner))
+    }
+
+    /// A block with the named norm before it, and none after it.
+    pub fn block(&mut self, layer: usize, norm: &str, operator: impl Into<Operator>) -> Block {
+        Block { norm: self.norm(layer, &[norm], self.hidden), operator: operator.into(), post_norm: None }
+    }
+
+    /// The usual layer: a block that mixes positions and a feed-forward block, each with a norm before it.
+    pub fn layer(&mut self, index: usize, mixer: impl Into<Operator>, feed_forward: impl Into<Operator>) -> Layer {
         // Old checkpoints store the RoPE frequencies, which the config already determines.
         self.tensors.skipped.push(format!("model.layers.{index}.self_attn.rotary_emb.inv_freq"));
-        let mut block =
-            |norm: &str, operator| Block { norm: self.norm(index, &[norm], self.hidden), operator, post_norm: None };
         let blocks = vec![
-            block("input_layernorm", Operator::Attention(attention)),
-            block("post_attention_layernorm", feed_forward.into()),
+            self.block(index, "input_layernorm", mixer),
+            self.block(index, "post_attention_layernorm", feed_forward),
         ];
-        Layer { blocks }
+        Layer { blocks, scale: None }
     }
 
-    /// Skips the multi-token prediction layers after the last layer, which draft tokens for speculative decoding.
+    /// Skips the multi-token prediction layers, which draft tokens for speculative decoding. They follow the last
+    /// layer, or have a module of their own.
     pub fn skip_prediction_layers(&mut self) -> Result<()> {
         let stated =
             self.config.optional::<u8>("num_nextn_predict_layers")?.or(self.config.optional("num_mtp_layers")?);
         let layers = self.layers..self.layers + usize::from(stated.unwrap_or(1));
         self.tensors.prediction_layers.extend(layers.map(|layer| format!("model.layers.{layer}.")));
+        self.tensors.prediction_layers.push(PREDICTION_MODULE.into());
         Ok(())
     }
 
-    pub fn finish(mut self, layers: Vec<Layer>, rope: Rope, default_context: usize) -> Result<Architecture> {
+    pub fn finish(
+        mut self,
+        layers: Vec<Layer>,
+        ropes: impl IntoIterator<Item = Rope>,
+        default_context: usize,
+    ) -> Result<Architecture> {
+        let ropes = Vec::from_iter(ropes);
         let (vocab_size, hidden_size) = (self.config.size("vocab_size")?, self.hidden);
         let mut table = |names: &[&str]| {
             self.tensors.add(
@@ -253,7 +314,7 @@ impl<'a> Decoder<'a> {
         let is_tied = self.config.flag_or("tie_word_embeddings", false)?;
         let embedding = table(if is_tied { &["model.embed_tokens", "lm_head"] } else { &["model.embed_tokens"] });
         let head = table(if is_tied { &["lm_head", "model.embed_tokens"] } else { &["lm_head"] });
-        let final_norm = self.tensors.norm(["model.norm".into()], hidden_size, self.epsilon);
+        let final_norm = self.named_norm(vec!["model.norm".into()], hidden_size);
 
         let moe = layers.iter().find_map(Layer::moe);
         let rule = moe.map(|moe| moe.rule.clone()).unwrap_or_default();
@@ -271,7 +332,7 @@ impl<'a> Decoder<'a> {
             couples_experts: rule.couples_experts(),
             hidden_size,
             vocab_size,
-            context_length: stated_context.max(rope.stretched_context),
+            context_length: ropes.iter().map(|rope| rope.stretched_context).fold(stated_context, usize::max),
             stages: Stage::ALL.into_iter().filter(has_stage).collect(),
             layer_stages,
         };
@@ -280,14 +341,20 @@ impl<'a> Decoder<'a> {
             tensors: self.tensors,
             embedding,
             embedding_multiplier: 1.0,
-            rope,
+            ropes,
             layers,
             residual_multiplier: 1.0,
             final_norm,
             head: head.into(),
             logits_divisor: 1.0,
+            logits_cap: None,
+            needs_cpu: false,
         })
     }
+}
+
+fn spelt(blocks: &[&str], name: &str) -> Vec<String> {
+    blocks.iter().map(|block| format!("{block}{name}")).collect()
 }
 
 fn in_layer(layer: usize, names: &[impl AsRef<str>]) -> Vec<String> {

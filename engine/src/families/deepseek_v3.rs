@@ -1,4 +1,4 @@
-//! DeepSeek-V3 and R1: MLA, dense first layers, group-limited routing on biased sigmoids, and shared experts.
+//! DeepSeek-V3, R1 and Kimi K2: MLA, dense first layers, group-limited routing on biased sigmoids, and shared experts.
 
 use anyhow::{Result, ensure};
 
@@ -10,24 +10,43 @@ use crate::formats::{Config, Layout};
 use crate::rope::{Pairing, Rope};
 use crate::routing::{Gate, RoutingRule};
 
-/// The epsilon of the norms inside the attention, whatever `rms_norm_eps` says.
+/// The epsilon of the norms inside the attention, as in transformers. Other engines take `rms_norm_eps` for it.
 const LATENT_EPSILON: f32 = 1e-6;
 
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
-    let mut decoder = Decoder::new(config, layout, 1e-6)?;
-    decoder.skip_prediction_layers()?;
-    let (rope, rule) = (rope(config)?, routing_rule(config, 2.5, [8, 4])?);
-    let dense_layers = config.optional("first_k_dense_replace")?.unwrap_or(3);
-    let layer = |index: usize| {
-        let attention = latent_attention(&mut decoder, config, index, &rope, Sparsity::None)?;
-        let feed_forward = feed_forward(&mut decoder, config, index, (index >= dense_layers).then_some(&rule))?;
-        Ok(decoder.layer(index, attention, feed_forward))
-    };
-    let layers = (0..config.layers()?).map(layer).collect::<Result<_>>()?;
-    decoder.finish(layers, rope, 4096)
+    let decoder = Decoder::new(config, layout, 1e-6)?;
+    let (rule, is_sparse) = (routing_rule(config, 2.5, [8, 4])?, sparse_layers(&decoder, config, 3)?);
+    with_latent_attention(decoder, config, &rule, &is_sparse, 4096, |_, _| Ok(Sparsity::None))
 }
 
-pub(super) fn rope(config: &Config) -> Result<Rope> {
+/// Describes a model of this kind. `is_sparse` says which layers have experts.
+pub(super) fn with_latent_attention(
+    mut decoder: Decoder,
+    config: &Config,
+    rule: &RoutingRule,
+    is_sparse: &[bool],
+    default_context: usize,
+    sparsity: impl Fn(&mut Decoder, usize) -> Result<Sparsity>,
+) -> Result<Architecture> {
+    decoder.skip_prediction_layers()?;
+    let rope = rope(config)?;
+    let layer = |(index, &is_sparse): (usize, &bool)| {
+        let sparsity = sparsity(&mut decoder, index)?;
+        let attention = latent_attention(&mut decoder, config, index, &rope, sparsity)?;
+        let feed_forward = feed_forward(&mut decoder, config, index, is_sparse.then_some(rule))?;
+        Ok(decoder.layer(index, attention, feed_forward))
+    };
+    let layers = is_sparse.iter().enumerate().map(layer).collect::<Result<_>>()?;
+    decoder.finish(layers, [rope], default_context)
+}
+
+/// Whether each layer has experts, by `mlp_layer_types` or else by the number of dense layers.
+pub(super) fn sparse_layers(decoder: &Decoder, config: &Config, default_dense: usize) -> Result<Vec<bool>> {
+    let dense_layers = config.optional("first_k_dense_replace")?.unwrap_or(default_dense);
+    decoder.either("mlp_layer_types", ["dense", "sparse"], |layer| layer >= dense_layers)
+}
+
+fn rope(config: &Config) -> Result<Rope> {
     let mut rope = Rope::whole(config, config.size("qk_rope_head_dim")?, 1e4)?;
     rope.pairing = if config.flag_or("rope_interleave", true)? { Pairing::Neighbours } else { Pairing::Halves };
     Ok(rope)
@@ -59,14 +78,15 @@ pub(super) fn feed_forward(
     };
     let (inner, shared) =
         (config.size("moe_intermediate_size")?, usize::from(config.optional::<u16>("n_shared_experts")?.unwrap_or(1)));
+    let has_bias = rule.gate == Gate::BiasAfterSigmoid;
     Ok(Operator::Moe(Moe {
-        bias: Some(decoder.stacked(layer, &["mlp.gate.e_score_correction_bias"], &[rule.experts])),
+        bias: has_bias.then(|| decoder.stacked(layer, &["mlp.gate.e_score_correction_bias"], &[rule.experts])),
         shared: (shared > 0).then(|| decoder.mlp(layer, "mlp.shared_experts", shared * inner, false)),
         ..decoder.moe(layer, USUAL_NAMES, rule, inner)
     }))
 }
 
-pub(super) fn latent_attention(
+fn latent_attention(
     decoder: &mut Decoder,
     config: &Config,
     layer: usize,

@@ -21,5 +21,5 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
         Ok(decoder.layer(index, attention, feed_forward))
     };
     let layers = (0..config.layers()?).map(layer).collect::<Result<_>>()?;
-    decoder.finish(layers, Rope::partial(config, heads.size, 1e4, 0.5)?, 131_072)
+    decoder.finish(layers, [Rope::partial(config, heads.size, 1e4, 0.5)?], 131_072)
 }

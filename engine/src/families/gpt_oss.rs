@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::decoder::{Decoder, Extras, WINDOWS};
 use crate::architecture::{Architecture, Attention, Experts, Gating, Linear, Mlp, Moe, Stack};
 use crate::formats::{Config, Layout, mxfp4};
-use crate::inventory::Role;
+
 use crate::rope::Rope;
 use crate::routing::{Gate, RoutingRule};
 
@@ -26,11 +26,7 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     let count = rule.experts;
 
     let layer = |index: usize| {
-        let sinks = Some(decoder.tensors.add(
-            vec![format!("model.layers.{index}.self_attn.sinks")],
-            &[heads.queries],
-            Role::Common,
-        ));
+        let sinks = Some(decoder.tensor(index, "self_attn.sinks", &[heads.queries]));
         let extras =
             Extras { qkv_bias: bias, output_bias: bias, window: window.filter(|_| slides[index]), ..Extras::NONE };
         let attention = Attention { sinks, ..decoder.attention(index, heads, extras) };
@@ -52,5 +48,5 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
         decoder.layer(index, attention, moe)
     };
     let layers = (0..config.layers()?).map(layer).collect();
-    decoder.finish(layers, Rope::whole(config, heads.size, 150_000.0)?, 131_072)
+    decoder.finish(layers, [Rope::whole(config, heads.size, 150_000.0)?], 131_072)
 }

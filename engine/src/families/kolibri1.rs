@@ -19,12 +19,9 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     let rule = RoutingRule::from_config(config, "num_experts", Gate::BiasBeforeSigmoid, renormalises)?;
 
     let layer = |index: usize| {
-        let (rotates, window) = (slides[index], slides[index].then_some(window));
-        let attention = decoder.attention(
-            index,
-            heads,
-            Extras { norms: Some(NormSpan::EachHead), rotates, window, ..Extras::NONE },
-        );
+        let (rope, window) = (slides[index].then_some(0), slides[index].then_some(window));
+        let attention =
+            decoder.attention(index, heads, Extras { norms: Some(NormSpan::EachHead), rope, window, ..Extras::NONE });
         // The second name is the one in transformers' own state dict.
         let bias = ["moe.router.expert_bias", "mlp.gate.e_score_correction_bias"];
         let norms = [["post_attn_norm", "post_self_attn_layernorm"], ["post_ffn_norm", "post_mlp_layernorm"]];
@@ -40,5 +37,5 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
         layer
     };
     let layers = (0..config.layers()?).map(layer).collect();
-    decoder.finish(layers, Rope::whole(config, heads.size, 1e4)?, 262_144)
+    decoder.finish(layers, [Rope::whole(config, heads.size, 1e4)?], 262_144)
 }

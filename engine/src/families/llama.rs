@@ -21,5 +21,5 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
         decoder.layer(index, attention, mlp)
     };
     let layers = (0..config.layers()?).map(layer).collect();
-    decoder.finish(layers, Rope::whole(config, heads.size, 1e4)?, 2048)
+    decoder.finish(layers, [Rope::whole(config, heads.size, 1e4)?], 2048)
 }

@@ -8,7 +8,7 @@ use crate::formats::{Config, Layout};
 use crate::rope::Rope;
 use crate::routing::{Gate, RoutingRule};
 
-const NAMES: ExpertNames = ExpertNames { blocks: &["block_sparse_moe", "mlp"], parts: ["w1", "w3", "w2"] };
+pub(super) const NAMES: ExpertNames = ExpertNames { blocks: &["block_sparse_moe.", "mlp."], parts: ["w1", "w3", "w2"] };
 
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
     let mut decoder = Decoder::new(config, layout, 1e-5)?;
@@ -20,5 +20,5 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
         decoder.layer(index, attention, moe)
     };
     let layers = (0..config.layers()?).map(layer).collect();
-    decoder.finish(layers, Rope::whole(config, heads.size, 1e6)?, 131_072)
+    decoder.finish(layers, [Rope::whole(config, heads.size, 1e6)?], 131_072)
 }

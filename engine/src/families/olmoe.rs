@@ -24,5 +24,5 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
         decoder.layer(index, attention, moe)
     };
     let layers = (0..config.layers()?).map(layer).collect();
-    decoder.finish(layers, Rope::whole(config, heads.size, 1e4)?, 4096)
+    decoder.finish(layers, [Rope::whole(config, heads.size, 1e4)?], 4096)
 }

@@ -15,24 +15,29 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     let slides =
         decoder.either("layer_types", WINDOWS, |layer| window.is_some() && layer % 2 == 0 && layer < window_layers)?;
     ensure!(window.is_some() || !slides.contains(&true), "layer_types has sliding layers, but there is no window");
-    let shared_inner = config.size("shared_expert_intermediate_size")?;
+
     let layer = |index: usize| {
         let window = window.filter(|_| slides[index]);
         let attention = decoder.attention(index, heads, Extras { qkv_bias: bias, window, ..Extras::NONE });
-        let mut feed_forward = feed_forward(&mut decoder, config, index)?;
-        if let Operator::Moe(Moe { shared, shared_gate, .. }) = &mut feed_forward {
-            *shared = Some(decoder.mlp(index, "mlp.shared_expert", shared_inner, false));
-            let gate = format!("model.layers.{index}.mlp.shared_expert_gate");
-            *shared_gate = Some(decoder.tensors.linear(&gate, [1, decoder.hidden], false));
-        }
+        let feed_forward = with_shared_expert(&mut decoder, config, index)?;
         Ok(decoder.layer(index, attention, feed_forward))
     };
     let layers = (0..config.layers()?).map(layer).collect::<Result<_>>()?;
-    decoder.finish(layers, Rope::whole(config, heads.size, 1e4)?, 32_768)
+    decoder.finish(layers, [Rope::whole(config, heads.size, 1e4)?], 32_768)
 }
 
 pub(super) fn window(config: &Config) -> Result<Option<usize>> {
     if config.flag_or("use_sliding_window", false)? { config.window(Some(4096)) } else { Ok(None) }
+}
+
+/// A layer's feed-forward operator, with a gated shared expert if it has experts.
+pub(super) fn with_shared_expert(decoder: &mut Decoder, config: &Config, layer: usize) -> Result<Operator> {
+    let mut operator = feed_forward(decoder, config, layer)?;
+    if let Operator::Moe(Moe { shared, shared_gate, .. }) = &mut operator {
+        *shared = Some(decoder.mlp(layer, "mlp.shared_expert", config.size("shared_expert_intermediate_size")?, false));
+        *shared_gate = Some(decoder.linear(layer, "mlp.shared_expert_gate", [1, decoder.hidden], false));
+    }
+    Ok(operator)
 }
 
 pub(super) fn feed_forward(decoder: &mut Decoder, config: &Config, layer: usize) -> Result<Operator> {

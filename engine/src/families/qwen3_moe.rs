@@ -18,5 +18,5 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
         Ok(decoder.layer(index, attention, feed_forward))
     };
     let layers = (0..config.layers()?).map(layer).collect::<Result<_>>()?;
-    decoder.finish(layers, Rope::whole(config, heads.size, 1e4)?, 32_768)
+    decoder.finish(layers, [Rope::whole(config, heads.size, 1e4)?], 32_768)
 }

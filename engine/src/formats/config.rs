@@ -16,12 +16,15 @@ const MAX_LAYERS: usize = 4096;
 const MAX_CELLS: usize = 1 << 20;
 
 /// Published checkpoints and transformers spell the number of experts differently.
-const EXPERT_COUNT_KEYS: [&str; 3] = ["num_local_experts", "num_experts", "n_routed_experts"];
+pub(crate) const EXPERT_COUNT_KEYS: [&str; 3] = ["num_local_experts", "num_experts", "n_routed_experts"];
 
 /// transformers 5 writes infinity as `{"__float__": "Infinity"}`. Older files have the bare word, and are read alike.
 const FLOAT_TAG: &str = "__float__";
 
-#[derive(Debug, Default)]
+/// The section of a multimodal checkpoint's config that describes its language model.
+const TEXT_SECTION: &str = "text_config";
+
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Config(Map<String, Value>);
 
 /// The text of a file without a byte-order mark, or `None` if there is no such file.
@@ -31,6 +34,13 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>> {
         Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => Ok(None),
         Err(error) => Err(error).with_context(|| format!("cannot read {}", path.display())),
     }
+}
+
+fn read_bound(key: &str, value: &Value) -> Result<f32> {
+    if value[FLOAT_TAG] == "Infinity" {
+        return Ok(f32::INFINITY);
+    }
+    Config::default().with(key, value.clone()).required(key)
 }
 
 impl From<Config> for Map<String, Value> {
@@ -79,6 +89,36 @@ impl Config {
         Ok(self.optional(key)?.map(Self).filter(|section| !section.0.is_empty()))
     }
 
+    /// The settings of the language model. A multimodal checkpoint has them in a section, except for a few that concern
+    /// the whole checkpoint.
+    pub fn language_model(&self) -> Result<Self> {
+        let Some(mut text) = self.section(TEXT_SECTION)? else { return Ok(self.clone()) };
+        for key in ["tie_word_embeddings", "quantization_config", "eos_token_id"] {
+            text.0.extend(self.value(key).map(|value| (key.to_owned(), value.clone())));
+        }
+        Ok(text.with_default("model_type", self.value("model_type").cloned()))
+    }
+
+    pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.0.insert(key.to_owned(), value.into());
+        self
+    }
+
+    pub fn with_default(self, key: &str, value: impl Into<Value>) -> Self {
+        if self.value(key).is_some() { self } else { self.with(key, value) }
+    }
+
+    /// Returns this config with the settings of `other` in place of its own.
+    pub fn overlaid(mut self, other: Self) -> Self {
+        self.0.extend(other.0);
+        self
+    }
+
+    /// The first of a setting's spellings that the config has, or else the last.
+    pub fn spelling<'k, const N: usize>(&self, keys: [&'k str; N]) -> &'k str {
+        keys.into_iter().find(|key| self.value(key).is_some()).unwrap_or(keys[N - 1])
+    }
+
     pub fn optional_size(&self, key: &str) -> Result<Option<usize>> {
         let size = self.optional(key)?;
         if let Some(size) = size {
@@ -99,8 +139,15 @@ impl Config {
 
     /// Reads a bound on values, which may be infinite.
     pub fn bound(&self, key: &str) -> Result<Option<f32>> {
-        let is_infinite = self.value(key).is_some_and(|value| value[FLOAT_TAG] == "Infinity");
-        if is_infinite { Ok(Some(f32::INFINITY)) } else { self.optional(key) }
+        self.value(key).map(|value| read_bound(key, value)).transpose()
+    }
+
+    /// Reads a lower and an upper bound.
+    pub fn bounds(&self, key: &str) -> Result<Option<[f32; 2]>> {
+        let Some([low, high]) = self.optional::<[Value; 2]>(key)? else { return Ok(None) };
+        let [low, high] = [read_bound(key, &low)?, read_bound(key, &high)?];
+        ensure!(low <= high, "{key} has a lower bound above its upper one");
+        Ok(Some([low, high]))
     }
 
     /// Reads a boolean, or `default` if the key is absent. As in Python, a null is false.
@@ -122,10 +169,15 @@ impl Config {
     pub fn allow_only(&self, key: &str, allowed: &[&str]) -> Result<()> {
         match self.optional::<String>(key)? {
             Some(value) if !allowed.contains(&value.as_str()) => {
-                bail!("{key} is \"{value}\", but kengine implements only \"{}\"", allowed[0])
+                bail!("{key} is \"{value}\", but kengine implements only \"{}\"", allowed.join("\", \""))
             }
             _ => Ok(()),
         }
+    }
+
+    pub fn allow_only_flag(&self, key: &str, allowed: bool) -> Result<()> {
+        ensure!(self.flag_or(key, allowed)? == allowed, "{key} is {}, which kengine does not implement", !allowed);
+        Ok(())
     }
 
     pub fn allow_only_number(&self, key: &str, allowed: f32) -> Result<()> {
@@ -144,7 +196,7 @@ impl Config {
     }
 
     pub fn without_prediction_layers(self) -> Self {
-        self.with_count(&["num_nextn_predict_layers", "num_mtp_layers"], 0)
+        self.with_count(&["num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"], 0)
     }
 
     fn with_count(mut self, keys: &[&str], count: usize) -> Self {
@@ -152,6 +204,9 @@ impl Config {
             if self.value(key).is_some() {
                 self.0[key] = count.into();
             }
+        }
+        if let Some(Value::Object(text)) = self.0.get_mut(TEXT_SECTION) {
+            *text = Self(std::mem::take(text)).with_count(keys, count).0;
         }
         self
     }

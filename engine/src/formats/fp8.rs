@@ -2,31 +2,8 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
-
+use super::WeightRows;
 use super::unpacked::{GROUP, Unpacked};
-use super::{Config, WeightRows};
-
-/// The suffix of the name of a tensor's scales. Despite the name, the codes are multiplied by the scales.
-pub(crate) const SCALES_SUFFIX: &str = "_scale_inv";
-
-/// Returns the rows and columns in a block, if `config` describes an FP8 checkpoint. One scale for a whole matrix is
-/// treated as a block of unlimited size.
-pub(crate) fn block_size(config: &Config) -> Result<Option<[usize; 2]>> {
-    let read = |section: Config| {
-        // MXFP4 needs no settings, since its tensors describe themselves.
-        if section.required::<String>("quant_method")? == "mxfp4" {
-            return Ok(None);
-        }
-        section.allow_only("quant_method", &["fp8"]).context("only fp8 and mxfp4 are read")?;
-        section.allow_only("fmt", &["e4m3"])?;
-        section.allow_only("activation_scheme", &["dynamic"])?;
-        let block: [u32; 2] = section.optional("weight_block_size")?.unwrap_or([u32::MAX; 2]);
-        ensure!(!block.contains(&0), "weight_block_size holds a 0");
-        Ok(Some(block.map(|size| size as usize)))
-    };
-    config.section("quantization_config")?.map_or(Ok(None), read).context("quantization_config")
-}
 
 /// Converts an E4M3 code to f32 exactly. It has no branch, so that a loop over it vectorises.
 #[inline(always)]

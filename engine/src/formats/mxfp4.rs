@@ -11,7 +11,7 @@ pub(crate) const RUN: usize = 32;
 
 /// Returns twice a code's value, as the bits of an i8.
 #[inline(always)]
-fn doubled(code: u8) -> u8 {
+pub(super) fn doubled(code: u8) -> u8 {
     let step = code & 7;
     let magnitude = step + step.saturating_sub(4) + 2 * step.saturating_sub(6);
     if code < 8 { magnitude } else { magnitude.wrapping_neg() }

@@ -7,6 +7,7 @@ use half::f16;
 use super::blocks::BlockRows;
 use super::fp8::Fp8Rows;
 use super::mxfp4::Mxfp4Rows;
+use super::nibbles::NibbleRows;
 use super::plain::{Encoding, WeightRows};
 use super::unpacked::{Codes, Unpacked};
 
@@ -16,15 +17,17 @@ pub(crate) enum StoredRows<'a> {
     Plain(WeightRows<'a>),
     Fp8(Fp8Rows<'a>),
     Mxfp4(Mxfp4Rows<'a>),
+    Nibbles(NibbleRows<'a>),
     Blocks(BlockRows<'a>),
 }
 
 impl<'a> StoredRows<'a> {
-    /// The rows' stored bytes, without the scales that FP8 and MXFP4 keep in another tensor.
+    /// The rows' stored bytes, without the scales that some formats keep in another tensor.
     pub fn bytes(&self) -> &'a [u8] {
         let (Self::Plain(WeightRows { bytes, .. })
         | Self::Blocks(BlockRows { bytes, .. })
         | Self::Fp8(Fp8Rows { codes: bytes, .. })
+        | Self::Nibbles(NibbleRows { codes: bytes, .. })
         | Self::Mxfp4(Mxfp4Rows { codes: bytes, .. })) = self;
         bytes
     }
@@ -33,6 +36,7 @@ impl<'a> StoredRows<'a> {
         let (Self::Plain(WeightRows { width, .. })
         | Self::Blocks(BlockRows { width, .. })
         | Self::Fp8(Fp8Rows { width, .. })
+        | Self::Nibbles(NibbleRows { width, .. })
         | Self::Mxfp4(Mxfp4Rows { width, .. })) = self;
         *width
     }
@@ -42,6 +46,7 @@ impl<'a> StoredRows<'a> {
             Self::Plain(rows) => rows.count(),
             Self::Blocks(rows) => rows.bytes.len() / rows.row_bytes(),
             Self::Fp8(rows) => rows.codes.len() / rows.width,
+            Self::Nibbles(rows) => rows.codes.len() / rows.layout.row_bytes,
             Self::Mxfp4(rows) => 2 * rows.codes.len() / rows.width,
         }
     }
@@ -51,6 +56,7 @@ impl<'a> StoredRows<'a> {
             Self::Plain(all) => Self::Plain(all.slice(rows)),
             Self::Blocks(all) => Self::Blocks(all.slice(rows)),
             Self::Fp8(all) => Self::Fp8(all.slice(rows)),
+            Self::Nibbles(all) => Self::Nibbles(all.slice(rows)),
             Self::Mxfp4(all) => Self::Mxfp4(all.slice(rows)),
         }
     }
@@ -60,6 +66,7 @@ impl<'a> StoredRows<'a> {
         match self {
             Self::Plain(_) => None,
             Self::Fp8(rows) => rows.has_whole_groups().then_some(Codes::Halves),
+            Self::Nibbles(rows) => rows.has_whole_groups().then_some(Codes::Bytes),
             Self::Mxfp4(_) => Some(Codes::Bytes),
             Self::Blocks(rows) => Some(rows.quantisation.codes()),
         }
@@ -72,6 +79,7 @@ impl<'a> StoredRows<'a> {
         match self {
             Self::Plain(_) => {}
             Self::Fp8(rows) => rows.unpack(row, out),
+            Self::Nibbles(rows) => rows.unpack(row, out),
             Self::Mxfp4(rows) => rows.unpack(row, out),
             Self::Blocks(rows) => rows.unpack(row, half, out),
         }
@@ -88,6 +96,8 @@ impl<'a> StoredRows<'a> {
         }
         room.resize(self.count() * self.width(), [0; 4]);
         if let Self::Fp8(rows) = self {
+            rows.widen(room);
+        } else if let Self::Nibbles(rows) = self {
             rows.widen(room);
         } else if let Some(codes) = self.codes() {
             self.widen_unpacked(codes, room);

@@ -1,4 +1,4 @@
-//! The weight files of a checkpoint, and the match of their tensors to what a family needs.
+//! The weight files of a checkpoint, and the tensors in them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
@@ -9,11 +9,10 @@ use safetensors::tensor::Metadata;
 use sha2::{Digest, Sha256};
 
 use super::blocks::Quantisation;
-use super::fp8::{Blocks, SCALES_SUFFIX};
 use super::mapping::{Mapping, WeightFiles};
-use super::tensor::{Format, MappedTensor, Span};
-use super::{CONFIG_FILE, Config, DOWNLOAD_AGAIN, Encoding, mxfp4, refuse_lfs_pointer};
-use crate::inventory::Inventory;
+use super::names::tower_of;
+use super::tensor::Span;
+use super::{CONFIG_FILE, Config, DOWNLOAD_AGAIN, refuse_lfs_pointer};
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -26,18 +25,6 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 const SAMPLE_BYTES: usize = 1024;
 const SAMPLED_TENSORS: usize = 512;
 const SPREAD_SAMPLES: usize = 2048;
-
-/// How a checkpoint stores its experts. No config says so, and it is inferred from the tensors' names.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Layout {
-    PerExpert,
-    /// A layer's experts share one tensor for gate and up, and one for down.
-    Fused,
-    /// The experts are fused, and quantised to MXFP4.
-    Mxfp4,
-    /// A layer's experts share three tensors: one each for gate, up and down.
-    Stacked,
-}
 
 pub(crate) struct Stored {
     pub file: String,
@@ -52,30 +39,41 @@ impl Stored {
     pub fn values(&self) -> &[u8] {
         self.span.bytes()
     }
-
-    fn encoding(&self, name: &str) -> Result<Encoding> {
-        match self.dtype {
-            Dtype::BF16 => Ok(Encoding::Bf16),
-            Dtype::F16 => Ok(Encoding::F16),
-            Dtype::F32 => Ok(Encoding::F32),
-            other => bail!(
-                "tensor {name} in {} is {other:?}, but kengine reads BF16, F16, F32 and scaled F8_E4M3",
-                self.file
-            ),
-        }
-    }
 }
 
 pub(crate) struct Shards {
     pub tensors: BTreeMap<String, Stored>,
     pub files: WeightFiles,
+    /// The vision and audio modules that the checkpoint has besides.
+    pub towers: BTreeSet<&'static str>,
     /// Where the model's settings are, for messages.
     pub described_by: &'static str,
 }
 
-/// The files that an index names.
+/// The files that an index names for the language model.
 pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
-    Ok(weight_map(index)?.into_values().collect())
+    Ok(files_of(&weight_map(index)?, Part::LanguageModel))
+}
+
+/// The files that an index names for the vision and audio towers.
+pub fn tower_shard_names(index: &Path) -> Result<BTreeSet<String>> {
+    Ok(files_of(&weight_map(index)?, Part::Towers))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    LanguageModel,
+    Towers,
+}
+
+impl Part {
+    fn has(self, tensor: &str) -> bool {
+        tower_of(tensor).is_some() == (self == Self::Towers)
+    }
+}
+
+fn files_of(weight_map: &BTreeMap<String, String>, part: Part) -> BTreeSet<String> {
+    weight_map.iter().filter(|(name, _)| part.has(name)).map(|(_, file)| file.clone()).collect()
 }
 
 /// Reads an index: each tensor's name, and the file that holds it.
@@ -94,25 +92,25 @@ pub fn indexed_bytes(index: &Path) -> Option<usize> {
     Config::read(index).ok()??.section("metadata").ok()??.optional("total_size").ok()?
 }
 
-impl Layout {
-    /// Tells the layout of safetensors from the names of their tensors.
-    pub fn of<'a>(names: impl Iterator<Item = &'a String> + Clone) -> Self {
-        let has = |ending: &str| names.clone().any(|name| name.ends_with(ending));
-        match (has(".experts.gate_up_proj_blocks"), has(".experts.gate_up_proj")) {
-            (true, _) => Self::Mxfp4,
-            (_, true) => Self::Fused,
-            _ => Self::PerExpert,
-        }
-    }
-}
-
 impl Shards {
-    /// Maps a folder's safetensors files, and reads only their headers.
+    /// Maps the safetensors files of a folder's language model, and reads only their headers. Files that hold nothing
+    /// but towers need not exist.
     pub fn open(folder: &Path) -> Result<Self> {
+        Self::open_part(folder, Part::LanguageModel)
+    }
+
+    pub fn open_towers(folder: &Path) -> Result<Self> {
+        Self::open_part(folder, Part::Towers)
+    }
+
+    fn open_part(folder: &Path, part: Part) -> Result<Self> {
+        let mut towers = BTreeSet::new();
         let files = if folder.join(SINGLE_FILE).exists() {
             BTreeSet::from([SINGLE_FILE.to_owned()])
         } else if folder.join(INDEX_FILE).exists() {
-            shard_names(&folder.join(INDEX_FILE))?
+            let weight_map = weight_map(&folder.join(INDEX_FILE))?;
+            towers.extend(weight_map.keys().filter_map(|name| tower_of(name)));
+            files_of(&weight_map, part)
         } else {
             bail!("{} holds neither {SINGLE_FILE} nor {INDEX_FILE}", folder.display());
         };
@@ -124,6 +122,10 @@ impl Shards {
             mapped.0.push(mapping.clone());
             let (data_start, header) = read_header(&mapping).with_context(|| path.display().to_string())?;
             for (name, info) in header.tensors() {
+                towers.extend(tower_of(&name));
+                if !part.has(&name) {
+                    continue;
+                }
                 if let Some(earlier) = tensors.get(&name) {
                     bail!("tensor {name} is in both {} and {file}", earlier.file);
                 }
@@ -140,103 +142,7 @@ impl Shards {
                 tensors.insert(name, stored);
             }
         }
-        Ok(Self { tensors, files: mapped, described_by: CONFIG_FILE })
-    }
-
-    pub fn layout(&self) -> Layout {
-        Layout::of(self.tensors.keys())
-    }
-
-    /// Checks the shapes of an MXFP4 weight, and returns the name and the bytes of its scales.
-    fn bind_mxfp4(&self, name: &str, codes: &Stored, shape: &[usize]) -> Result<(&String, Span)> {
-        let (scales_name, scales) = self.find(&[name.replace(mxfp4::CODES_SUFFIX, mxfp4::SCALES_SUFFIX)])?;
-        let (&width, rows) = shape.split_last().context("a weight has no shape")?;
-        ensure!(width.is_multiple_of(mxfp4::RUN), "tensor {name} is MXFP4, but config.json implies rows of {width}");
-        let runs = [rows, &[width / mxfp4::RUN]].concat();
-        for (name, stored, expected) in
-            [(name, codes, [&runs[..], &[mxfp4::RUN / 2]].concat()), (scales_name, scales, runs)]
-        {
-            let Stored { file, dtype, shape, .. } = stored;
-            ensure!(
-                (*dtype, shape) == (Dtype::U8, &expected),
-                "tensor {name} in {file} is {dtype:?} {shape:?}, but config.json implies U8 {expected:?}"
-            );
-        }
-        Ok((scales_name, scales.span.clone()))
-    }
-
-    /// Finds the tensor for each spec. A tensor that no spec asks for is an error too, since it means that the
-    /// checkpoint computes something that we would leave out.
-    pub fn bind(&self, inventory: &Inventory, fp8_block: Option<[usize; 2]>) -> Result<Vec<MappedTensor>> {
-        let (mut used, mut bound) = (BTreeSet::new(), Vec::new());
-        for spec in &inventory.specs {
-            let (name, stored) = self.find(&spec.names)?;
-            let (Stored { file, shape, .. }, width) = (stored, spec.shape[spec.shape.len() - 1]);
-            let stored_name = name.clone();
-            used.insert(name);
-            if name.ends_with(mxfp4::CODES_SUFFIX) {
-                let (name, scales) = self.bind_mxfp4(name, stored, &spec.shape)?;
-                used.insert(name);
-                bound.push(MappedTensor {
-                    name: stored_name,
-                    span: stored.span.clone(),
-                    format: Format::Mxfp4 { scales },
-                    width,
-                });
-                continue;
-            }
-            // GGUF leaves out leading dimensions of 1.
-            ensure!(
-                spec.shape
-                    .strip_suffix(&shape[..])
-                    .is_some_and(|rest| !shape.is_empty() && rest.iter().all(|&size| size == 1)),
-                "tensor {name} in {file} has the shape {shape:?}, but {} implies {:?}",
-                self.described_by,
-                spec.shape
-            );
-            let format = match (fp8_block, &shape[..]) {
-                (Some(block), &[ref stack @ .., rows, columns]) if stored.dtype == Dtype::F8_E4M3 => {
-                    let (name, scales) = self.find(&[format!("{name}{SCALES_SUFFIX}")])?;
-                    let grid = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
-                    let expected = [stack, &grid].concat();
-                    // A matrix's only scale may be saved without its two dimensions.
-                    let is_bare =
-                        grid == [1, 1] && scales.shape.iter().product::<usize>() == stack.iter().product::<usize>();
-                    ensure!(
-                        scales.shape == expected || is_bare,
-                        "tensor {name} in {} has the shape {:?}, but weight_block_size implies {expected:?}",
-                        scales.file,
-                        scales.shape
-                    );
-                    used.insert(name);
-                    let blocks = Blocks { matrix_rows: rows, size: [block[0].min(rows), block[1].min(columns)] };
-                    Format::Fp8 { blocks, scales: scales.span.clone(), scale_encoding: scales.encoding(name)? }
-                }
-                _ => stored
-                    .quantisation
-                    .map_or_else(|| stored.encoding(name).map(Format::Plain), |kind| Ok(Format::Blocks(kind)))?,
-            };
-            bound.push(MappedTensor { name: stored_name, span: stored.span.clone(), format, width });
-        }
-
-        let mut unused = self.tensors.iter().filter(|(name, _)| !used.contains(name) && !inventory.skips(name));
-        if let Some((name, stored)) = unused.next() {
-            bail!(
-                "tensor {name} in {} is unused by the model that {} describes ({} unused in all)",
-                stored.file,
-                self.described_by,
-                1 + unused.count()
-            );
-        }
-        Ok(bound)
-    }
-
-    /// Finds a tensor by the first of its `names` that the checkpoint has.
-    pub fn find(&self, names: &[String]) -> Result<(&String, &Stored)> {
-        names
-            .iter()
-            .find_map(|name| self.tensors.get_key_value(name))
-            .with_context(|| format!("tensor {} is missing", names[0]))
+        Ok(Self { tensors, files: mapped, towers, described_by: CONFIG_FILE })
     }
 
     pub fn bytes(&self) -> usize {

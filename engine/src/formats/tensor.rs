@@ -7,6 +7,7 @@ use super::blocks::{BlockRows, Quantisation};
 use super::fp8::{Blocks, Fp8Rows};
 use super::mapping::Mapping;
 use super::mxfp4::Mxfp4Rows;
+use super::nibbles::{NibbleKind, NibbleLayout, NibbleRows};
 use super::{Encoding, StoredRows, WeightRows};
 
 #[derive(Clone, Debug)]
@@ -34,6 +35,7 @@ pub(super) enum Format {
     Plain(Encoding),
     Fp8 { blocks: Blocks, scales: Span, scale_encoding: Encoding },
     Mxfp4 { scales: Span },
+    Nibbles { layout: NibbleLayout, scales: Span, zero_points: Option<Span> },
     Blocks(Quantisation),
 }
 
@@ -55,6 +57,10 @@ impl MappedTensor {
             Format::Mxfp4 { ref scales } => {
                 StoredRows::Mxfp4(Mxfp4Rows { codes: bytes, scales: scales.bytes(), width })
             }
+            Format::Nibbles { layout, ref scales, ref zero_points } => {
+                let (scales, zero_points) = (scales.bytes(), zero_points.as_ref().map(Span::bytes));
+                StoredRows::Nibbles(NibbleRows { codes: bytes, width, layout, first_row: 0, scales, zero_points })
+            }
             Format::Fp8 { blocks, ref scales, scale_encoding } => {
                 let scales = WeightRows {
                     bytes: scales.bytes(),
@@ -71,6 +77,8 @@ impl MappedTensor {
             Format::Plain(encoding) => format!("{encoding:?}").to_uppercase(),
             Format::Fp8 { .. } => "FP8".into(),
             Format::Mxfp4 { .. } => "MXFP4".into(),
+            Format::Nibbles { layout: NibbleLayout { kind: NibbleKind::Int4(_), .. }, .. } => "INT4".into(),
+            Format::Nibbles { .. } => "NVFP4".into(),
             Format::Blocks(quantisation) => format!("{quantisation:?}"),
         }
     }

@@ -4,9 +4,10 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 use super::{Positions, Step};
-use crate::architecture::{Attention, Grouped, Indexer, Latent, Projections, QueryCompression, Sparsity};
+use crate::architecture::{Activation, Attention, Grouped, Indexer, Latent, Projections, QueryCompression, Sparsity};
 use crate::backend::{AttentionParams, Backend};
 use crate::batch::Selection;
+use crate::rope::Pairing;
 use crate::top;
 
 impl<B: Backend> Step<'_, B> {
@@ -18,10 +19,13 @@ impl<B: Backend> Step<'_, B> {
         positions: &mut Positions<B>,
     ) -> Result<B::Tensor> {
         let (backend, precision) = (self.backend, self.precisions.attention);
-        let (projected, sparse) = match &attention.projections {
-            Projections::Grouped(grouped) => (self.grouped(grouped, attention.heads.size, input, positions)?, false),
+        let (projected, gates, sparse) = match &attention.projections {
+            Projections::Grouped(grouped) => {
+                let (projected, gates) = self.grouped(grouped, attention.heads.size, input, positions)?;
+                (projected, gates, false)
+            }
             Projections::Latent(latent) => {
-                (self.latent(layer, latent, input, positions)?, !matches!(latent.sparsity, Sparsity::None))
+                (self.latent(layer, latent, input, positions)?, None, !matches!(latent.sparsity, Sparsity::None))
             }
         };
         let params = AttentionParams {
@@ -29,8 +33,7 @@ impl<B: Backend> Step<'_, B> {
             sinks: attention.sinks.as_ref(),
             picks: sparse.then_some(&positions.picks[..]),
         };
-        let mut caches: Vec<&mut B::Cache> =
-            self.caches.iter_mut().map(|layers| &mut layers[layer].attention).collect();
+        let mut caches: Vec<&mut B::Cache> = self.caches.iter_mut().map(|layers| &mut layers[layer].mixer).collect();
         let mut mixed = backend.attend(
             projected.each_ref(),
             params,
@@ -38,23 +41,36 @@ impl<B: Backend> Step<'_, B> {
             &mut caches,
             precision,
         )?;
-        self.closing.iter().for_each(|&cache| self.caches[cache][layer] = Default::default());
+        for (layers, _) in self.caches.iter_mut().zip(self.retentions).filter(|(_, retention)| retention.closes) {
+            layers[layer] = Default::default();
+        }
+        if let Some(gates) = gates {
+            mixed = backend.gate(gates, &mixed, Activation::Sigmoid, precision)?;
+        }
         if let Projections::Latent(latent) = &attention.projections {
             mixed = backend.linear_by_head(&mixed, &latent.values_out, precision)?;
         }
         backend.linear(&mixed, &attention.o_proj, precision)
     }
 
-    /// Returns the queries, keys and values.
+    /// Returns the queries, keys and values, and the gates of the output if there are any.
     fn grouped(
         &self,
         grouped: &Grouped,
         head_size: usize,
         input: &B::Tensor,
         positions: &Positions<B>,
-    ) -> Result<[B::Tensor; 3]> {
+    ) -> Result<([B::Tensor; 3], Option<B::Tensor>)> {
         let (backend, precision) = (self.backend, self.precisions.attention);
         let mut projected = backend.linears(input, grouped.projections(), precision)?;
+        let mut gates = None;
+        if grouped.gates_output {
+            gates = Some(backend.columns(&projected[0], 2 * head_size, head_size..2 * head_size)?);
+            projected[0] = backend.columns(&projected[0], 2 * head_size, 0..head_size)?;
+        }
+        if let Some(norm) = &grouped.value_norm {
+            projected[2] = backend.norm(&projected[2], norm, self.precisions.norms)?;
+        }
         if let Some(norms) = &grouped.norms {
             let [queries, keys, _] = &mut projected;
             *queries = backend.norm(queries, &norms.query, self.precisions.norms)?;
@@ -63,12 +79,13 @@ impl<B: Backend> Step<'_, B> {
         if let Some(limit) = grouped.clip {
             projected.iter_mut().try_for_each(|tensor| backend.clamp(tensor, limit, precision))?;
         }
-        if grouped.rotates {
-            let [queries, keys, _] = &mut projected;
-            self.rotate(queries, head_size, positions)?;
-            self.rotate(keys, head_size, positions)?;
+        if let Some(rope) = grouped.rope {
+            let (rotations, pairing) = (&positions.rotations[rope], self.architecture.ropes[rope].pairing);
+            for heads in &mut projected[..2] {
+                backend.rotate(heads, head_size, rotations, pairing, precision)?;
+            }
         }
-        Ok(projected)
+        Ok((projected, gates))
     }
 
     /// Returns MLA's queries, keys and values. The queries are projected into the latent space, so that all heads share
@@ -95,7 +112,7 @@ impl<B: Backend> Step<'_, B> {
 
         let split = |tensor: &B::Tensor, first: usize| {
             let mut rotated = backend.columns(tensor, first + rotated_size, first..first + rotated_size)?;
-            self.rotate(&mut rotated, rotated_size, positions)?;
+            self.rotate_latent(&mut rotated, rotated_size, self.architecture.ropes[0].pairing, positions)?;
             anyhow::Ok((backend.columns(tensor, first + rotated_size, 0..first)?, rotated))
         };
         let (plain, rotated) = split(&backend.linear(query_input, &latent.q_proj, precision)?, plain_size)?;
@@ -128,7 +145,7 @@ impl<B: Backend> Step<'_, B> {
         )?;
         [&mut queries, &mut keys]
             .into_iter()
-            .try_for_each(|tensor| self.rotate(tensor, indexer.heads.size, positions))?;
+            .try_for_each(|tensor| self.rotate_latent(tensor, indexer.heads.size, indexer.pairing, positions))?;
         let weights = backend.linear(input, &indexer.head_weights, crate::Precision::F32)?;
 
         let mut caches: Vec<&mut B::Cache> = self.caches.iter_mut().map(|layers| &mut layers[layer].indexer).collect();
@@ -144,13 +161,13 @@ impl<B: Backend> Step<'_, B> {
         scores.into_par_iter().zip(self.rows).map(pick).collect()
     }
 
-    fn rotate(&self, heads: &mut B::Tensor, head_size: usize, positions: &Positions<B>) -> Result<()> {
-        self.backend.rotate(
-            heads,
-            head_size,
-            &positions.rotations,
-            self.architecture.rope.pairing,
-            self.precisions.attention,
-        )
+    fn rotate_latent(
+        &self,
+        heads: &mut B::Tensor,
+        size: usize,
+        pairing: Pairing,
+        positions: &Positions<B>,
+    ) -> Result<()> {
+        self.backend.rotate(heads, size, &positions.rotations[0], pairing, self.precisions.attention)
     }
 }

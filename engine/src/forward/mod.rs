@@ -1,6 +1,8 @@
 //! The one forward pass: every job, family and backend goes through [`Step::run`].
 
 mod attention;
+mod moe;
+mod recurrent;
 mod selection;
 
 use std::collections::BTreeMap;
@@ -11,11 +13,11 @@ use anyhow::Result;
 use kengine_base::{CancelToken, ErrorKind};
 use rayon::prelude::*;
 
-use crate::architecture::{Architecture, Block, Layer, Moe, Operator};
-use crate::backend::{Backend, CacheSlot, LayerCaches};
+use crate::architecture::{Architecture, Block, Layer, Operator};
+use crate::backend::{Backend, CacheSlot, LayerCaches, Retention};
 use crate::batch::Selection;
 use crate::matrix::{VALUES_PER_TASK, is_finite};
-use crate::{Batch, BatchRow, Hooks, LogitsSink, Matrix, Precisions, Row, SavedState, Scores, Site, Stage};
+use crate::{Batch, BatchRow, Hooks, LogitsSink, Matrix, Precisions, Row, SavedState, Site, Stage};
 
 /// The head runs on this many rows at a time, because a row of logits is large.
 const HEAD_ROWS: usize = 96;
@@ -29,15 +31,16 @@ pub(crate) struct Step<'a, B: Backend> {
     pub hooks: &'a mut dyn Hooks,
     pub rows: &'a [Row],
     pub slots: &'a [CacheSlot],
-    /// The layers of each KV cache that the batch uses.
+    /// The layers of each cache that the batch uses.
     pub caches: Vec<&'a mut [LayerCaches<B::Cache>]>,
-    /// The indices in `caches` of the caches that this batch closes.
-    pub closing: &'a [usize],
+    /// What each of those caches must retain.
+    pub retentions: &'a [Retention],
 }
 
 /// What every layer's attention needs to know about the rows.
 struct Positions<B: Backend> {
-    rotations: B::Tensor,
+    /// The cosines and sines of each kind of RoPE.
+    rotations: Vec<B::Tensor>,
     /// A plan for each size of window.
     plans: BTreeMap<Option<usize>, B::AttentionPlan>,
     /// The positions that the last indexer selected for each row.
@@ -60,8 +63,8 @@ impl<B: Backend> Step<'_, B> {
                 (self.stage(Stage::Embed, None, embedded)?, vec![None; tokens.len()])
             }
         };
-        let rotations = backend.upload(architecture.rope.rotations(self.rows))?;
-        let mut positions = Positions { rotations, plans: BTreeMap::new(), picks };
+        let rotations = architecture.ropes.iter().map(|rope| backend.upload(rope.rotations(self.rows)));
+        let mut positions = Positions { rotations: rotations.collect::<Result<_>>()?, plans: BTreeMap::new(), picks };
         for window in
             architecture.layers[layers.clone()].iter().filter_map(Layer::attention).map(|attention| attention.window)
         {
@@ -92,7 +95,11 @@ impl<B: Backend> Step<'_, B> {
             let output = self.block(index, block, &residual, positions)?;
             let multiplier = self.architecture.residual_multiplier;
             self.backend.add_scaled(&mut residual, &output, multiplier, self.precisions.residual)?;
-            residual = self.stage(layer.residual_stage(place), Some(index), residual)?;
+            let stage = layer.residual_stage(place);
+            if let (Stage::ResidOut, Some(scale)) = (stage, &layer.scale) {
+                residual = self.backend.multiply(&residual, scale, 1.0, self.precisions.residual)?;
+            }
+            residual = self.stage(stage, Some(index), residual)?;
         }
         Ok(residual)
     }
@@ -109,44 +116,13 @@ impl<B: Backend> Step<'_, B> {
         let input = self.stage(stages.input, Some(layer), backend.norm(residual, &block.norm, precisions.norms)?)?;
         let output = match &block.operator {
             Operator::Attention(attention) => self.attention(layer, attention, &input, positions)?,
+            Operator::Recurrent(mixer) => self.recurrent(layer, mixer, &input)?,
             Operator::Dense(mlp) => backend.mlp(&input, mlp, None, precisions.experts)?,
             Operator::Moe(moe) => self.moe(layer, moe, &input)?,
         };
         let output = self.stage(stages.output, Some(layer), output)?;
         let Some(norm) = &block.post_norm else { return Ok(output) };
         self.stage(stages.post_norm, Some(layer), backend.norm(&output, norm, precisions.norms)?)
-    }
-
-    fn moe(&mut self, layer: usize, moe: &Moe, input: &B::Tensor) -> Result<B::Tensor> {
-        let Self { backend, precisions, .. } = *self;
-        let routing = backend.route(backend.linear(input, &moe.router, precisions.router)?, |mut logits| {
-            // The router logits go to the host anyway, so a hook on them costs no further transfer.
-            let site = Site::Stage { stage: Stage::Router, layer: Some(layer) };
-            if self.hooks.access(site).is_some() {
-                self.hooks.matrix(site, self.rows, &mut logits)?;
-            }
-            ensure_finite(&logits, self.rows, || format!("the router logits of layer {layer}"))?;
-            Scores::new(moe.rule.clone(), logits).route_with(self.hooks, layer, self.rows)
-        });
-        let groups = routing?.groups();
-        let mut mixture = backend.experts(input, &moe.experts, &groups, precisions.experts)?;
-        for (index, group) in groups.iter().enumerate() {
-            let site = Site::Contribution { layer, expert: group.expert };
-            if let Some(access) = self.hooks.access(site) {
-                let rows: Vec<Row> = group.rows.iter().map(|&row| self.rows[row]).collect();
-                let contribution = backend.contribution(&mut mixture, index)?;
-                backend.lend(contribution, access, |values| self.hooks.matrix(site, &rows, values))?;
-            }
-        }
-        let mut output = backend.accumulate(input, &groups, mixture, precisions.experts)?;
-        if let Some(shared) = &moe.shared {
-            let gate =
-                moe.shared_gate.as_ref().map(|gate| backend.linear(input, gate, precisions.experts)).transpose()?;
-            let shared = backend.mlp(input, shared, gate.as_ref(), precisions.experts)?;
-            let shared = self.stage(Stage::MoeShared, Some(layer), shared)?;
-            backend.add_scaled(&mut output, &shared, 1.0, precisions.experts)?;
-        }
-        Ok(output)
     }
 
     fn head(&mut self, normed: &B::Tensor, rows: &[BatchRow], sink: &mut LogitsSink) -> Result<()> {
@@ -156,6 +132,9 @@ impl<B: Backend> Step<'_, B> {
             let mut logits =
                 backend.linear(&backend.select_rows(normed, indices)?, &self.architecture.head, precision)?;
             backend.divide(&mut logits, self.architecture.logits_divisor, precision)?;
+            if let Some(cap) = self.architecture.logits_cap {
+                backend.soft_cap(&mut logits, cap, precision)?;
+            }
             let mut logits = backend.download(logits)?;
             let rows: Vec<Row> = indices.iter().map(|&index| self.rows[index]).collect();
             ensure_finite(&logits, &rows, || "the logits".into())?;

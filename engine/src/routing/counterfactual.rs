@@ -69,13 +69,13 @@ impl Routing {
     /// Turns the gradient of a row's routing weights into that of its logits. The choice of experts is held fixed.
     pub(crate) fn pull_back(&self, row: usize, gates: &[f32], to_logits: &mut [f32]) {
         let (rule, logits) = (&self.scores.rule, self.scores.logits.row(row));
-        let slots = || self.slots[row * rule.top_k..][..rule.top_k].iter().flatten();
+        let slots = &self.slots[row * rule.top_k..][..rule.top_k];
         let term = |slot: &Slot| f64::from(gates[slot.expert as usize]) * f64::from(slot.weight);
-        let total: f64 = slots().map(term).sum();
+        let total: f64 = slots.iter().flatten().map(term).sum();
         let mut sums = vec![0.0; rule.experts];
-        for slot in slots() {
+        for (slot, share) in slots.iter().flatten().zip(rule.shares(logits, self.scores.standings(row), slots)) {
             // A larger weight for one expert takes as much from the others if they are renormalised.
-            let taken = if rule.renormalises { total * f64::from(slot.weight / rule.scale) } else { 0.0 };
+            let taken = if rule.renormalises { total * share } else { 0.0 };
             sums[slot.expert as usize] += (term(slot) - taken) * rule.log_slope(logits[slot.expert as usize]);
         }
         if matches!(rule.gate, Gate::SoftmaxOfChosen | Gate::Softmax) && !rule.renormalises {

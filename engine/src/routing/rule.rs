@@ -27,6 +27,8 @@ pub(crate) enum Gate {
 pub(crate) struct Groups {
     pub count: usize,
     pub kept: usize,
+    /// A group's score is the sum of this many of its best scores.
+    pub scored_by: usize,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -37,6 +39,8 @@ pub(crate) struct RoutingRule {
     pub renormalises: bool,
     /// The factor on the final routing weights.
     pub scale: f32,
+    /// A further factor on each expert's weight, or an empty list.
+    pub expert_scales: Arc<[f32]>,
     pub groups: Option<Groups>,
     /// The selection bias of each expert, or an empty list. It is f32 in every precision.
     pub bias: Arc<[f32]>,
@@ -58,18 +62,20 @@ impl RoutingRule {
     }
 
     pub fn limit_to_groups(&mut self, count: usize, kept: usize) -> Result<()> {
+        // DeepSeek-V2, which has a softmax, goes by a group's best expert, and its successors by the best two.
+        let scored_by = if self.gate == Gate::Softmax { 1 } else { 2 };
         let (experts, size) = (self.experts, self.experts / count);
         ensure!(kept <= count, "topk_group is {kept}, but n_group is only {count}");
         ensure!(
-            count == 1 || (size * count == experts && size >= 2),
-            "{experts} experts do not make {count} equal groups (n_group) of two or more"
+            count == 1 || (size * count == experts && size >= scored_by),
+            "{experts} experts do not make {count} equal groups (n_group) of {scored_by} or more"
         );
         ensure!(
             kept * size >= self.top_k,
             "{kept} groups (topk_group) of {size} experts cannot fill {} slots",
             self.top_k
         );
-        self.groups = (count > 1).then_some(Groups { count, kept });
+        self.groups = (count > 1).then_some(Groups { count, kept, scored_by });
         Ok(())
     }
 
@@ -92,10 +98,11 @@ impl RoutingRule {
             Gate::BiasAfterSigmoid => sigmoid(logit) as f32 + self.bias[expert],
         };
         let mut scores: Vec<f32> = logits.iter().zip(standings).enumerate().map(score).collect();
-        if let Some(Groups { count, kept }) = self.groups {
-            let best_two = |group: &[f32]| top(group, 2).iter().map(|&(score, _)| score).sum();
+        if let Some(Groups { count, kept, scored_by }) = self.groups {
+            let group_score = |group: &[f32]| top(group, scored_by).iter().map(|&(score, _)| score).sum();
             let size = self.experts / count;
-            for (_, rejected) in top(&scores.chunks(size).map(best_two).collect::<Vec<f32>>(), count).split_off(kept) {
+            for (_, rejected) in top(&scores.chunks(size).map(group_score).collect::<Vec<f32>>(), count).split_off(kept)
+            {
                 scores[rejected as usize * size..][..size].fill(f32::NEG_INFINITY);
             }
         }
@@ -106,8 +113,13 @@ impl RoutingRule {
     pub(super) fn selection_scores(&self, logits: &[f32], standings: &[Standing]) -> Vec<f32> {
         let mut scores = self.ranking(logits, standings);
         if self.gate == Gate::Softmax {
-            let share = softmax(&scores);
-            scores.iter_mut().filter(|score| score.is_finite()).for_each(|score| *score = share(*score) as f32);
+            // A rejected group's experts still take part in the softmax.
+            let shares = self.shares_of_all(logits, standings);
+            scores
+                .iter_mut()
+                .zip(shares)
+                .filter(|(score, _)| score.is_finite())
+                .for_each(|(score, share)| *score = share as f32);
         }
         scores
     }
@@ -134,9 +146,10 @@ impl RoutingRule {
         self.groups.is_some() || (matches!(self.gate, Gate::SoftmaxOfChosen | Gate::Softmax) && !self.renormalises)
     }
 
-    pub(super) fn weigh(&self, logits: &[f32], standings: &[Standing], slots: &mut [Option<Slot>]) {
+    /// The weights of a row's chosen experts before any factor, in the order of their slots.
+    pub(super) fn shares(&self, logits: &[f32], standings: &[Standing], slots: &[Option<Slot>]) -> Vec<f64> {
         let chosen: Vec<f32> = slots.iter().flatten().map(|slot| logits[slot.expert as usize]).collect();
-        let weights: Vec<f64> = match self.gate {
+        match self.gate {
             Gate::SoftmaxOfChosen | Gate::Softmax => {
                 let present = logits.iter().zip(standings).filter(|&(_, &standing)| standing != Standing::Excluded);
                 let rivals =
@@ -148,9 +161,14 @@ impl RoutingRule {
                 let total = if self.renormalises { shares.iter().sum::<f64>() + 1e-20 } else { 1.0 };
                 shares.into_iter().map(|share| share / total).collect()
             }
-        };
-        for (slot, weight) in slots.iter_mut().flatten().zip(weights) {
-            slot.weight = (weight * f64::from(self.scale)) as f32;
+        }
+    }
+
+    pub(super) fn weigh(&self, logits: &[f32], standings: &[Standing], slots: &mut [Option<Slot>]) {
+        let shares = self.shares(logits, standings, slots);
+        for (slot, share) in slots.iter_mut().flatten().zip(shares) {
+            let own_scale = self.expert_scales.get(slot.expert as usize).copied().unwrap_or(1.0);
+            slot.weight = (share * f64::from(self.scale) * f64::from(own_scale)) as f32;
         }
     }
 }

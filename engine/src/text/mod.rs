@@ -6,6 +6,7 @@ mod python;
 mod source;
 mod special_tokens;
 mod stream;
+mod tiktoken;
 mod tokenizer;
 
 pub use chat::ChatTemplate;
@@ -16,6 +17,8 @@ pub use tokenizer::Tokenizer;
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
+/// This file is read only if there is no `tokenizer.json`.
+pub const TIKTOKEN_FILE: &str = "tiktoken.model";
 const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 const ADDED_TOKENS_FILE: &str = "added_tokens.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";

@@ -10,7 +10,10 @@ use serde_json::Value as Json;
 use super::chat::Sources;
 use super::gguf::Recipe;
 use super::special_tokens::SpecialTokens;
-use super::{ChatTemplate, TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TOOL_TEMPLATE_FILE, Tokenizer};
+use super::{
+    ChatTemplate, TEMPLATE_FILE, TIKTOKEN_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TOOL_TEMPLATE_FILE, Tokenizer,
+    tiktoken,
+};
 use crate::formats::{Config, read_text};
 
 #[derive(Clone)]
@@ -26,7 +29,7 @@ impl TextSource {
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
         let Some(metadata) = &self.gguf else {
             let path = self.path.join(TOKENIZER_FILE);
-            let Some(json) = read_text(&path)? else { return Ok(None) };
+            let Some(json) = read_text(&path)? else { return self.tiktoken() };
             let tokenizer = Tokenizer::parse(&json, &self.special_tokens()?);
             return tokenizer.map(Some).with_context(|| format!("{} is damaged", path.display()));
         };
@@ -36,7 +39,25 @@ impl TextSource {
         tokenizer.with_context(|| format!("the vocabulary of {} is damaged", self.path.display()))
     }
 
+    fn tiktoken(&self) -> Result<Option<Tokenizer>> {
+        let path = self.path.join(TIKTOKEN_FILE);
+        let Some(file) = read_text(&path)? else { return Ok(None) };
+        let config = Config::read(&self.path.join(TOKENIZER_CONFIG_FILE))?.unwrap_or_default();
+        if config.value("tokenizer_class").is_none_or(|class| class != tiktoken::CLASS) {
+            return Ok(None);
+        }
+        let json =
+            tiktoken::tokenizer_json(&file, &config).with_context(|| format!("{} is damaged", path.display()))?;
+        Tokenizer::parse(&json.to_string(), &self.special_tokens()?).map(Some)
+    }
+
     pub fn instead_of_tokenizer(&self) -> String {
+        if self.path.join(TIKTOKEN_FILE).exists() {
+            return format!(
+                "a {TIKTOKEN_FILE}, but its tokenizer_class is not {}, so how it splits text is unknown",
+                tiktoken::CLASS
+            );
+        }
         self.gguf.as_ref().and_then(|metadata| Recipe::of(metadata).err()).unwrap_or(format!("no {TOKENIZER_FILE}"))
     }
 

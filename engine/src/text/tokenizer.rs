@@ -125,8 +125,15 @@ impl Tokenizer {
     }
 }
 
-/// Byte-level vocabularies spell the bytes that are not printable with the letters from U+0100 on.
+/// Byte-level vocabularies spell these bytes with the letters from U+0100 on.
+fn unprintable() -> impl Iterator<Item = u8> {
+    (0..=b' ').chain(0x7f..=0xa0).chain([0xad])
+}
+
 fn byte_of(letter: char) -> Option<u8> {
-    let mut unprintable = (0..=b' ').chain(0x7f..=0xa0).chain([0xad]);
-    u8::try_from(letter).ok().or_else(|| unprintable.nth(letter as usize - 0x100))
+    u8::try_from(letter).ok().or_else(|| unprintable().nth(letter as usize - 0x100))
+}
+
+pub(super) fn letter_of(byte: u8) -> char {
+    unprintable().zip('\u{100}'..).find(|&(own, _)| own == byte).map_or(byte.into(), |(_, letter)| letter)
 }

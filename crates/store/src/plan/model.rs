@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use jiff::civil::Date;
-use kengine_base::setting::{BATCH_TOKENS, THREADS};
+use kengine_base::setting::{BATCH_TOKENS, LATENT_NORM_EPS, THREADS};
 use kengine_engine::{Device, Precisions};
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,9 @@ pub struct ModelPlan {
     pub cache_bytes: Option<usize>,
     /// The date that a chat template is given as today's.
     pub date: Date,
+    /// The epsilon of the norms inside latent attention. `None` asks for the one that transformers uses.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub latent_norm_eps: Option<f32>,
 }
 
 impl ModelPlan {
@@ -38,6 +41,10 @@ impl ModelPlan {
             "{THREADS} must be from 1 to {threads}"
         );
         ensure!((1..=tokens).contains(&self.batch_tokens), "{BATCH_TOKENS} must be from 1 to {tokens}");
+        ensure!(
+            self.latent_norm_eps.is_none_or(|epsilon| (0.0..=1.0).contains(&epsilon)),
+            "{LATENT_NORM_EPS} must be from 0 to 1"
+        );
         Ok(())
     }
 }

@@ -27,6 +27,8 @@ pub(super) fn inputs(stage_id: StageId, info: &ModelInfo) -> Vec<StageId> {
     let has = |layer: usize, stage: Stage| info.layer_stages[layer].contains(&stage);
     let (here, either) =
         (|stage| StageId::In(layer, stage), |own, other| StageId::In(layer, if has(layer, own) { own } else { other }));
+    // A layer of a single block has no `resid_mid`.
+    let before_last_block = if has(layer, Stage::ResidMid) { here(Stage::ResidMid) } else { stream_before(layer) };
     match stage {
         Stage::AttnIn => vec![stream_before(layer)],
         Stage::AttnPicks => vec![here(Stage::AttnIn)],
@@ -36,10 +38,11 @@ pub(super) fn inputs(stage_id: StageId, info: &ModelInfo) -> Vec<StageId> {
         }
         Stage::AttnPost => vec![here(Stage::AttnOut)],
         Stage::ResidMid => vec![stream_before(layer), either(Stage::AttnPost, Stage::AttnOut)],
-        Stage::MoeIn => vec![here(Stage::ResidMid)],
+        Stage::MoeIn => vec![before_last_block],
         Stage::Router | Stage::MoeShared | Stage::MoeOut => vec![here(Stage::MoeIn)],
         Stage::MoePost => vec![here(Stage::MoeOut)],
-        Stage::ResidOut => vec![here(Stage::ResidMid), either(Stage::MoePost, Stage::MoeOut)],
+        Stage::ResidOut if has(layer, Stage::MoeOut) => vec![before_last_block, either(Stage::MoePost, Stage::MoeOut)],
+        Stage::ResidOut => vec![before_last_block, either(Stage::AttnPost, Stage::AttnOut)],
         Stage::Embed | Stage::FinalNorm => Vec::new(),
     }
 }

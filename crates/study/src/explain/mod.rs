@@ -9,7 +9,7 @@ mod replay;
 mod verdict;
 
 use anyhow::{Context, Result, ensure};
-use kengine_base::setting::{MODEL, PRECISION, REPAIR};
+use kengine_base::setting::{LATENT_NORM_EPS, MODEL, PRECISION, REPAIR};
 use kengine_engine::{Operation, Precisions};
 use kengine_recording::{Shape, Source};
 use kengine_store::names::{OWN_ERRORS, REPAIRS};
@@ -92,6 +92,16 @@ pub fn explain(session: &Session, plan: &ExplainPlan, destination: &Destination)
         Inquiry { replayer: Replayer { pair, rule, session }, model, comparison, notes }
             .run(plan, sides, patched, folder)
     })
+}
+
+/// Warns that a suspect in attention may be only a difference of convention.
+fn epsilon_note(model: &LoadedModel) -> Option<String> {
+    let stated = model.checkpoint().disputed_epsilon().filter(|_| model.plan.latent_norm_eps.is_none())?;
+    Some(format!(
+        "the norms inside latent attention were recomputed with an epsilon of 1e-6, as in transformers. vLLM, SGLang and \
+         llama.cpp use the config's {stated:e}, which may be why attention is a suspect: to judge such an engine, give \
+         {LATENT_NORM_EPS} {stated:e} here and when recording the reference"
+    ))
 }
 
 fn load_model(session: &Session, guard: &Guard, plan: &ExplainPlan, pair: &Pair) -> Result<LoadedModel> {
@@ -217,6 +227,9 @@ impl Inquiry<'_> {
         folder.table(REPAIRS, RepairRow::schema())?.close_with(&repairs)?;
 
         errors.retain(|error| error.suspect);
+        if errors.iter().any(|error| limits::operation(error.stage_id) == Operation::Attention) {
+            self.notes.extend(epsilon_note(&self.model));
+        }
         let unchecked = coverage.unchecked.describe();
         let finding = verdict::judge(&repairs, &errors, unchecked.is_empty(), unrepaired);
         errors.dedup_by_key(|error| error.stage_id);

@@ -26,6 +26,7 @@ pub(super) fn recorded_model(session: &Session, run: &Run, loaded: &[&LoadedMode
             .or(run.model.locator())
             .context("it does not name its model")?,
         precision,
+        latent_norm_eps: record.plan.as_ref().and_then(|plan| plan.model()?.latent_norm_eps),
         device: record.device.context("it does not name its device")?,
         kernel: record.kernel.clone().filter(|name| Kernel::named(name).is_ok()).or(named.plan.kernel.clone()),
         ..named.plan.clone()

@@ -95,8 +95,8 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
     // Later rounds may choose other experts, which changes neither what can be refused nor the files' names.
     let at_once = choice::removed(&plan.choice, &guard, &evidence, info, plan.seed)?;
     let (kept, keep) = (kept_without(&at_once, info), info.experts - at_once.len() / info.expert_layers.len().max(1));
-    let pruned = Pruned::new(model.checkpoint(), &kept)?;
     fetch_companions(&model.plan.name, reporter)?;
+    let pruned = Pruned::new(model.checkpoint(), &kept)?;
     let mut entries = [pruned.file_names(), vec![PRUNING_FILE.into()]].concat();
     model.protect(&guard)?;
 
@@ -190,11 +190,13 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
 
 fn load_model(session: &Session, guard: &Guard, plan: &PrunePlan, sweep: &StoredSweep) -> Result<LoadedModel> {
     let swept = sweep.record.model.clone().unwrap_or_default();
+    let swept_epsilon = sweep.record.plan.as_ref().and_then(|plan| plan.model()?.latent_norm_eps);
+    let settings = ModelPlan { latent_norm_eps: plan.model.latent_norm_eps.or(swept_epsilon), ..plan.model.clone() };
     let model = if plan.names_model {
-        session.load_guarded(&plan.model, guard)?
+        session.load_guarded(&settings, guard)?
     } else {
         let name = swept.locator().with_context(|| format!("the record of {} is damaged", plan.sweep.display()))?;
-        let model = session.load_guarded(&ModelPlan { name, ..plan.model.clone() }, guard);
+        let model = session.load_guarded(&ModelPlan { name, ..settings }, guard);
         model.with_context(|| format!("cannot open the sweep's model ({MODEL} says where it is now)"))?
     };
     let name = &model.plan.name;

@@ -68,7 +68,7 @@ impl Baseline {
                 golds.extend(scored.map(|_| gold));
                 tokens.push(Token { row, member, scored });
             }
-            members.push(ItemRun { cache: engine.open_cache(), tokens: start..tokens.len() });
+            members.push(ItemRun { cache: engine.open_cache_with_history(), tokens: start..tokens.len() });
         }
 
         untouched.iter_mut().for_each(|untouched| untouched.clear());

@@ -137,6 +137,9 @@ impl Space<'_> {
     fn layer_row(&self) -> usize {
         let Overview { hidden_size, top_k, expert_size, shared_expert_size, .. } = *self.overview;
         let inner = top_k * expert_size.unwrap_or(0) + shared_expert_size.unwrap_or(0);
+        // A recurrent mixer holds its projections, its inputs and its output: about four times its values.
+        let inner =
+            self.overview.recurrence.as_ref().map_or(inner, |layers| inner.max(4 * layers.heads * layers.value_size));
         ((STATES_IN_LAYER + top_k) * hidden_size + 2 * inner) * size_of::<f32>()
     }
 
@@ -146,7 +149,13 @@ impl Space<'_> {
 
     fn exact_memory(&self) -> usize {
         let (batch, cache) = (self.plan.model.batch_tokens, self.overview.cache_bytes_per_token);
-        let baseline = self.rows(batch / GROUPS_IN_BATCH) * (self.saved_row() + cache);
+        let recurrence = self.overview.recurrence.as_ref();
+        let (history, states) =
+            recurrence.map_or((0, 0), |layers| (layers.history_bytes_per_token, layers.state_bytes));
+        let rows = self.rows(batch / GROUPS_IN_BATCH);
+        // Each item of the baseline has its states, and so has a fork that spans batches.
+        let items = (rows * self.sizes.len()).div_ceil(Size::total(self.sizes).fed.max(1));
+        let baseline = rows * (self.saved_row() + cache + history) + (items + 1) * states;
         baseline + batch * (self.layer_row() + cache) + self.logits(HEAD_ROWS)
     }
 

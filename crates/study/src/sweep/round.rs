@@ -87,7 +87,7 @@ impl<'a> Round<'a> {
         let (mut groups, mut rows, mut bytes) = (Vec::<Range<usize>>::new(), 0, 0);
         for item in items {
             let fed = sizes[item].fed;
-            let own_bytes = model.engine().cache_bytes(fed) + fed * row_bytes;
+            let own_bytes = model.engine().cache_bytes(fed) + model.engine().history_bytes(fed) + fed * row_bytes;
             (rows, bytes) = (rows + fed, bytes + own_bytes);
             let fits = rows <= most_rows && bytes <= model.cache_budget();
             match groups.last_mut() {

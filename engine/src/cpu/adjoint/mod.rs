@@ -4,13 +4,15 @@
 //! Its row `i` therefore belongs to row `i % rows` of the activations. All arithmetic is in f32.
 
 mod attention;
+mod recurrence;
 
 pub(crate) use attention::AttentionTrace;
+pub(crate) use recurrence::ScanTrace;
 
 use super::{Cpu, add, each_row};
 use crate::Matrix;
 use crate::Precision::F32;
-use crate::architecture::{Gating, Linear, Mlp, Norm};
+use crate::architecture::{Activation, Gating, Linear, Mlp, Norm};
 
 /// What the adjoint of an MLP needs of its forward run.
 pub(crate) struct MlpTrace {
@@ -39,18 +41,26 @@ impl Cpu {
 
     /// The adjoint of an RMS norm.
     pub fn norm_adjoint(&self, gradient: &Matrix, input: &Matrix, norm: &Norm) -> Matrix {
-        let weight = self.weights(&norm.weight).to_f32();
-        let (size, mut result) = (weight.len(), Matrix::unfilled(gradient.row_count(), gradient.width()));
+        let weight = self.norm_factors(norm);
+        let (size, mut result) = (norm.size, Matrix::unfilled(gradient.row_count(), gradient.width()));
         each_row(&mut result, F32, |index, row| {
             let runs = gradient.row(index).chunks(size).zip(input.row(index % input.row_count()).chunks(size));
-            for (result, (gradient, input)) in row.chunks_mut(size).zip(runs) {
-                result.iter_mut().zip(gradient.iter().zip(&weight)).for_each(|(result, (a, b))| *result = a * b);
+            for ((result, weight), (gradient, input)) in row.chunks_mut(size).zip(weight.chunks(size).cycle()).zip(runs)
+            {
+                result.iter_mut().zip(gradient.iter().zip(weight)).for_each(|(result, (a, b))| *result = a * b);
                 let square = self.dot(input, input) / size as f32 + norm.epsilon;
                 let (along, factor) = (self.dot(result, input) / size as f32 / square, 1.0 / square.sqrt());
                 result.iter_mut().zip(input).for_each(|(result, input)| *result = (*result - input * along) * factor);
             }
         });
         result
+    }
+
+    /// Returns the derivatives of `activation(gate) * values` with respect to the gate and to the values.
+    pub fn gate_slopes(&self, gate: &Matrix, values: &Matrix, activation: Activation) -> [Matrix; 2] {
+        let [mut by_gate, mut by_values] = [gate.clone(), values.clone()];
+        self.kernel.gate_slopes(activation, by_gate.values_mut(), by_values.values_mut());
+        [by_gate, by_values]
     }
 
     pub fn mlp_output(&self, inputs: &[&[f32]], mlp: &Mlp) -> Matrix {
@@ -62,7 +72,10 @@ impl Cpu {
         let output = self.activate(slopes.clone(), &mlp, F32);
         let (first, second) = slopes.split_at_mut(1);
         match mlp.gating {
-            Gating::Silu { .. } => self.kernel.silu_slopes(first[0].values_mut(), second[0].values_mut()),
+            Gating::SquaredRelu { .. } => first[0].values_mut().iter_mut().for_each(|up| *up = 2.0 * up.max(0.0)),
+            Gating::Gated { activation, .. } => {
+                self.kernel.gate_slopes(activation, first[0].values_mut(), second[0].values_mut())
+            }
             Gating::Clamped { alpha, limit, .. } => self.kernel.clamped_slopes(first[0].values_mut(), alpha, limit),
         }
         MlpTrace { mlp, slopes, output }
@@ -77,7 +90,7 @@ impl Cpu {
                 let (slopes, weight) = (slopes.row(index % weights.len()), weights[index % weights.len()]);
                 let (inner, terms) = (inner.row(index).iter(), row.iter_mut().zip(slopes));
                 match mlp.gating {
-                    Gating::Silu { .. } => {
+                    Gating::Gated { .. } | Gating::SquaredRelu { .. } => {
                         terms.zip(inner).for_each(|((to, slope), inner)| *to = inner * weight * slope)
                     }
                     Gating::Clamped { .. } => terms

@@ -2,6 +2,7 @@
 
 use super::simd::Simd;
 use super::{SUMS, total};
+use crate::architecture::Activation;
 
 /// Computes `e^x` to about one unit in the last place. Results below `e^-87` are 0, so that no subnormal slows a kernel
 /// down, and results above `e^88` are infinite.
@@ -68,11 +69,57 @@ pub(super) fn exponentiate(_: impl Simd, scores: &mut [f32], scale: f32, sink: f
     total(interleaved(scores, 0.0, |sum, share| sum + share)) + exp(sink - largest)
 }
 
-/// Computes `gate = silu(gate) * up`.
+/// GELU's tanh form is `x * sigmoid(GELU_SLOPE * (x + GELU_CUBIC * x³))`.
+const GELU_SLOPE: f32 = (std::f64::consts::FRAC_2_SQRT_PI * std::f64::consts::SQRT_2) as f32;
+const GELU_CUBIC: f32 = 0.044_715;
+
 #[inline(always)]
-pub(super) fn silu_times(_: impl Simd, gate: &mut [f32], up: &[f32]) {
-    for (gate, up) in gate.iter_mut().zip(up) {
-        *gate = *gate / (1.0 + exp(-*gate)) * up;
+fn gelu_logit(x: f32) -> f32 {
+    GELU_SLOPE * (x + GELU_CUBIC * x * x * x)
+}
+
+#[inline(always)]
+pub(super) fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
+/// Computes `gate = activation(gate) * up`.
+#[inline(always)]
+pub(super) fn gate_times(_: impl Simd, activation: Activation, gate: &mut [f32], up: &[f32]) {
+    let pairs = gate.iter_mut().zip(up);
+    match activation {
+        Activation::Sigmoid => {
+            for (gate, up) in pairs {
+                *gate = up / (1.0 + exp(-*gate));
+            }
+        }
+        Activation::Silu => {
+            for (gate, up) in pairs {
+                *gate = silu(*gate) * up;
+            }
+        }
+        Activation::Gelu => {
+            for (gate, up) in pairs {
+                *gate = *gate / (1.0 + exp(-gelu_logit(*gate))) * up;
+            }
+        }
+    }
+}
+
+/// Replaces each value by `cap * tanh(value / cap)`.
+#[inline(always)]
+pub(super) fn soft_cap(_: impl Simd, values: &mut [f32], cap: f32) {
+    const TAYLOR: [f32; 7] = [1.0 / 5040.0, 1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0];
+    for value in values {
+        let twice = (2.0 * *value / cap).abs();
+        // Near 0 the series gives `e^x - 1` without the cancellation of a subtraction.
+        let mut series = 1.0 / 40320.0_f32;
+        for coefficient in TAYLOR {
+            series = series.mul_add(twice, coefficient);
+        }
+        let grown = if twice < 0.5 { series * twice } else { exp(twice.min(40.0)) - 1.0 };
+        // An overflow must not pass for a logit at the cap.
+        *value = if value.is_finite() { (cap * (grown / (grown + 2.0))).copysign(*value) } else { f32::NAN };
     }
 }
 
@@ -140,12 +187,30 @@ pub(super) fn dot(_: impl Simd, left: &[f32], right: &[f32]) -> f32 {
     total(sums)
 }
 
-/// Replaces `gate` and `up` by the derivatives of `silu(gate) * up` with respect to each.
+/// Replaces `gate` and `up` by the derivatives of `activation(gate) * up` with respect to each.
 #[inline(always)]
-pub(super) fn silu_slopes(_: impl Simd, gate: &mut [f32], up: &mut [f32]) {
-    for (gate, up) in gate.iter_mut().zip(up) {
-        let sigmoid = 1.0 / (1.0 + exp(-*gate));
-        (*gate, *up) = (*up * sigmoid * (1.0 + *gate * (1.0 - sigmoid)), *gate * sigmoid);
+pub(super) fn gate_slopes(_: impl Simd, activation: Activation, gate: &mut [f32], up: &mut [f32]) {
+    let pairs = gate.iter_mut().zip(up);
+    match activation {
+        Activation::Sigmoid => {
+            for (gate, up) in pairs {
+                let sigmoid = 1.0 / (1.0 + exp(-*gate));
+                (*gate, *up) = (*up * sigmoid * (1.0 - sigmoid), sigmoid);
+            }
+        }
+        Activation::Silu => {
+            for (gate, up) in pairs {
+                let sigmoid = 1.0 / (1.0 + exp(-*gate));
+                (*gate, *up) = (*up * sigmoid * (1.0 + *gate * (1.0 - sigmoid)), *gate * sigmoid);
+            }
+        }
+        Activation::Gelu => {
+            for (gate, up) in pairs {
+                let sigmoid = 1.0 / (1.0 + exp(-gelu_logit(*gate)));
+                let inner = GELU_SLOPE * (1.0 + 3.0 * GELU_CUBIC * *gate * *gate);
+                (*gate, *up) = (*up * sigmoid * (1.0 + *gate * (1.0 - sigmoid) * inner), *gate * sigmoid);
+            }
+        }
     }
 }
 

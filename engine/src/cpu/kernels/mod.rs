@@ -21,6 +21,7 @@ mod portable;
 mod products;
 mod q8;
 mod quantised;
+mod recurrence;
 mod simd;
 mod softmax;
 
@@ -29,7 +30,9 @@ use anyhow::{Context, Result};
 #[cfg(target_arch = "x86_64")]
 pub(super) use packed::Packed;
 pub(super) use products::Strided;
+pub(super) use recurrence::{HeadGradient, HeadInput, TILE, Tile};
 
+use crate::architecture::Activation;
 use crate::formats::unpacked::Codes;
 use crate::formats::{Encoding, StoredRows, WeightRows};
 
@@ -192,14 +195,19 @@ dispatch! {
     pub(super) fn products::add_products(count: usize, left: Strided, right: &[f32], width: usize, out: &mut [f32], out_stride: usize);
     pub(super) fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
     pub(crate) fn elementwise::exponentiate(scores: &mut [f32], scale: f32, sink: f32) -> f32;
-    pub(super) fn elementwise::silu_times(gate: &mut [f32], up: &[f32]);
+    pub(super) fn elementwise::gate_times(activation: Activation, gate: &mut [f32], up: &[f32]);
+    pub(super) fn elementwise::soft_cap(values: &mut [f32], cap: f32);
     pub(super) fn elementwise::rms_norm(input: &[f32], weight: &[f32], epsilon: f32, output: &mut [f32]);
     pub(super) fn elementwise::rotate(heads: &mut [f32], head_size: usize, rotation: &[f32]);
     pub(super) fn elementwise::rotate_neighbours(heads: &mut [f32], head_size: usize, rotation: &[f32]);
     pub(super) fn elementwise::clamped_gate(pairs: &[f32], alpha: f32, limit: f32, output: &mut [f32]);
     pub(super) fn elementwise::dot(left: &[f32], right: &[f32]) -> f32;
-    pub(super) fn elementwise::silu_slopes(gate: &mut [f32], up: &mut [f32]);
+    pub(super) fn elementwise::gate_slopes(activation: Activation, gate: &mut [f32], up: &mut [f32]);
     pub(super) fn elementwise::clamped_slopes(pairs: &mut [f32], alpha: f32, limit: f32);
+    pub(super) fn recurrence::add_tap(total: &mut [f32], weights: &[f32], input: &[f32]);
+    pub(super) fn recurrence::apply_silu(values: &mut [f32]);
+    pub(super) fn recurrence::recur(state: &mut [Tile], input: &HeadInput, advances: bool) -> Tile;
+    pub(super) fn recurrence::recur_back(before: &[Tile], by_state: &mut [Tile], input: &HeadInput, by_output: &Tile, gradient: HeadGradient);
     pub(super) fn quantised::matmul_quantised(weights: StoredRows, codes: Codes, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
     pub(super) fn quantised::with_floats(rows: StoredRows, work: &mut dyn FnMut(WeightRows));
     pub(crate) fn softmax::sum_exp(logits: &[f32], largest: f64) -> f64;

@@ -64,7 +64,7 @@ pub(crate) fn open(path: &Path) -> Result<(Header, Shards)> {
         files.0.push(mapping);
     }
     let header = join(headers).with_context(|| path.display().to_string())?;
-    Ok((header, Shards { tensors, files, described_by: DESCRIBED_BY }))
+    Ok((header, Shards { tensors, files, towers: Default::default(), described_by: DESCRIBED_BY }))
 }
 
 /// Finds a tensor in the mapped file. It must begin at `offset`, where the tensor before it ends.
