@@ -16,7 +16,7 @@ CELLS = {"zero": "1:2,2:0,2:3", "route-around": "1:2,2:0,2:3", "swap": "1:2:0,2:
 def worst_errors(binary: Path, device: str) -> Iterator[tuple[str, float]]:
     """For each checkpoint, the largest error in a token's NLL over prefill, decode and the four modes."""
     ids = json.loads((FIXTURES / "expected/families.json").read_text())["input_ids"]
-    for group, pattern in [("families", "{}"), ("formats", "{}"),  ("gguf", "gguf/{}.gguf")]:
+    for group, pattern in [("families", "{}"), ("formats", "{}"), ("gguf", "gguf/{}.gguf")]:
         expected = load_file(FIXTURES / f"expected/{group}.safetensors")
         models = json.loads((FIXTURES / f"expected/{group}.json").read_text())["models"]
         for name in (name for name in models if not name.startswith(CPU_ONLY)):

@@ -7,7 +7,6 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::architecture::{Architecture, Heads, Layer, Linear, Mlp, Projections, Update};
-
 use crate::inventory::Weight;
 use crate::{Checkpoint, Description, Stage, cpu};
 
@@ -31,6 +30,9 @@ pub struct Overview {
     /// The number of key-value heads in the KV cache, which is 1 for MLA.
     pub key_value_heads: usize,
     pub head_size: usize,
+    /// The key-value heads and the head size of the layers without a window, where they differ from the others'.
+    #[serde(skip)]
+    pub full_layer_heads: Option<[usize; 2]>,
     pub latent_attention: bool,
     pub window: Option<usize>,
     pub windowed_layers: usize,
@@ -47,6 +49,9 @@ pub struct Overview {
     /// For each layer, the number of those parameters from its start to the logits. One more entry is the head's alone.
     #[serde(skip)]
     pub active_from_layer: Vec<usize>,
+    /// The number of parameters in one routed expert.
+    #[serde(skip)]
+    pub expert_parameters: usize,
     pub weights_bytes: Option<usize>,
     /// The size of the routed experts' weights, which need not stay in memory.
     pub expert_bytes: Option<usize>,
@@ -127,6 +132,9 @@ fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Result
         query_heads: heads.queries,
         key_value_heads: heads.key_values,
         head_size: heads.size,
+        full_layer_heads: attentions()
+            .map(|attention| [attention.heads.key_values, attention.heads.size])
+            .find(|&own| own != [heads.key_values, heads.size]),
         latent_attention: attention.is_some_and(|attention| matches!(attention.projections, Projections::Latent(_))),
         window: attentions().find_map(|attention| attention.window),
         windowed_layers: attentions().filter(|attention| attention.window.is_some()).count(),
@@ -138,6 +146,8 @@ fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Result
         parameters: sizes.map(|(_, spec)| spec.shape.iter().product::<usize>()).sum(),
         active_parameters: architecture.weights_per_token(0),
         active_from_layer: (0..=info.layers).map(|layer| architecture.weights_per_token(layer)).collect(),
+        expert_parameters: moe
+            .map_or(0, |moe| moe.experts.get(0).parts().into_iter().map(|part| tensors.size(&part.weight)).sum()),
         weights_bytes,
         expert_bytes: None,
         cache_bytes_per_token: architecture.cached_heads().map(cpu::cache_bytes_per_token).sum(),

@@ -53,6 +53,7 @@ impl Rope {
         Self::partial(config, head_size, default_theta, 1.0)
     }
 
+    /// Reads the RoPE settings of a family that may rotate only a share of each head.
     pub fn partial(config: &Config, head_size: usize, default_theta: f32, default_share: f64) -> Result<Self> {
         let (key, section) = section(config)?;
         let theta = section.number_or("rope_theta", config.number_or("rope_theta", default_theta)?).context(key)?;

@@ -60,8 +60,17 @@ def main() -> None:
     arguments = _parser().parse_args()
     try:
         _run(arguments)
-    # PyTorch asserts that a device exists.
-    except (OSError, EOFError, TypeError, ValueError, RuntimeError, AssertionError, ImportError) as error:
+    # PyTorch asserts that a device exists, and transformers' cache lacks methods for some orders of layers.
+    except (
+        OSError,
+        EOFError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        AssertionError,
+        AttributeError,
+        ImportError,
+    ) as error:
         fail(error)
     note(f"The recording is in {arguments.out}")
 

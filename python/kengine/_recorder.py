@@ -27,11 +27,19 @@ def load(name: str | PathLike[str], dtype: torch.dtype, **options: Any) -> Any:
         # Only the text model is loaded, since transformers would apply its quantisation to the vision tower too.
         quantisation = {key: settings[key] for key in ["quantization_config"] if key in settings}
         settings = quantisation | settings.get("text_config", {})
-        options["key_mapping"] = {r"^language_model\.": ""}
+        options["key_mapping"] = {
+            r"^language_model\.model\.blocks\.": "model.layers.",
+            r"^language_model\.": "",
+            r"^model\.language_model\.": "model.",
+        }
     if family in ("kimi_k2", "kimi_k25"):
         # Kimi K2 is DeepSeek-V3 under a name that transformers does not know.
         options["config"] = transformers.DeepseekV3Config.from_dict(settings | {"model_type": "deepseek_v3"})
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False, **options)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"transformers finds no {missing[0]} in {name}, and would use random weights in its place")
     if (settings.get("quantization_config") or {}).get("format") == "pack-quantized":
         _cast_unpacked_experts(model, dtype)
     return model.eval()

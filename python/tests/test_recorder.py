@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from conftest import MODELS, PROMPTS
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 import kengine
@@ -95,6 +95,17 @@ def test_the_command_loads_a_checkpoint_as_published_and_runs_none_of_its_code(b
     ours, theirs = (json.loads((bench.folder / side / "run.json").read_text()) for side in ["reference", "candidate"])
     for size in ["layers", "expert_layers", "experts", "top_k", "hidden_size", "vocab_size"]:
         assert theirs["model"][size] == ours["model"][size]
+
+
+def test_a_checkpoint_that_transformers_would_fill_at_random_is_refused(tmp_path, monkeypatch, capsys):
+    model = shutil.copytree(MODELS / "mixtral", tmp_path / "model")
+    tensors = load_file(model / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, model / "model.safetensors")
+    (tmp_path / "in.jsonl").write_text('{"input_ids": [1, 2]}')
+    with pytest.raises(SystemExit, match="2"):
+        command(monkeypatch, f"--input {tmp_path / 'in.jsonl'} --out {tmp_path / 'out'}", model)
+    assert "finds no model.norm.weight" in capsys.readouterr().err
 
 
 def test_text_is_refused_where_transformers_would_split_it_wrongly(tmp_path, monkeypatch, capsys):

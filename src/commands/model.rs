@@ -113,14 +113,21 @@ fn mixers(model: &Overview) -> String {
 }
 
 fn attention(model: &Overview) -> String {
+    if model.attention_layers == 0 {
+        return "none".into();
+    }
     let keys =
         if model.latent_attention { "one latent key".into() } else { counted(model.key_value_heads, "key-value head") };
     let window =
         model.window.map(|size| format!(", a window of {size} in {}", counted(model.windowed_layers, "layer")));
+    let others = model
+        .full_layer_heads
+        .map(|[count, size]| format!(", and {} of {size} in the rest", counted(count, "key-value head")));
     format!(
-        "{} on {keys} of {}{}",
+        "{} on {keys} of {}{}{}",
         counted(model.query_heads, "query head"),
         model.head_size,
-        window.unwrap_or_default()
+        window.unwrap_or_default(),
+        others.unwrap_or_default()
     )
 }

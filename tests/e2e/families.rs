@@ -167,6 +167,30 @@ fn the_indexed_layers_may_be_given_in_three_ways() {
 }
 
 #[test]
+fn what_transformers_assumes_or_ignores_changes_nothing() {
+    let ((scratch, _), expected) = (models(), fixtures::tensors("families"));
+    scratch.edit_json("qwen3_5_moe/config.json", |config| {
+        let text = config["text_config"].as_object_mut().unwrap();
+        assert_eq!(text.remove("linear_conv_kernel_dim"), Some(json!(4)));
+        text.insert("mlp_only_layers".into(), json!([0]));
+    });
+    assert_nlls(&nlls(&scratch, "--model qwen3_5_moe"), &expected["qwen3_5_moe"], "defaults");
+}
+
+#[test]
+fn kimi_loads_under_the_names_that_transformers_saves() {
+    let ((scratch, _), file) = (models(), "kimi_k25/model.safetensors");
+    scratch.add_model("kimi_k25");
+    let (published, mut bytes) = (nlls(&scratch, "--model kimi_k25"), scratch.bytes(file));
+    let header = 8..8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    let renamed = str::from_utf8(&bytes[header.clone()]).unwrap().replace("model.layers.", "model.blocks.");
+    assert!(renamed.contains("language_model.model.blocks.0."));
+    bytes[header].copy_from_slice(renamed.as_bytes());
+    scratch.write(file, bytes);
+    assert_eq!(nlls(&scratch, "--model kimi_k25"), published);
+}
+
+#[test]
 fn what_a_family_cannot_mean_is_refused() {
     let (scratch, _) = models();
     for (name, pointer, value, cause) in [

@@ -50,6 +50,8 @@ impl Attention {
                 parts.extend(latent.queries_in.iter().chain(&latent.values_out));
             }
         }
+        // Where the keys' projection makes the values too, it counts once.
+        parts.dedup_by_key(|part| (part.weight.tensor, part.weight.rows.clone()));
         parts
     }
 }

@@ -52,7 +52,7 @@ impl Norm {
 
 /// What a block computes from its normalised input.
 #[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "there is one for each block")]
+
 pub(crate) enum Operator {
     Attention(Attention),
     Recurrent(Recurrent),

@@ -72,7 +72,7 @@ impl Stored {
                 scales.chunks_mut(groups).enumerate().for_each(|(row, scales)| nibbles.scales(row, scales));
                 let zero_points = (0..count * groups).map(|at| f32::from(nibbles.zero_point(at / groups, at % groups)));
                 let values = (0..=255u8)
-                    .flat_map(|byte| [byte & 15, byte >> 4].map(|code| f32::from(nibbles.whole(code).cast_signed())));
+                    .flat_map(|byte| [byte & 15, byte >> 4].map(|code| f32::from(nibbles.integer(code).cast_signed())));
                 Self::Nibbles {
                     codes: link.upload(nibbles.codes, (count, nibbles.layout.row_bytes))?,
                     values: link.upload(&values.collect::<Vec<_>>(), (256, 2))?,

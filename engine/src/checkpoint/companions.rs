@@ -10,12 +10,12 @@ use serde_json::Value as Json;
 use crate::formats::{CONFIG_FILE, Config, GENERATION_FILE, QUANTISATION_FILE, read_text};
 use crate::text::{TEXT_FILES, TIKTOKEN_FILE, TOKENIZER_CONFIG_FILE};
 
+const PROCESSOR_FILES: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
+
 /// The usual names of the files that only some checkpoints have. On the hub, which is not listed, only these are looked for.
-const USUAL: [&str; 20] = [
+const USUAL: [&str; 17] = [
     QUANTISATION_FILE,
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
     "chat_template.json",
     "merges.txt",
     "tekken.json",
@@ -53,18 +53,17 @@ pub fn companion_files(folder: &Path) -> BTreeSet<String> {
         let entries = folder.join(below).read_dir().into_iter().flatten().flatten();
         entries.filter_map(move |entry| Some(format!("{below}{}", entry.file_name().to_str()?)))
     };
-    let fixed = [GENERATION_FILE].into_iter().chain(TEXT_FILES).chain(USUAL).map(str::to_owned);
+    let fixed = [GENERATION_FILE].into_iter().chain(TEXT_FILES).chain(PROCESSOR_FILES).chain(USUAL).map(str::to_owned);
     let found = listed("").filter(|name| NAMES.is_match(name) && folder.join(name).is_file());
     fixed.chain(found).chain(listed("additional_chat_templates/")).chain(code(folder)).collect()
 }
 
 /// The Python files that `auto_map` names, and those that they import.
 fn code(folder: &Path) -> BTreeSet<String> {
-    let configs = [CONFIG_FILE, TOKENIZER_CONFIG_FILE, "preprocessor_config.json", "processor_config.json"]
-        .map(|name| Config::read(&folder.join(name)).ok().flatten());
-    let texts: Vec<Config> = configs.iter().flatten().filter_map(|config| config.language_model().ok()).collect();
-    let classes =
-        configs.iter().flatten().chain(&texts).filter_map(|config| config.value("auto_map")).flat_map(strings);
+    let names = [CONFIG_FILE, TOKENIZER_CONFIG_FILE].into_iter().chain(PROCESSOR_FILES);
+    let configs: Vec<Config> = names.filter_map(|name| Config::read(&folder.join(name)).ok().flatten()).collect();
+    let texts: Vec<Config> = configs.iter().filter_map(|config| config.language_model().ok()).collect();
+    let classes = configs.iter().chain(&texts).filter_map(|config| config.value("auto_map")).flat_map(strings);
     // A class of another repository is written `OWNER/NAME--MODULE.CLASS`, and has no file here.
     let modules = classes.filter_map(|class| Some(class.rsplit_once('.')?.0)).filter(|module| !module.contains('/'));
     let (mut waiting, mut files): (Vec<String>, _) = (modules.map(str::to_owned).collect(), BTreeSet::new());

@@ -24,7 +24,7 @@ pub(super) struct ExpertNames {
 pub(super) const USUAL_NAMES: ExpertNames =
     ExpertNames { blocks: &["mlp."], parts: ["gate_proj", "up_proj", "down_proj"] };
 
-/// The two values that `layer_types` may hold.
+/// The kinds of layer that `layer_types` names in a model with sliding windows.
 pub(super) const WINDOWS: [&str; 2] = ["full_attention", "sliding_attention"];
 
 /// How a layer's grouped-query attention departs from Llama's.
@@ -184,7 +184,7 @@ impl<'a> Decoder<'a> {
     }
 
     /// Whether each layer is of the second of two `kinds`, by the list under `key` or else by `default`.
-    pub fn either(&self, key: &str, kinds: [&str; 2], default: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+    pub fn is_second_kind(&self, key: &str, kinds: [&str; 2], default: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
         let Some(listed) = self.config.optional::<Vec<String>>(key)? else {
             return Ok((0..self.layers).map(default).collect());
         };

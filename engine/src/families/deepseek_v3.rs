@@ -43,7 +43,7 @@ pub(super) fn with_latent_attention(
 /// Whether each layer has experts, by `mlp_layer_types` or else by the number of dense layers.
 pub(super) fn sparse_layers(decoder: &Decoder, config: &Config, default_dense: usize) -> Result<Vec<bool>> {
     let dense_layers = config.optional("first_k_dense_replace")?.unwrap_or(default_dense);
-    decoder.either("mlp_layer_types", ["dense", "sparse"], |layer| layer >= dense_layers)
+    decoder.is_second_kind("mlp_layer_types", ["dense", "sparse"], |layer| layer >= dense_layers)
 }
 
 fn rope(config: &Config) -> Result<Rope> {

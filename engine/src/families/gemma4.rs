@@ -17,10 +17,10 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     config.allow_only("use_bidirectional_attention", &["vision"])?;
     config.allow_only_number("hidden_size_per_layer_input", 0.0)?;
     config.allow_only_number("num_kv_shared_layers", 0.0)?;
-    let config = &config.clone().with_default("tie_word_embeddings", true);
+    let config = &config.with_default_sizes([("num_key_value_heads", 4)]).with_default("tie_word_embeddings", true);
     let mut decoder = Decoder::new(config, layout, 1e-6)?;
     decoder.activation = Activation::Gelu;
-    let mut slides = decoder.either("layer_types", WINDOWS, |layer| (layer + 1) % 6 != 0)?;
+    let mut slides = decoder.is_second_kind("layer_types", WINDOWS, |layer| (layer + 1) % 6 != 0)?;
     // transformers makes the last layer a full one, whatever the config says.
     slides[decoder.layers - 1] = false;
     let (window, bias) =
@@ -89,10 +89,12 @@ fn rope(config: &Config, kind: &str, head_size: usize) -> Result<Rope> {
     let sections = config.clone().with_default("rope_parameters", defaults).section("rope_parameters")?;
     let section =
         sections.unwrap_or_default().section(kind)?.with_context(|| format!("rope_parameters lacks {kind}"))?;
+    let place = || format!("rope_parameters of {kind}");
     if section.value("rope_type").is_some_and(|name| name == "proportional") {
-        return Rope::proportional(&section, head_size).with_context(|| format!("rope_parameters of {kind}"));
+        return Rope::proportional(&section, head_size).with_context(place);
     }
-    let theta = section.required("rope_theta").with_context(|| format!("rope_parameters of {kind}"))?;
+    section.allow_only("rope_type", &["default", "proportional", "linear", "llama3", "yarn"]).with_context(place)?;
+    let theta = section.required("rope_theta").with_context(place)?;
     Rope::whole(&config.clone().with("rope_parameters", Map::from(section)), head_size, theta)
 }
 

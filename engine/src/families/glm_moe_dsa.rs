@@ -33,11 +33,13 @@ fn indexed_layers(decoder: &Decoder, config: &Config) -> Result<Vec<bool>> {
             }
             Ok(pattern.chars().map(|letter| letter == 'F').collect())
         }
-        Some(_) => decoder.either("index_topk_pattern", KINDS, |_| true),
+        Some(_) => decoder.is_second_kind("index_topk_pattern", KINDS, |_| true),
         None => {
             let period = config.optional::<usize>("index_topk_freq")?.unwrap_or(1).max(1);
             let offset = config.optional("index_skip_topk_offset")?.unwrap_or(2);
-            decoder.either("indexer_types", KINDS, |layer| (layer + 1).saturating_sub(offset).is_multiple_of(period))
+            decoder.is_second_kind("indexer_types", KINDS, |layer| {
+                (layer + 1).saturating_sub(offset).is_multiple_of(period)
+            })
         }
     }
 }

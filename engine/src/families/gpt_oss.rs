@@ -16,7 +16,7 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     );
     let mut decoder = Decoder::new(config, layout, 1e-5)?;
     let (heads, window) = (config.heads_or(Some(64))?, config.window(Some(128))?);
-    let slides = decoder.either("layer_types", WINDOWS, |layer| layer % 2 == 0)?;
+    let slides = decoder.is_second_kind("layer_types", WINDOWS, |layer| layer % 2 == 0)?;
     ensure!(window.is_some() || !slides.contains(&true), "there are sliding layers, but sliding_window is null");
     let (inner, hidden, bias) =
         (config.size("intermediate_size")?, decoder.hidden, config.flag_or("attention_bias", true)?);

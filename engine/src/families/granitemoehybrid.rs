@@ -9,8 +9,17 @@ use crate::architecture::{Architecture, Mlp, Moe, Operator, ScanShape};
 use crate::formats::{Config, Layout};
 use crate::rope::Rope;
 
+const DEFAULT_SIZES: [(&str, usize); 5] = [
+    ("shared_intermediate_size", 1024),
+    ("mamba_n_heads", 128),
+    ("mamba_n_groups", 1),
+    ("mamba_d_state", 256),
+    ("mamba_d_conv", 4),
+];
+
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
     config.allow_only("position_embedding_type", &["nope", "rope"])?;
+    let config = &config.with_default_sizes(DEFAULT_SIZES);
     let mut decoder = Decoder::new(config, layout, 1e-6)?;
     let key = config.spelling(["layers_block_type", "layer_types"]);
     let kinds: Vec<String> = config.optional(key)?.unwrap_or(vec!["mamba".into(); decoder.layers]);

@@ -12,7 +12,7 @@ use crate::routing::{Gate, RoutingRule};
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
     let mut decoder = Decoder::new(config, layout, 1e-6)?;
     let (heads, window) = (config.heads_or(Some(128))?, config.window(Some(513))?.context("sliding_window is null")?);
-    let slides = decoder.either("layer_types", WINDOWS, |layer| (layer + 1) % 5 != 0)?;
+    let slides = decoder.is_second_kind("layer_types", WINDOWS, |layer| (layer + 1) % 5 != 0)?;
     let (inner, shared_inner) =
         (config.size("moe_intermediate_size")?, config.size("shared_expert_intermediate_size")?);
     let renormalises = config.flag_or("norm_topk_prob", false)?;

@@ -19,6 +19,7 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
         kinds.iter().all(|&kind| kind == 1),
         "attn_type_list has linear attention, which kengine does not implement"
     );
+    let config = &config.with_default_sizes([("num_key_value_heads", 8)]);
     let mut decoder = Decoder::new(config, layout, 1e-6)?;
     decoder.skip_prediction_layers()?;
     let (heads, inner) = (config.heads_or(Some(128))?, config.size("intermediate_size")?);

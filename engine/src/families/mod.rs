@@ -23,10 +23,10 @@ mod qwen3_moe;
 mod qwen3_next;
 mod recurrent;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::architecture::Architecture;
-use crate::formats::{Config, EXPERT_COUNT_KEYS, Layout};
+use crate::formats::{Config, EXPERT_COUNT_KEYS, Layout, TEXT_SECTION};
 
 type Describe = fn(&Config, Layout) -> Result<Architecture>;
 
@@ -68,7 +68,9 @@ pub(crate) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
             known.join(", ")
         );
     };
-    let mut architecture = describe(&text, layout)?;
+    let described = describe(&text, layout);
+    let mut architecture =
+        if config.value(TEXT_SECTION).is_some() { described.context(TEXT_SECTION) } else { described }?;
     architecture.info.family = config.optional("model_type")?.unwrap_or(model_type);
     Ok(architecture)
 }

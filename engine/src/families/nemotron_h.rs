@@ -11,12 +11,21 @@ use crate::architecture::{
 };
 use crate::formats::{Config, Layout};
 
+const DEFAULT_SIZES: [(&str, usize); 6] = [
+    ("num_key_value_heads", 8),
+    ("mamba_num_heads", 128),
+    ("mamba_head_dim", 64),
+    ("n_groups", 8),
+    ("ssm_state_size", 128),
+    ("conv_kernel", 4),
+];
+
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
     config.refuse("sliding_window")?;
     config.allow_only("mlp_hidden_act", &["relu2"])?;
     config.allow_only("mamba_hidden_act", &["silu", "swish"])?;
     let (key, kinds) = layer_kinds(config)?;
-    let config = &config.clone().with("num_hidden_layers", kinds.len());
+    let config = &config.with_default_sizes(DEFAULT_SIZES).with("num_hidden_layers", kinds.len());
     let mut decoder = Decoder::new(config, layout, 1e-5)?;
     decoder.epsilon = config.number_or("layer_norm_epsilon", 1e-5)?;
     decoder.skip_prediction_layers()?;

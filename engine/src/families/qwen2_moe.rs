@@ -12,14 +12,14 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     let mut decoder = Decoder::new(config, layout, 1e-6)?;
     let (heads, bias, window) = (config.heads()?, config.flag_or("qkv_bias", true)?, window(config)?);
     let window_layers = config.optional("max_window_layers")?.unwrap_or(28);
-    let slides =
-        decoder.either("layer_types", WINDOWS, |layer| window.is_some() && layer % 2 == 0 && layer < window_layers)?;
+    let slides = decoder
+        .is_second_kind("layer_types", WINDOWS, |layer| window.is_some() && layer % 2 == 0 && layer < window_layers)?;
     ensure!(window.is_some() || !slides.contains(&true), "layer_types has sliding layers, but there is no window");
 
     let layer = |index: usize| {
         let window = window.filter(|_| slides[index]);
         let attention = decoder.attention(index, heads, Extras { qkv_bias: bias, window, ..Extras::NONE });
-        let feed_forward = with_shared_expert(&mut decoder, config, index)?;
+        let feed_forward = feed_forward_with_shared(&mut decoder, config, index)?;
         Ok(decoder.layer(index, attention, feed_forward))
     };
     let layers = (0..config.layers()?).map(layer).collect::<Result<_>>()?;
@@ -31,7 +31,7 @@ pub(super) fn window(config: &Config) -> Result<Option<usize>> {
 }
 
 /// A layer's feed-forward operator, with a gated shared expert if it has experts.
-pub(super) fn with_shared_expert(decoder: &mut Decoder, config: &Config, layer: usize) -> Result<Operator> {
+pub(super) fn feed_forward_with_shared(decoder: &mut Decoder, config: &Config, layer: usize) -> Result<Operator> {
     let mut operator = feed_forward(decoder, config, layer)?;
     if let Operator::Moe(Moe { shared, shared_gate, .. }) = &mut operator {
         *shared = Some(decoder.mlp(layer, "mlp.shared_expert", config.size("shared_expert_intermediate_size")?, false));
@@ -42,7 +42,8 @@ pub(super) fn with_shared_expert(decoder: &mut Decoder, config: &Config, layer: 
 
 pub(super) fn feed_forward(decoder: &mut Decoder, config: &Config, layer: usize) -> Result<Operator> {
     let dense_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
-    if dense_layers.contains(&layer)
+    if config.value("num_experts").is_some_and(|count| count == 0)
+        || dense_layers.contains(&layer)
         || !(layer + 1).is_multiple_of(config.optional_size("decoder_sparse_step")?.unwrap_or(1))
     {
         return Ok(decoder.mlp(layer, "mlp", config.size("intermediate_size")?, false).into());

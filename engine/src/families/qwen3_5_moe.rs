@@ -1,6 +1,7 @@
 //! Qwen3.5 and 3.6: Qwen3-Next with four plain input projections for DeltaNet.
 
 use anyhow::Result;
+use serde_json::Value;
 
 use super::qwen3_next::{InProjections, with_delta_net};
 use crate::architecture::{Architecture, Columns};
@@ -8,6 +9,8 @@ use crate::formats::{Config, Layout};
 
 pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> {
     config.allow_only_flag("norm_topk_prob", true)?;
+    // Every layer has experts, whatever Qwen3-Next's keys say.
+    let config = &config.clone().with("mlp_only_layers", Value::Null).with("decoder_sparse_step", 1);
     with_delta_net(config, layout, |shape| {
         let outputs = [
             ("in_proj_qkv", shape.channels()),

@@ -4,10 +4,19 @@
 use anyhow::Result;
 
 use super::decoder::{Decoder, Extras, NormSpan};
-use super::qwen2_moe::with_shared_expert;
+use super::qwen2_moe::feed_forward_with_shared;
 use crate::architecture::{Architecture, Columns, Norm, Operator, Recurrent, ScanShape, Update};
 use crate::formats::{Config, Layout};
 use crate::rope::Rope;
+
+const DEFAULT_SIZES: [(&str, usize); 6] = [
+    ("num_key_value_heads", 2),
+    ("linear_num_key_heads", 16),
+    ("linear_num_value_heads", 32),
+    ("linear_key_head_dim", 128),
+    ("linear_value_head_dim", 128),
+    ("linear_conv_kernel_dim", 4),
+];
 
 /// How a checkpoint lays out DeltaNet's input projections.
 pub(super) struct InProjections {
@@ -35,13 +44,13 @@ pub(super) fn with_delta_net(
 ) -> Result<Architecture> {
     config.allow_only_flag("attn_output_gate", true)?;
     config.allow_only("output_gate_type", &["silu", "swish"])?;
-    let config = &config.clone().with_default("norm_topk_prob", true);
+    let config = &config.with_default_sizes(DEFAULT_SIZES).with_default("norm_topk_prob", true);
     let mut decoder = Decoder::new(config, layout, 1e-6)?;
     decoder.has_zero_centred_norms = true;
     decoder.skip_prediction_layers()?;
     let interval = config.optional_size("full_attention_interval")?.unwrap_or(4);
-    let attends =
-        decoder.either("layer_types", ["linear_attention", "full_attention"], |layer| (layer + 1) % interval == 0)?;
+    let attends = decoder
+        .is_second_kind("layer_types", ["linear_attention", "full_attention"], |layer| (layer + 1) % interval == 0)?;
     let (heads, bias) = (config.heads_or(Some(256))?, config.flag_or("attention_bias", false)?);
     let extras = Extras {
         qkv_bias: bias,
@@ -59,7 +68,7 @@ pub(super) fn with_delta_net(
         } else {
             delta_net(&mut decoder, index, shape, in_projections(shape)).into()
         };
-        let feed_forward = with_shared_expert(&mut decoder, config, index)?;
+        let feed_forward = feed_forward_with_shared(&mut decoder, config, index)?;
         Ok(decoder.layer(index, mixer, feed_forward))
     };
     let layers = (0..config.layers()?).map(layer).collect::<Result<_>>()?;

@@ -19,9 +19,9 @@ impl Shards {
     pub fn bind(&self, inventory: &Inventory, scheme: &Scheme) -> Result<Vec<MappedTensor>> {
         let mut binder = Binder { shards: self, scheme, used: BTreeSet::new() };
         let bound = inventory.specs.iter().map(|spec| binder.bind(spec)).collect::<Result<_>>()?;
-        let is_idle =
+        let is_ignored =
             |name: &str| inventory.skips(name) || (scheme.has_activation_scales() && is_activation_scale(name));
-        let mut unused = self.tensors.iter().filter(|(name, _)| !binder.used.contains(name) && !is_idle(name));
+        let mut unused = self.tensors.iter().filter(|(name, _)| !binder.used.contains(name) && !is_ignored(name));
         if let Some((name, stored)) = unused.next() {
             bail!(
                 "tensor {name} in {} is unused by the model that {} describes ({} unused in all)",
@@ -83,6 +83,7 @@ impl Named<'_> {
             stored.shape
         );
         encoding.widen(rows.bytes, &mut value);
+        ensure!(value[0].is_finite(), "tensor {name} in {} is {}, but must be finite", stored.file, value[0]);
         Ok(value[0])
     }
 }
@@ -148,8 +149,10 @@ impl<'a> Binder<'a> {
         // Despite the name `weight_scale_inv`, the codes are multiplied by those scales too.
         let (suffix, setting, candidates) = match self.scheme {
             Scheme::BlockFp8(block) => ("_scale_inv", "weight_block_size", vec![*block]),
-            Scheme::CompressedTensors(Strategies { fp8_block: Some(block), .. }) => {
-                ("_scale", "block_structure", vec![*block, [1, columns], matrix])
+            Scheme::CompressedTensors(Strategies { fp8_block, has_fp8_by_tensor, .. }) => {
+                let setting = if fp8_block.is_some() { "block_structure" } else { "a scale for each channel" };
+                let blocks = [*fp8_block, Some([1, columns]), has_fp8_by_tensor.then_some(matrix)];
+                ("_scale", setting, blocks.into_iter().flatten().collect())
             }
             _ => ("_scale", "a scale for each channel", vec![[1, columns], matrix]),
         };

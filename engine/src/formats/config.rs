@@ -22,7 +22,7 @@ pub(crate) const EXPERT_COUNT_KEYS: [&str; 3] = ["num_local_experts", "num_exper
 const FLOAT_TAG: &str = "__float__";
 
 /// The section of a multimodal checkpoint's config that describes its language model.
-const TEXT_SECTION: &str = "text_config";
+pub(crate) const TEXT_SECTION: &str = "text_config";
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Config(Map<String, Value>);
@@ -106,6 +106,11 @@ impl Config {
 
     pub fn with_default(self, key: &str, value: impl Into<Value>) -> Self {
         if self.value(key).is_some() { self } else { self.with(key, value) }
+    }
+
+    /// Returns this config with the sizes that transformers assumes where a key is absent.
+    pub fn with_default_sizes<const N: usize>(&self, sizes: [(&str, usize); N]) -> Self {
+        sizes.into_iter().fold(self.clone(), |config, (key, size)| config.with_default(key, size))
     }
 
     /// Returns this config with the settings of `other` in place of its own.

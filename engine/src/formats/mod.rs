@@ -18,7 +18,7 @@ pub(crate) mod unpacked;
 
 use anyhow::{Result, ensure};
 
-pub(crate) use config::{Config, EXPERT_COUNT_KEYS, read_text};
+pub(crate) use config::{Config, EXPERT_COUNT_KEYS, TEXT_SECTION, read_text};
 pub use mapping::WeightFiles;
 pub(crate) use names::{Layout, PREDICTION_MODULE};
 pub(crate) use plain::{Encoding, WeightRows};

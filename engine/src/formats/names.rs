@@ -28,6 +28,9 @@ const PREFIXES: [[&str; 2]; 4] = [
     ["model.", "lm_head."],
 ];
 
+/// Kimi K2.5's text layers as they are published, and as transformers saves them.
+const KIMI_LAYERS: [&str; 2] = ["language_model.model.layers.", "language_model.model.blocks."];
+
 /// How a checkpoint stores its experts. No config says so, and it is inferred from the tensors' names.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Layout {
@@ -55,13 +58,13 @@ impl Layout {
 
 /// Returns how the names that families give must change for this checkpoint, as pairs of an old and a new start. The
 /// config cannot tell, since transformers keeps a multimodal model's names when it saves only its language model.
-pub(crate) fn renamings<'a>(names: impl Iterator<Item = &'a String> + Clone) -> [[&'static str; 2]; 2] {
+pub(crate) fn renamings<'a>(names: impl Iterator<Item = &'a String> + Clone) -> [[&'static str; 2]; 3] {
+    let has = |start: &str| names.clone().any(|name| name.starts_with(start));
     let usual = PREFIXES[PREFIXES.len() - 1];
-    let has_layers = |prefix: &str| {
-        names.clone().any(|name| name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with("layers.")))
-    };
+    let [layers, blocks] = KIMI_LAYERS;
+    let has_layers = |prefix: &str| has(&format!("{prefix}layers.")) || (layers.starts_with(prefix) && has(blocks));
     let found = PREFIXES.into_iter().find(|[prefix, _]| has_layers(prefix)).unwrap_or(usual);
-    [0, 1].map(|part| [usual[part], found[part]])
+    [[usual[0], found[0]], [usual[1], found[1]], [layers, if has(blocks) { blocks } else { layers }]]
 }
 
 /// The vision or audio module that a tensor belongs to, if any.

@@ -67,7 +67,7 @@ impl NibbleRows<'_> {
     /// The whole number that a code stands for, before any zero point, as the bits of an i8. NVFP4's values are doubled
     /// to make them whole, so its scales are halved.
     #[inline(always)]
-    pub fn whole(&self, code: u8) -> u8 {
+    pub fn integer(&self, code: u8) -> u8 {
         match self.layout.kind {
             NibbleKind::Int4(_) => code.wrapping_sub(OFFSET),
             NibbleKind::Nvfp4 { .. } => mxfp4::doubled(code),
@@ -100,7 +100,7 @@ impl NibbleRows<'_> {
     pub fn unpack(&self, row: usize, out: &mut Unpacked) {
         let (codes, group) = (&mut out.codes[..self.width], self.layout.group);
         for (&byte, out) in self.slice(row..row + 1).codes.iter().zip(codes.as_chunks_mut().0) {
-            *out = [self.whole(byte & 15), self.whole(byte >> 4)];
+            *out = [self.integer(byte & 15), self.integer(byte >> 4)];
         }
         if self.zero_points.is_some() {
             for (index, codes) in codes.chunks_mut(group).enumerate() {
@@ -125,8 +125,8 @@ impl NibbleRows<'_> {
             self.scales(row, &mut scales);
             for (at, out) in out.iter_mut().enumerate() {
                 let group = at / self.layout.group;
-                let whole = self.whole(nibble(codes, at)).cast_signed() - self.zero_point(row, group);
-                *out = (f32::from(whole) * scales[group]).to_le_bytes();
+                let integer = self.integer(nibble(codes, at)).cast_signed() - self.zero_point(row, group);
+                *out = (f32::from(integer) * scales[group]).to_le_bytes();
             }
         }
     }

@@ -26,10 +26,12 @@ pub(crate) enum Scheme {
     ModelOptimizer,
 }
 
-/// The ways in which the groups of a compressed-tensors config share scales, besides by tensor and by channel.
+/// The ways in which the groups of a compressed-tensors config share scales, besides by channel.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Strategies {
     pub fp8_block: Option<[usize; 2]>,
+    /// Whether some FP8 weights have one scale for a whole tensor.
+    pub has_fp8_by_tensor: bool,
     pub int4_group_sizes: Vec<usize>,
     /// Whether all INT4 weights have zero points.
     pub needs_zero_points: bool,
@@ -122,6 +124,7 @@ impl Strategies {
         match (kind.as_str(), bits) {
             ("float", 8) => {
                 weights.allow_only("strategy", &["channel", "tensor", "block"])?;
+                self.has_fp8_by_tensor |= weights.value("strategy").is_none_or(|strategy| strategy == "tensor");
                 self.fp8_block = block(weights, "block_structure")?.or(self.fp8_block);
             }
             ("float", 4) => weights.allow_only_number("group_size", 16.0)?,

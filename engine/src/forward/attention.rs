@@ -10,6 +10,9 @@ use crate::batch::Selection;
 use crate::rope::Pairing;
 use crate::top;
 
+/// The queries, keys and values, and the gates of the output if there are any.
+type Projected<Tensor> = ([Tensor; 3], Option<Tensor>);
+
 impl<B: Backend> Step<'_, B> {
     pub(super) fn attention(
         &mut self,
@@ -53,14 +56,13 @@ impl<B: Backend> Step<'_, B> {
         backend.linear(&mixed, &attention.o_proj, precision)
     }
 
-    /// Returns the queries, keys and values, and the gates of the output if there are any.
     fn grouped(
         &self,
         grouped: &Grouped,
         head_size: usize,
         input: &B::Tensor,
         positions: &Positions<B>,
-    ) -> Result<([B::Tensor; 3], Option<B::Tensor>)> {
+    ) -> Result<Projected<B::Tensor>> {
         let (backend, precision) = (self.backend, self.precisions.attention);
         let mut projected = backend.linears(input, grouped.projections(), precision)?;
         let mut gates = None;

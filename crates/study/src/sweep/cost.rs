@@ -26,10 +26,10 @@ impl Costs {
         let (overview, ModelInfo { top_k, experts, .. }) =
             (Overview::of_description(description, None)?, description.info());
         let share = |weights: usize| weights as f64 / overview.active_parameters as f64;
-        let expert = 3 * overview.expert_size.unwrap_or(0) * overview.hidden_size;
+
         Ok(Self {
             shares: overview.active_from_layer.iter().copied().map(share).collect(),
-            expert_share: share(expert * overview.expert_layers.len()),
+            expert_share: share(overview.expert_parameters * overview.expert_layers.len()),
             chance: *top_k as f64 / *experts as f64,
             top_k: *top_k,
             has_controls: !plan.device.keeps_same_bits(),

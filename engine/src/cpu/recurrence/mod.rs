@@ -53,8 +53,8 @@ struct Token<'a> {
     output: &'a mut [f32],
 }
 
-/// One token's turn in a scan. It has no output if it is only replayed, and does not advance if it is a branch.
-struct Turn<'a> {
+/// One token's step in a scan. It has no output if it is only replayed, and does not advance if it is a branch.
+struct Step<'a> {
     window: Window<'a>,
     output: Option<&'a mut [f32]>,
     advances: bool,
@@ -91,8 +91,8 @@ impl Scanner<'_> {
         Window { earlier: cache.inputs_before(position, self.scan.shape.taps - 1), own }
     }
 
-    fn cached_turn<'c>(&self, cache: &'c RecurrenceCache, position: usize) -> Turn<'c> {
-        Turn { window: self.window(cache, position, cache.input(position)), output: None, advances: true }
+    fn cached_step<'c>(&self, cache: &'c RecurrenceCache, position: usize) -> Step<'c> {
+        Step { window: self.window(cache, position, cache.input(position)), output: None, advances: true }
     }
 
     /// Takes a state's values to write to, and copies them if another cache shares them.
@@ -110,10 +110,10 @@ impl Scanner<'_> {
         let mut state = self.unshared(std::mem::take(&mut cache.latest));
         while start < end {
             let stop = end.min((start + 1).next_multiple_of(INTERVAL));
-            let mut turns: Vec<Turn> = (start..stop).map(|position| self.cached_turn(cache, position)).collect();
+            let mut steps: Vec<Step> = (start..stop).map(|position| self.cached_step(cache, position)).collect();
             let own = &mut tokens[start.saturating_sub(first)..stop.saturating_sub(first)];
-            turns.iter_mut().rev().zip(own.iter_mut().rev()).for_each(|(turn, token)| turn.output = Some(token.output));
-            self.advance(&mut state, &mut turns);
+            steps.iter_mut().rev().zip(own.iter_mut().rev()).for_each(|(step, token)| step.output = Some(token.output));
+            self.advance(&mut state, &mut steps);
             if keeps_history && stop.is_multiple_of(INTERVAL) {
                 cache.snapshots.push(State { positions: stop, values: Some(Arc::new(state.clone())) });
             }
@@ -128,37 +128,37 @@ impl Scanner<'_> {
     /// Runs branches, which come in ascending position.
     fn branch(&self, cache: &RecurrenceCache, branches: &mut [Token]) -> Result<()> {
         let start = cache.state_within(branches[0].position)?;
-        let (mut turns, mut replayed) = (Vec::new(), start.positions);
+        let (mut steps, mut replayed) = (Vec::new(), start.positions);
         for Token { position, input, output } in branches {
-            turns.extend((replayed..*position).map(|position| self.cached_turn(cache, position)));
-            turns.push(Turn { window: self.window(cache, *position, input), output: Some(output), advances: false });
+            steps.extend((replayed..*position).map(|position| self.cached_step(cache, position)));
+            steps.push(Step { window: self.window(cache, *position, input), output: Some(output), advances: false });
             replayed = *position;
         }
         let mut state = self.unshared(start);
-        turns.chunks_mut(INTERVAL).for_each(|turns| self.advance(&mut state, turns));
+        steps.chunks_mut(INTERVAL).for_each(|steps| self.advance(&mut state, steps));
         Ok(())
     }
 
-    /// Gives each tile of each head to a task, which keeps it in the L1 cache for all the turns.
-    fn advance(&self, state: &mut Matrix, turns: &mut [Turn]) {
-        let mut features = Matrix::unfilled(turns.len(), self.feature_width());
-        each_row(&mut features, F32, |index, row| self.features(turns[index].window, row));
+    /// Gives each tile of each head to a task, which keeps it in the L1 cache for all the steps.
+    fn advance(&self, state: &mut Matrix, steps: &mut [Step]) {
+        let mut features = Matrix::unfilled(steps.len(), self.feature_width());
+        each_row(&mut features, F32, |index, row| self.features(steps[index].window, row));
 
         let (tiles, state_width) = (self.scan.shape.value_size.div_ceil(TILE), state.width());
-        let mut outputs = Matrix::unfilled(state.row_count(), turns.len() * TILE);
+        let mut outputs = Matrix::unfilled(state.row_count(), steps.len() * TILE);
         let tasks = state.values_mut().par_chunks_exact_mut(state_width);
-        let tasks = tasks.zip(outputs.values_mut().par_chunks_exact_mut(turns.len() * TILE));
+        let tasks = tasks.zip(outputs.values_mut().par_chunks_exact_mut(steps.len() * TILE));
         tasks.enumerate().for_each(|(task, (state, outputs))| {
-            for ((turn, features), output) in turns.iter().zip(features.rows()).zip(outputs.as_chunks_mut().0) {
+            for ((step, features), output) in steps.iter().zip(features.rows()).zip(outputs.as_chunks_mut().0) {
                 let input = self.head_input(features, task / tiles, task % tiles);
-                *output = self.kernel.recur(state.as_chunks_mut().0, &input, turn.advances);
+                *output = self.kernel.recur(state.as_chunks_mut().0, &input, step.advances);
                 if let Some(skip) = self.skip.get(task / tiles) {
                     output.iter_mut().zip(input.value).for_each(|(output, value)| *output += skip * value);
                 }
             }
         });
-        turns.par_iter_mut().enumerate().for_each(|(index, turn)| {
-            let heads = turn.output.iter_mut().flat_map(|output| output.chunks_exact_mut(self.scan.shape.value_size));
+        steps.par_iter_mut().enumerate().for_each(|(index, step)| {
+            let heads = step.output.iter_mut().flat_map(|output| output.chunks_exact_mut(self.scan.shape.value_size));
             for (part, task) in heads.flat_map(|head| head.chunks_mut(TILE)).zip(outputs.rows()) {
                 part.copy_from_slice(&task[index * TILE..][..part.len()]);
             }
