@@ -66,7 +66,7 @@ PARTS = ["prefill", "decode", *(f"{scope}-sweep" for scope in CELLS)]
 T = TypeVar("T")
 
 
-def values(name: str, _dtype: str, shape: list[int]) -> Iterator[torch.Tensor]:
+def values(name: str, _dtype: str, shape: list[int], zero_centred: bool) -> Iterator[torch.Tensor]:
     if name.endswith("A_log"):
         yield torch.empty(shape).uniform_(1, 16).log().bfloat16()
     elif name.endswith("dt_bias"):
@@ -74,8 +74,8 @@ def values(name: str, _dtype: str, shape: list[int]) -> Iterator[torch.Tensor]:
         steps = torch.empty(shape).uniform_(math.log(1e-3), math.log(1e-1)).exp()
         yield steps.expm1().log().bfloat16()
     elif name.endswith("norm.weight"):
-        # Every norm but the DeltaNet's own adds one to its weights.
-        yield torch.full(shape, float(".linear_attn." in name), dtype=torch.bfloat16)
+        # Qwen3.5's norms, except the DeltaNet's own, add one to their weights.
+        yield torch.full(shape, float(".linear_attn." in name or not zero_centred), dtype=torch.bfloat16)
     else:
         # A large embedding keeps the tokens' residuals apart, so that they spread over all experts.
         scale = 1.0 if "embed_tokens" in name else shape[-1] ** -0.5
@@ -84,15 +84,15 @@ def values(name: str, _dtype: str, shape: list[int]) -> Iterator[torch.Tensor]:
             yield torch.empty(min(PIECE_VALUES, count - start)).normal_(std=scale).bfloat16()
 
 
-def write_checkpoint(folder: Path) -> None:
+def write_checkpoint(folder: Path, config: dict[str, Any] = CONFIG) -> None:
     torch.manual_seed(0)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIG))
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     tensors = [(name, "BF16", list(tensor.shape)) for name, tensor in model.state_dict().items()]
     folder.mkdir(parents=True, exist_ok=True)
-    write_weights(folder / "model.safetensors", tensors, values)
+    write_weights(folder / "model.safetensors", tensors, partial(values, zero_centred="linear_num_key_heads" in config))
     # The config comes last, since it tells the next run that the weights are complete.
-    (folder / "config.json").write_text(json.dumps(CONFIG, indent=2))
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def convert(checkpoint: Path, gguf: Path) -> None:

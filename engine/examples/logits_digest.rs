@@ -19,7 +19,7 @@ fn main() -> Result<()> {
             let row = |position: u32| Row { pass: 0, item: 0, position, token: (position * 37 + 5) % vocabulary };
             let rows = positions.map(|position| BatchRow { row: row(position), context, wants_logits: true }).collect();
             model.forward(Batch::new(rows, Precisions::F32), &mut NoHooks, &mut |_, logits| {
-                logits.values().iter().for_each(|logit| digest.update(logit.to_le_bytes()));
+                logits.to_host()?.values().iter().for_each(|logit| digest.update(logit.to_le_bytes()));
                 Ok(())
             })?;
         }

@@ -9,13 +9,16 @@ use crate::batch::Selection;
 use crate::inventory::Weight;
 use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
-use crate::{Access, Matrix, Precision, Routing, Stage};
+use crate::{Access, DeviceMatrix, Matrix, Precision, Routing, Stage};
 
-/// The numbers of tensors that have been copied between the host and a device.
+/// What a backend has asked of its device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Transfers {
-    pub to_device: usize,
-    pub to_host: usize,
+pub struct Traffic {
+    pub launches: usize,
+    /// The copies to the host, which are the only requests that wait for the device.
+    pub downloads: usize,
+    pub bytes_to_device: usize,
+    pub bytes_to_host: usize,
 }
 
 /// The KV cache that one row of a batch attends to, and the row's position in it.
@@ -75,13 +78,13 @@ pub(crate) trait Backend: Send + Sync {
     /// The weighted outputs of a layer's experts.
     type Mixture;
 
-    /// Waits for device work that is still queued. It is called after a batch, on the thread that ran the batch.
+    /// Starts the device work that is still queued. It is called after a batch, on the thread that ran the batch.
     fn finish(&self) -> Result<()> {
         Ok(())
     }
 
-    fn transfers(&self) -> Transfers {
-        Transfers::default()
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
     }
 
     /// The memory that is free for caches now that the weights are loaded, if the system says.
@@ -96,6 +99,14 @@ pub(crate) trait Backend: Send + Sync {
     fn upload(&self, matrix: Matrix) -> Result<Self::Tensor>;
 
     fn download(&self, tensor: Self::Tensor) -> Result<Matrix>;
+
+    /// Hands a tensor out of the forward pass, without moving it off the device.
+    fn keep(&self, tensor: Self::Tensor) -> DeviceMatrix;
+
+    fn restore(&self, matrix: DeviceMatrix) -> Result<Self::Tensor>;
+
+    /// Returns the first row that holds NaN or infinity.
+    fn first_non_finite_row(&self, tensor: &Self::Tensor) -> Result<Option<usize>>;
 
     /// Shows `tensor` to `visit` in host memory. Changes need only be kept for [`Access::Write`].
     fn lend(

@@ -5,10 +5,10 @@ use std::sync::{Arc, Weak};
 
 use anyhow::{Context as _, Result, ensure};
 
-use crate::{Matrix, Precisions};
+use crate::{DeviceMatrix, Precisions};
 
 /// A sink receives logits a few rows at a time, with those rows' indices in the batch.
-pub type LogitsSink<'a> = dyn FnMut(&[usize], &Matrix) -> Result<()> + Send + 'a;
+pub type LogitsSink<'a> = dyn FnMut(&[usize], &DeviceMatrix) -> Result<()> + Send + 'a;
 
 /// One token at one position of one pass. Hooks see all the fields, but the model uses only `position` and `token`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +84,7 @@ pub(crate) type Selection = Option<Arc<[u32]>>;
 #[derive(Clone, Debug)]
 pub struct SavedState {
     pub(crate) next_layer: usize,
-    pub(crate) hidden: Matrix,
+    pub(crate) hidden: DeviceMatrix,
     pub(crate) picks: Vec<Selection>,
 }
 
@@ -96,12 +96,12 @@ impl SavedState {
     /// Builds a state from single rows of other states, which must all be paused before the same layer.
     pub fn gather(rows: &[(&Self, usize)]) -> Result<Self> {
         let (first, _) = rows.first().context("there are no rows to gather")?;
-        let (next_layer, width) = (first.next_layer, first.hidden.width());
+        let next_layer = first.next_layer;
         ensure!(rows.iter().all(|(state, _)| state.next_layer == next_layer), "the states are of different layers");
         Ok(Self {
             next_layer,
             picks: rows.iter().map(|&(state, row)| state.picks[row].clone()).collect(),
-            hidden: Matrix::from_rows(width, rows.iter().map(|&(state, row)| state.hidden.row(row))),
+            hidden: DeviceMatrix::gather(&Vec::from_iter(rows.iter().map(|&(state, row)| (&state.hidden, row))))?,
         })
     }
 }

@@ -25,7 +25,12 @@ impl<'a> Distribution<'a> {
     /// KL(self ‖ other) over the whole vocabulary, in nats. Equal logits give exactly 0.
     pub fn divergence(&self, other: &Self) -> f64 {
         let lead = self.kernel.expected_difference(self.logits, self.log_total, other.logits);
-        // Rounding can make a divergence that is almost 0 slightly negative.
-        (lead + (other.log_total - self.log_total)).max(0.0)
+        divergence(lead, [self.log_total, other.log_total])
     }
+}
+
+/// Completes a KL divergence from `lead`, the mean difference of the logits under the first distribution.
+pub(crate) fn divergence(lead: f64, [own, other]: [f64; 2]) -> f64 {
+    // Rounding can make a divergence that is almost 0 slightly negative.
+    (lead + (other - own)).max(0.0)
 }

@@ -6,17 +6,20 @@
 //!
 //! This crate is internal to kengine and its API is not stable.
 
+mod adjoints;
 mod architecture;
 mod backend;
 mod backward;
 mod batch;
-mod candle;
+
 mod checkpoint;
 mod cpu;
+mod device_matrix;
 mod distribution;
 mod families;
 mod formats;
 mod forward;
+mod gpu;
 mod hooks;
 
 mod inventory;
@@ -27,7 +30,9 @@ mod model;
 mod overview;
 mod placement;
 mod precision;
+mod prediction;
 mod ranking;
+mod recurrence_cache;
 mod recycling;
 mod rope;
 mod routing;
@@ -37,11 +42,12 @@ mod text;
 mod visit;
 
 pub use architecture::ModelInfo;
-pub use backend::Transfers;
+pub use backend::Traffic;
 pub use backward::GoalSource;
 pub use batch::{Batch, BatchRow, Cache, CacheId, Context, LogitsSink, Row, SavedState};
 pub use checkpoint::{Checkpoint, Description, Identity, Pruned, write_sample};
 pub use cpu::Kernel;
+pub use device_matrix::DeviceMatrix;
 pub use distribution::Distribution;
 pub use formats::WeightFiles;
 pub use hooks::{Access, Goal, Gradient, Hooks, Loss, NoHooks, Site, Stage, Variable};
@@ -51,6 +57,7 @@ pub use model::Model;
 pub use overview::Overview;
 pub use placement::{Device, Placement};
 pub use precision::{Operation, Precision, Precisions};
+pub use prediction::Prediction;
 pub use ranking::{argmax, largest, top};
 pub use routing::{Routing, Scores, Slot};
 pub use sampling::{Sampler, Sampling};

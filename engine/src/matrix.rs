@@ -1,5 +1,7 @@
 //! A row-major f32 matrix in host memory.
 
+use rayon::prelude::*;
+
 use crate::recycling;
 
 /// The number of f32 values in one cache line.
@@ -92,7 +94,11 @@ impl Matrix {
 
     /// The first row that holds a NaN or an infinity.
     pub fn first_non_finite_row(&self) -> Option<usize> {
-        self.rows().position(|row| !is_finite(row))
+        let width = self.width().max(1);
+        self.values()
+            .par_chunks(width)
+            .with_min_len(VALUES_PER_TASK.div_ceil(width))
+            .position_first(|row| !is_finite(row))
     }
 }
 

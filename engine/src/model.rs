@@ -1,20 +1,20 @@
 //! A checkpoint on a backend, with its KV caches. Batches are checked here before they run.
 
-use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context as _, Result, ensure};
-use kengine_base::setting::BATCH_TOKENS;
-use kengine_base::{CancelToken, ErrorKind};
+
+use kengine_base::CancelToken;
 use rayon::ThreadPool;
 
+use crate::adjoints::Adjoints;
 use crate::architecture::Architecture;
-use crate::backend::{Backend, CacheSlot, LayerCaches, Retention, Transfers};
+use crate::backend::{Backend, CacheSlot, LayerCaches, Retention, Traffic};
 use crate::backward::Backward;
 use crate::batch::CacheOwner;
-use crate::cpu::{self, Cpu};
+use crate::cpu;
 use crate::forward::Step;
 use crate::spin_wait::SpinWait;
 use crate::{
@@ -38,8 +38,8 @@ pub trait Model: Send + Sync {
     /// The memory that is free for KV caches on the model's device, if the system says.
     fn spare_bytes(&self) -> Option<usize>;
 
-    /// The host-device transfers since the model was loaded, including the upload of its weights.
-    fn transfers(&self) -> Transfers;
+    /// The launches and transfers since the model was loaded, including the upload of its weights.
+    fn traffic(&self) -> Traffic;
 
     /// The number of open KV caches.
     fn cache_count(&self) -> usize;
@@ -90,7 +90,7 @@ pub(crate) struct OnBackend<B: Backend> {
     caches: Arc<Mutex<CacheTable<B::Cache>>>,
 }
 
-impl<B: Backend + 'static> OnBackend<B> {
+impl<B: Adjoints + 'static> OnBackend<B> {
     pub fn new(
         backend: B,
         architecture: Architecture,
@@ -158,7 +158,7 @@ impl<B: Backend + 'static> OnBackend<B> {
     }
 }
 
-impl<B: Backend + 'static> Model for OnBackend<B> {
+impl<B: Adjoints + 'static> Model for OnBackend<B> {
     fn info(&self) -> &ModelInfo {
         &self.architecture.info
     }
@@ -172,8 +172,8 @@ impl<B: Backend + 'static> Model for OnBackend<B> {
         positions * self.architecture.scans().map(cpu::history_bytes_per_token).sum::<usize>()
     }
 
-    fn transfers(&self) -> Transfers {
-        self.backend.transfers()
+    fn traffic(&self) -> Traffic {
+        self.backend.traffic()
     }
 
     fn spare_bytes(&self) -> Option<usize> {
@@ -242,7 +242,7 @@ impl<B: Backend + 'static> Model for OnBackend<B> {
             let (backend, _spin_wait) = (step.backend, (rows.len() <= FEW_ROWS).then(SpinWait::begin));
             let outcome = step.run(batch, layers.clone(), sink);
             let finished = backend.finish();
-            outcome.and_then(|state| finished.map(|()| state)).map_err(advise_on_memory)
+            outcome.and_then(|state| finished.map(|()| state))
         });
         // Changed weights can cause any other error, so they are named first.
         let state = self.weight_files.check().and(outcome)?;
@@ -263,22 +263,9 @@ impl<B: Backend + 'static> Model for OnBackend<B> {
         goals: &mut GoalSource,
     ) -> Result<()> {
         self.check(&batch)?;
-        let cpu = (&self.backend as &dyn Any).downcast_ref::<Cpu>().filter(|_| batch.precisions == Precisions::F32);
-        let backward = Backward::new(
-            cpu.context("gradients need the CPU backend and f32")?,
-            &self.architecture,
-            &self.cancel,
-            &batch.rows,
-        )?;
-        let outcome = self.pool.install(|| backward.run(losses, hooks, goals));
+        ensure!(batch.precisions == Precisions::F32, "gradients need f32");
+        let backward = Backward::new(&self.backend, &self.architecture, &self.cancel, &batch.rows)?;
+        let outcome = self.pool.install(|| backward.run(losses, hooks, goals).and(self.backend.finish()));
         self.weight_files.check().and(outcome)
     }
-}
-
-fn advise_on_memory(error: anyhow::Error) -> anyhow::Error {
-    if !format!("{error:#}").contains("CUDA_ERROR_OUT_OF_MEMORY") {
-        return error;
-    }
-    ErrorKind::OutOfMemory
-        .error(format!("the GPU ran out of memory: lower {BATCH_TOKENS}, or shorten the items: {error:#}"))
 }

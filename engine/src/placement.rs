@@ -1,6 +1,7 @@
 //! Where a model runs.
 
 use std::fmt;
+use std::process::Command;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result};
@@ -9,10 +10,14 @@ use kengine_base::{CancelToken, spelt_as_text};
 use rayon::ThreadPool;
 use serde::{Deserialize, Serialize};
 
-use crate::candle::{self, Candle};
 use crate::cpu::Cpu;
+use crate::gpu::{self, Gpu, Residency, Target};
+use crate::memory::available_bytes;
 use crate::model::OnBackend;
-use crate::{Checkpoint, Description, Kernel, Model};
+use crate::{Checkpoint, Kernel, Model};
+
+/// This variable names a build of `tests/emulator/`, on which [`Device::CandleCpu`] then runs the CUDA kernels' source.
+const EMULATOR_VARIABLE: &str = "KENGINE_GPU_EMULATOR";
 
 /// Hooks run on the pool's threads, and a sandbox needs room there for its guest's stack.
 const STACK_BYTES: usize = 8 << 20;
@@ -22,29 +27,16 @@ const STACK_BYTES: usize = 8 << 20;
 pub enum Device {
     /// The CPU backend, with kengine's own kernels.
     Cpu,
-    /// The code of the CUDA backend, run on the CPU.
+    /// A stand-in for a GPU on a machine without one. It has the same bits, and must hold the model as a GPU would.
     CandleCpu,
     Cuda(usize),
 }
 
 impl Device {
-    /// Whether a token's values are the same whatever the threads and the other rows of its batch.
-    pub fn keeps_same_bits(self) -> bool {
-        self == Self::Cpu
-    }
-
-    /// Fails if the device cannot run a model, so that its weights need not be downloaded.
-    pub fn check_model(self, description: &Description) -> Result<()> {
-        if self == Self::Cpu {
-            return Ok(());
-        }
-        candle::check_model(&description.architecture).with_context(|| format!("{DEVICE} {self}"))
-    }
-
     /// Fails if there is no such device.
     pub fn check(self) -> Result<()> {
         let Self::Cuda(ordinal) = self else { return Ok(()) };
-        candle::check_gpu(ordinal).with_context(|| format!("{DEVICE} {self}"))
+        gpu::check_gpu(ordinal).with_context(|| format!("{DEVICE} {self}"))
     }
 }
 
@@ -87,15 +79,19 @@ impl Placement {
     pub fn load(self, checkpoint: &Checkpoint, cancel: &CancelToken) -> Result<Box<dyn Model>> {
         let (architecture, tensors) = (checkpoint.architecture.clone(), &checkpoint.tensors);
         let (files, pool, cancel) = (checkpoint.weight_files().clone(), self.pool()?, cancel.clone());
-        let gpu = match self.device {
-            Device::Cpu => {
+        let device = || format!("{DEVICE} {}", self.device);
+        let target = match (self.device, std::env::var_os(EMULATOR_VARIABLE)) {
+            (Device::Cuda(ordinal), _) => Target::Cuda(ordinal),
+            (Device::CandleCpu, Some(program)) => Target::Emulator(Command::new(program)),
+            (Device::Cpu | Device::CandleCpu, _) => {
+                if let (Device::CandleCpu, Some(free)) = (self.device, available_bytes()) {
+                    Residency::plan(tensors, &architecture, free).with_context(device)?;
+                }
                 let backend = Cpu::new(tensors.clone(), self.kernel);
                 return Ok(Box::new(OnBackend::new(backend, architecture, files, pool, cancel)));
             }
-            Device::CandleCpu => None,
-            Device::Cuda(ordinal) => Some(ordinal),
         };
-        let backend = Candle::new(tensors, &architecture, gpu).with_context(|| format!("{DEVICE} {}", self.device))?;
+        let backend = Gpu::new(target, tensors, &architecture, self.kernel).with_context(device)?;
         Ok(Box::new(OnBackend::new(backend, architecture, files, pool, cancel)))
     }
 

@@ -49,9 +49,14 @@ pub struct Sampler {
 }
 
 impl Sampler {
+    /// Whether the next token is always the best one, so that the logits are not needed.
+    pub fn is_greedy(&self) -> bool {
+        self.sampling.temperature == 0.0
+    }
+
     pub fn next_token(&mut self, logits: &[f32]) -> u32 {
         let best = argmax(logits);
-        if self.sampling.temperature == 0.0 {
+        if self.is_greedy() {
             return best as u32;
         }
         let candidates = self.candidates(logits, logits[best]);

@@ -63,7 +63,7 @@ visit_fields! {
     Layer { blocks, scale; }
     Architecture {
         embedding, layers, final_norm, head;
-        info, tensors, embedding_multiplier, ropes, residual_multiplier, logits_divisor, logits_cap, needs_cpu
+        info, tensors, embedding_multiplier, ropes, residual_multiplier, logits_divisor, logits_cap
     }
 }
 

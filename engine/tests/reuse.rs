@@ -23,7 +23,7 @@ fn batch(rows: Vec<BatchRow>) -> Batch {
 fn forward(model: &dyn Model, batch: Batch) -> (Vec<Vec<f32>>, Option<SavedState>) {
     let mut rows = Vec::new();
     let state = model.forward(batch, &mut NoHooks, &mut |_, logits| {
-        rows.extend(logits.rows().map(<[f32]>::to_vec));
+        rows.extend(logits.to_host()?.rows().map(<[f32]>::to_vec));
         Ok(())
     });
     (rows, state.unwrap())

@@ -34,7 +34,7 @@ pub struct ModelArguments {
     /// f32 or bf16, then any exceptions for residual, norms, attention, router, experts or head: bf16,router=f32
     #[arg(long, default_value = "f32")]
     precision: Precisions,
-    /// cpu, cuda, cuda:N, or candle-cpu, which runs the code for CUDA on the CPU
+    /// cpu, cuda, cuda:N, or candle-cpu, which stands in for a GPU and gives its bits
     #[arg(long, default_value = "cpu")]
     device: Device,
     /// CPU threads [default: all that are available]

@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 use crate::fixtures::{self, TOLERANCE, assert_near, index, list, number};
 use crate::scratch::{Launch, Scratch};
 
-also_on_candle!(
+also_on_gpu!(
     records_and_the_trace_match_transformers,
     a_cell_that_no_token_chose_changes_nothing_and_is_reported,
     an_item_may_have_any_number_of_cells,

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::scratch::Scratch;
 
-also_on_candle!(a_wrong_tensor_is_named,);
+also_on_gpu!(a_wrong_tensor_is_named,);
 
 const WEIGHTS: &str = "tiny/model.safetensors";
 const NORM: &str = "model.layers.1.input_layernorm.weight";

@@ -1,50 +1,48 @@
-//! What is special about candle. The tests against transformers run on it too, through `also_on_candle!`.
+//! Whole jobs on the GPU backend. The tests against transformers run on it too, through `also_on_gpu!`.
 
 use serde_json::json;
 
 use crate::corpus::{ALL, corpus, spell};
-use crate::fixtures::number;
-use crate::scratch::{Scratch, candle_device};
 
-/// Makes an expert's output 0 in every layer of `tiny`.
-fn silence(scratch: &Scratch, expert: usize) {
-    let mut file = scratch.bytes("tiny/model.safetensors");
-    let (header_bytes, header) = safetensors::SafeTensors::read_metadata(&file).unwrap();
-    for (_, tensor) in header.tensors().into_iter().filter(|(_, tensor)| tensor.shape == [7, 36, 21]) {
-        let each = 36 * 21 * 2;
-        file[8 + header_bytes + tensor.data_offsets.0 + expert * each..][..each].fill(0);
-    }
-    scratch.write("tiny/model.safetensors", file);
-}
+use crate::scratch::{ON_GPU, Scratch, gpu_device};
 
 #[test]
-fn a_sweep_does_not_report_the_noise_of_batch_shapes_as_an_effect() {
+fn jobs_give_the_tables_of_the_cpu_at_any_batch_size() {
     let (scratch, _) = corpus();
-    silence(&scratch, 2);
-    let mut noise = 0.0;
-    for flags in ["", "--scope token", "--precision bf16 --batch-tokens 29", "--precision bf16 --scope token"] {
-        scratch.job(&format!("sweep --input in.jsonl --device {} {flags}", candle_device())).succeeds();
-        for row in scratch.table("cells") {
-            let effect = ["kl", "delta_nll", "delta_nll_high", "flips"].map(|name| number(&row[name]));
-            if row["expert"] == 2 {
-                assert!(effect == [0.0; 4] && number(&row["rerun"]) > 0.0, "{flags}: {row}");
-                noise += number(&row["noise_kl"]);
-            } else {
-                assert!(effect[0] > 10.0 * number(&row["noise_kl"]), "{flags}: {row}");
-            }
-        }
+    ON_GPU.set(true);
+    for (line, table) in [
+        ("sweep --layers 1", "cells"),
+        ("sweep --layers 1 --scope token --mode mask", "cells"),
+        ("sweep --layers 1 --precision bf16 --kernel portable", "cells"),
+        ("sweep --method gradient --mode swap --draws 2 --confirm 0 --audit 0", "cells"),
+        ("score --probe ablate --set ablate.cells=1:2", "tokens"),
+    ] {
+        let [cpu, gpu] = ["cpu".into(), format!("{} --batch-tokens 29", gpu_device())].map(|device| {
+            scratch.job(&format!("{line} --input in.jsonl --device {device}")).succeeds();
+            scratch.table(table)
+        });
+        assert!(!cpu.is_empty() && gpu == cpu, "{line}");
+        assert!(gpu.iter().all(|row| row["noise_kl"].is_null()), "{line}");
     }
-    assert!(noise > 0.0, "there was no noise to keep out");
-    scratch.job("sweep --input in.jsonl").succeeds();
-    assert!(scratch.table("cells").iter().all(|row| row["noise_kl"].is_null()));
 }
 
 #[test]
-fn prune_measures_its_set_on_candle_too() {
+#[cfg(not(feature = "cuda"))]
+fn a_device_that_runs_out_of_memory_or_stops_is_an_error() {
+    let (scratch, _) = corpus();
+    ON_GPU.set(true);
+    let job = || scratch.job("score --input in.jsonl");
+    job().env("KENGINE_EMULATOR_BYTES", "1000000").fails(&["--device candle-cpu", "needs 1.1 GB", "--device cpu"]);
+    job().env("KENGINE_GPU_EMULATOR", "false").fails(&["the emulated GPU stopped"]);
+}
+
+#[test]
+fn prune_measures_its_set_on_gpu_too() {
     let (scratch, oracle) = corpus();
     scratch.job("sweep --input in.jsonl --proxies-only").succeeds();
+    ON_GPU.set(true);
     let line =
-        format!("prune out --out small --device {} --remove {}", candle_device(), spell(&oracle.0["pruned"]["cells"]));
+        format!("prune out --out small --device {} --remove {}", gpu_device(), spell(&oracle.0["pruned"]["cells"]));
     oracle.assert_effect(&scratch.kengine(&line).summary(), &oracle.0["pruned"]["sums"], &ALL, "jointly");
 }
 
@@ -86,5 +84,5 @@ fn a_model_that_does_not_fit_is_refused_with_its_size() {
         (config["vocab_size"], config["hidden_size"], config["head_dim"]) =
             (json!(vocabulary), json!(hidden), json!(6));
     });
-    scratch.job(&format!("run --prompt a --device {}", candle_device())).fails(&["1099.6 GB of weights", "is free"]);
+    scratch.job(&format!("run --prompt a --device {}", gpu_device())).fails(&["1099.6 GB of weights", "is free"]);
 }

@@ -94,7 +94,6 @@ fn what_gradients_cannot_do_is_refused_before_any_work() {
         ("--method gradient --scope token", "takes no --scope token"),
         ("--method gradient --together 1:2", "measure --together exactly"),
         ("--method gradient --precision bf16", "--precision f32"),
-        ("--method gradient --device candle-cpu", "--device cpu"),
         ("--draws 3", "--draws needs --method gradient"),
         ("--audit 3", "--audit needs --method gradient"),
     ] {

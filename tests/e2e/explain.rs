@@ -9,7 +9,7 @@ use crate::fixtures::{list, number};
 use crate::recordings::pick;
 use crate::scratch::Scratch;
 
-also_on_candle!(a_repair_of_the_one_rounded_kind_clears_it);
+also_on_gpu!(a_repair_of_the_one_rounded_kind_clears_it);
 
 fn explain(scratch: &Scratch, line: &str) -> Json {
     scratch.kengine(&format!("explain {line} --out out --force --format jsonl")).summary()

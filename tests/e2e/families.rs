@@ -4,29 +4,21 @@ use serde_json::{Value as Json, json};
 
 use crate::corpus::{cell, spell};
 use crate::fixtures::{self, Rows, assert_near, assert_rows_near, number};
-use crate::scratch::{ON_CANDLE, SAVE_LOGITS, Scratch};
+use crate::scratch::{SAVE_LOGITS, Scratch};
 
-also_on_candle!(
-    prefill_decode_and_stages_match_transformers,
-    each_mode_matches_transformers,
-    a_sweep_at_token_scope_matches_transformers,
-);
+also_on_gpu!(prefill_decode_and_stages_match_transformers,);
 
 const NLL_TOLERANCE: f64 = 1e-4;
 pub const MODES: [(&str, &str); 4] =
     [("zero", "1:2,2:0,2:3"), ("route-around", "1:2,2:0,2:3"), ("swap", "1:2:0,2:0:5,2:3:5"), ("mask", "1:2,2:0,2:3")];
 
-fn needs_cpu(name: &str, facts: &Json) -> bool {
-    facts["recurrent"] == true || name.starts_with("gemma4")
-}
-
 /// With the oracle's tokens in `in.jsonl`, and each checkpoint's name and facts.
 fn models() -> (Scratch, Vec<(String, Json)>) {
     let (scratch, facts) = (Scratch::new(), fixtures::facts("families"));
     scratch.write_lines("in.jsonl", &[json!({"input_ids": facts["input_ids"]})]);
-    let mut models: Vec<_> = facts["models"].as_object().unwrap().clone().into_iter().collect();
+    let models: Vec<_> = facts["models"].as_object().unwrap().clone().into_iter().collect();
     assert_eq!(models.len(), 30);
-    models.retain(|(name, facts)| !(ON_CANDLE.get() && needs_cpu(name, facts)));
+
     models.iter().for_each(|(name, _)| scratch.add_model(name));
     (scratch, models)
 }
@@ -228,17 +220,6 @@ fn what_a_family_cannot_mean_is_refused() {
     scratch.add_model("llama");
     scratch.job("sweep --model llama --input in.jsonl").fails(&["the model has no experts"]);
     scratch.job(&format!("score --model llama --input in.jsonl {}", ablation("zero", "0:0"))).fails(&["no experts"]);
-}
-
-#[test]
-fn candle_refuses_the_families_that_it_lacks_by_name() {
-    let (scratch, models) = models();
-    for (name, _) in models.iter().filter(|(name, facts)| needs_cpu(name, facts)) {
-        let family = name.split('-').next().unwrap();
-        scratch
-            .job(&format!("score --model {name} --input in.jsonl --device candle-cpu"))
-            .fails(&[family, "only on the CPU"]);
-    }
 }
 
 /// A norm's epsilon counts relative to the square of its input. So doubling the projections before the latent norms

@@ -7,7 +7,7 @@ use crate::families::{ablation, assert_nlls, nlls};
 use crate::fixtures::{self, list};
 use crate::scratch::Scratch;
 
-also_on_candle!(each_format_is_read_as_the_values_that_it_stands_for);
+also_on_gpu!(each_format_is_read_as_the_values_that_it_stands_for);
 
 /// With the oracle's tokens in `in.jsonl`, and each checkpoint's name.
 fn models() -> (Scratch, Vec<String>) {

@@ -3,7 +3,7 @@ use serde_json::{Value as Json, json};
 use crate::fixtures::{self, assert_rows_near, list};
 use crate::scratch::{SAVE_LOGITS, Scratch};
 
-also_on_candle!(tiny_checkpoints_match_transformers, an_end_token_stops_an_item_and_items_keep_their_order,);
+also_on_gpu!(tiny_checkpoints_match_transformers, an_end_token_stops_an_item_and_items_keep_their_order,);
 
 #[test]
 fn tiny_checkpoints_match_transformers() {

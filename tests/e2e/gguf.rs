@@ -8,7 +8,7 @@ use crate::families::{MODES, ablation, assert_nlls, nlls};
 use crate::fixtures::{self, list, number};
 use crate::scratch::Scratch;
 
-also_on_candle!(every_family_and_type_matches_transformers,);
+also_on_gpu!(every_family_and_type_matches_transformers,);
 
 fn files() -> (Scratch, Vec<(String, Json)>) {
     let scratch = Scratch::new();

@@ -3,9 +3,11 @@
 use serde_json::Value as Json;
 
 use crate::fixtures::{self, assert_near, list};
-use crate::scratch::{SAVE_LOGITS, Scratch, candle_device};
+use crate::scratch::{SAVE_LOGITS, Scratch, gpu_device};
 
-also_on_candle!(greedy_tokens_and_log_probabilities_match_transformers,);
+// Granite is too large for the emulator.
+#[cfg(feature = "cuda")]
+also_on_gpu!(greedy_tokens_and_log_probabilities_match_transformers,);
 
 #[test]
 fn greedy_tokens_and_log_probabilities_match_transformers() {
@@ -39,7 +41,7 @@ fn bf16_is_no_further_from_f32_than_in_transformers() {
         scratch.logits(0).iter().map(|logits| log_softmax(logits)).collect::<Vec<_>>()
     };
     let (exact, limit) = (log_probabilities(""), fixtures::number(&fixtures::facts("precision")["granite_kl"]));
-    for device in ["cpu", candle_device()] {
+    for device in ["cpu"].into_iter().chain(cfg!(feature = "cuda").then(gpu_device)) {
         let rounded = log_probabilities(&format!("--precision bf16 --device {device}"));
         let terms = exact.iter().flatten().zip(rounded.iter().flatten()).map(|(p, q)| p.exp() * (p - q));
         let kl = terms.sum::<f64>() / exact.len() as f64;

@@ -5,7 +5,7 @@ use serde_json::{Value as Json, json};
 use crate::fixtures::{self, Rows, TOLERANCE, assert_near, assert_rows_near, floats, index, number};
 use crate::scratch::{SAVE_LOGITS, Scratch};
 
-also_on_candle!(
+also_on_gpu!(
     a_reader_sees_what_transformers_computes,
     a_writer_changes_what_the_same_edit_changes_in_transformers,
     route_dump_records_routes_and_margins,

@@ -1,12 +1,12 @@
 //! Tests of the real binary. Expected values come from `tests/oracle`, which runs transformers.
 
-/// Runs these tests of a module once more, on candle.
-macro_rules! also_on_candle {
+/// Runs these tests of a module once more, on the GPU backend.
+macro_rules! also_on_gpu {
     ($($test:ident),* $(,)?) => {
-        mod on_candle {$(
+        mod on_gpu {$(
             #[test]
             fn $test() {
-                crate::scratch::ON_CANDLE.set(true);
+                crate::scratch::ON_GPU.set(true);
                 super::$test();
             }
         )*}

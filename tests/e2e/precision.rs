@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::fixtures::{self, Rows};
 use crate::scratch::{SAVE_LOGITS, Scratch};
 
-also_on_candle!(
+also_on_gpu!(
     every_stage_is_bf16_and_near_the_f32_one,
     each_kind_of_operation_has_its_own_precision,
     a_probe_that_edits_nothing_changes_no_bit

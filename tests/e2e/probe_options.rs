@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 use crate::fixtures::{self, assert_rows_near, list};
 use crate::scratch::{SAVE_LOGITS, Scratch};
 
-also_on_candle!(one_batch_holds_different_ablations_and_none_leaks,);
+also_on_gpu!(one_batch_holds_different_ablations_and_none_leaks,);
 
 fn sha256(bytes: &[u8]) -> String {
     Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()

@@ -2,9 +2,9 @@ use serde_json::{Value as Json, json};
 
 use crate::corpus::{ALL, DOMAINS, Oracle, corpus, spell};
 use crate::fixtures::{self, TOLERANCE, assert_near, index, list, number};
-use crate::scratch::{ON_CANDLE, Scratch};
+use crate::scratch::Scratch;
 
-also_on_candle!(
+also_on_gpu!(
     every_kind_of_item_scores_as_in_transformers,
     a_probe_that_writes_is_compared_with_the_untouched_model,
     reading_probes_and_no_cells_give_the_bits_of_no_probe,
@@ -99,7 +99,7 @@ fn a_probe_that_writes_is_compared_with_the_untouched_model() {
     for flags in ["--batch-tokens 1", "--batch-tokens 37 --threads 3", "--kernel portable"] {
         let again = scratch.job(&format!("{SCORE} {mask} {flags}")).summary();
         assert_tokens(&scratch.table("tokens"), &oracle, "masked", "");
-        assert!(ON_CANDLE.get() || (again == summary && scratch.table("tokens") == table), "{flags}");
+        assert!(again == summary && scratch.table("tokens") == table, "{flags}");
     }
     assert_ne!(scratch.job(&format!("{SCORE} {mask} --seed 1")).summary()["delta_nll_low"], low);
 

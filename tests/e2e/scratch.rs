@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use serde_json::Value as Json;
 use tempfile::TempDir;
@@ -15,14 +16,21 @@ use crate::fixtures::{self, Rows};
 pub const SAVE_LOGITS: &str = "--probe logits=stage-dump --set logits.stages=logits --set logits.whole=true";
 
 thread_local! {
-    /// Whether this test's commands run on [`candle_device`].
-    pub static ON_CANDLE: Cell<bool> = const { Cell::new(false) };
+    /// Whether this test's commands run on [`gpu_device`].
+    pub static ON_GPU: Cell<bool> = const { Cell::new(false) };
 }
 
-/// With the feature `cuda` the tests need a GPU.
-pub fn candle_device() -> &'static str {
+/// With the feature `cuda` the tests need a GPU. Without it, an emulator runs the kernels while [`ON_GPU`] is set.
+pub fn gpu_device() -> &'static str {
     if cfg!(feature = "cuda") { "cuda" } else { "candle-cpu" }
 }
+
+static EMULATOR: LazyLock<PathBuf> = LazyLock::new(|| {
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulator-fast");
+    let mut build = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/emulator/build"));
+    assert!(build.arg("fast").arg(&program).status().unwrap().success(), "the emulator needs g++");
+    program
+});
 
 /// It starts with the tiny checkpoint as `tiny`, and the tests' probes as `test.wasm` and `bare.wasm`.
 pub struct Scratch(TempDir);
@@ -109,11 +117,12 @@ impl Scratch {
         let mut command = Command::new(env!("CARGO_BIN_EXE_kengine"));
         command.args(line.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::null());
         command.env("KENGINE_CACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache"));
-        if ON_CANDLE.get() && !line.contains("--device") {
-            command.args(["--device", candle_device()]);
+        if ON_GPU.get() {
+            command.env("KENGINE_GPU_EMULATOR", &*EMULATOR);
+            if !line.contains("--device") {
+                command.args(["--device", gpu_device()]);
+            }
         }
-        // Without it, candle reads /proc/cpuinfo before every product.
-        command.env("RAYON_NUM_THREADS", "2");
         Launch(command)
     }
 

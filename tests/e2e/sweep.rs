@@ -4,9 +4,8 @@ use serde_json::{Value as Json, json};
 
 use crate::corpus::{ALL, DOMAINS, cell, corpus, spell};
 use crate::fixtures::{assert_near, index, list, number};
-use crate::scratch::ON_CANDLE;
 
-also_on_candle!(
+also_on_gpu!(
     each_mode_and_scope_matches_transformers,
     proxies_match_transformers_and_need_no_ablation,
     an_expert_that_no_token_reached_has_no_effect_figures,
@@ -48,7 +47,7 @@ fn each_mode_and_scope_matches_transformers() {
             scratch.job(&format!("{line} {flags}")).succeeds();
             let again = scratch.table("cells");
             again.iter().for_each(|row| oracle.assert_effect(row, &expected[cell(row)], &ALL, flags));
-            assert!(again.len() == cells.len() && (ON_CANDLE.get() || again == cells), "{case} {flags}");
+            assert!(again == cells, "{case} {flags}");
         }
 
         let set = &oracle.0[format!("{case} set")];

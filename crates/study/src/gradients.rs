@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use kengine_base::setting::{DEVICE, PRECISION};
-use kengine_engine::{Device, Precisions};
+use kengine_base::setting::PRECISION;
+use kengine_engine::Precisions;
 use kengine_store::plan::ModelPlan;
 
 use crate::probes::OwnProbe;
@@ -34,7 +34,6 @@ pub(crate) struct Terms {
 pub(crate) type AllTerms = BTreeMap<[usize; 3], Terms>;
 
 pub(crate) fn check(plan: &ModelPlan) -> Result<()> {
-    ensure!(plan.device == Device::Cpu, "gradients are computed on the CPU only, so they need {DEVICE} cpu");
     ensure!(plan.precision == Precisions::F32, "gradients need {PRECISION} f32, whatever format the weights have");
     Ok(())
 }

@@ -158,7 +158,7 @@ pub(crate) fn fingerprint(record: &RunRecord, model: &LoadedModel, design: Json)
         "precision": model.plan.precision,
         "device": model.plan.device,
         "kernel": is_rounded.then_some(&record.kernel),
-        "batches": model.is_noisy().then_some((record.threads, model.plan.batch_tokens)),
+
         "design": design,
         "shard": record.shard,
         "probes": record.probes,

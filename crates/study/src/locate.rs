@@ -53,13 +53,6 @@ impl<'a> Located<'a> {
         }
     }
 
-    pub fn description(&self) -> Description {
-        match &self.state {
-            State::Whole(checkpoint) => checkpoint.description(),
-            State::Remote(description, _) => description.clone(),
-        }
-    }
-
     pub fn text(&self) -> &TextSource {
         match &self.state {
             State::Whole(checkpoint) => checkpoint.text(),

@@ -65,7 +65,7 @@ impl LoadedModel {
         let placement = placement(plan)?;
         placement.device.check()?;
         let (located, tokenizer) = without_weights(plan, reporter)?;
-        placement.device.check_model(&located.description()).classify(ErrorKind::Model)?;
+
         let prepared = prepare(&Encoder::new(plan, located.info(), located.text(), tokenizer.as_ref()))?;
         let (revision, tokenizer) = (located.revision.clone(), tokenizer.map(Arc::new));
         let mut checkpoint = located.into_checkpoint().classify(ErrorKind::Model)?;
@@ -157,11 +157,6 @@ impl LoadedModel {
         self.checkpoint().weight_files().check()
     }
 
-    /// Whether two runs of a token can differ with the shape of their batches.
-    pub(crate) fn is_noisy(&self) -> bool {
-        !self.plan.device.keeps_same_bits()
-    }
-
     /// Warns if the precision is not f32. A job that measures an effect calls this before it starts.
     pub(crate) fn warn_of_rounding(&self, reporter: &dyn Reporter) {
         if self.plan.precision != Precisions::F32 {
@@ -181,7 +176,7 @@ impl LoadedModel {
         let Placement { device, kernel, threads } = self.resident.placement;
         RunRecord {
             model: Some(self.record()),
-            kernel: (device == Device::Cpu).then(|| kernel.name().into()),
+            kernel: Some(if let Device::Cuda(_) = device { "cuda" } else { kernel.name() }.into()),
             threads: Some(threads),
             ..RunRecord::new(plan)
         }

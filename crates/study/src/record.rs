@@ -114,7 +114,7 @@ fn walk(
             .items()?
             .map(|item| item.and_then(|item| Ok((item.pass(item.index, 0, PassKind::Forced, &probes)?, item))));
         let walker = Walker::new(&model, &mut hooks, reporter);
-        walker.run(forced, |_, _, _| Ok(()), |pass, item, _| passes.push(&PassRow::new(&pass, &item, 0)))?;
+        walker.run(forced, drop, |pass, item, _| passes.push(&PassRow::new(&pass, &item, 0)))?;
         reporter.task_ends();
         // The dumps end here, because only the tokens of the free run are kept.
         hooks.split_off(probes.len() - OWN_PROBES).finish()?;

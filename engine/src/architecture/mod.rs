@@ -186,8 +186,6 @@ pub(crate) struct Architecture {
     pub logits_divisor: f32,
     /// With a cap, each logit becomes `cap * tanh(logit / cap)`.
     pub logits_cap: Option<f32>,
-    /// Whether the model has operations that only the CPU backend implements.
-    pub needs_cpu: bool,
 }
 
 impl Architecture {

@@ -4,21 +4,22 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
 use crate::Precision::F32;
+use crate::adjoints::Adjoints;
 use crate::architecture::Architecture;
-use crate::backend::Backend;
-use crate::cpu::{Cpu, each_row};
+
+use crate::cpu::each_row;
 use crate::{Goal, Kernel, Loss, Matrix};
 
 /// Returns each loss's gradient for these rows of logits.
 pub(super) fn gradients(
-    cpu: &Cpu,
+    backend: &impl Adjoints,
     architecture: &Architecture,
     logits: &Matrix,
     goals: &[Goal],
     losses: &[Loss],
 ) -> Result<Vec<Matrix>> {
-    let (head, mut shares) = (&architecture.head, logits.clone());
-    each_row(&mut shares, F32, |_, row| softmax(cpu.kernel, row));
+    let (kernel, head, mut shares) = (backend.kernel(), &architecture.head, logits.clone());
+    each_row(&mut shares, F32, |_, row| softmax(kernel, row));
     // A soft cap's derivative follows from the capped logit.
     let slope = |logit: f32| architecture.logits_cap.map_or(1.0, |cap| 1.0 - (logit / cap) * (logit / cap));
     let through_head = |mut by_logits: Matrix| {
@@ -27,25 +28,25 @@ pub(super) fn gradients(
                 row.iter_mut().zip(logits.row(index)).for_each(|(gradient, &logit)| *gradient *= slope(logit));
             });
         }
-        cpu.linear_adjoint(&by_logits, head)
+        backend.download(backend.linear(&backend.upload(by_logits)?, &head.reversed(), F32)?)
     };
     let of_loss = |&loss: &Loss| {
         let mut gradient = match loss {
             Loss::Gold => {
                 let mut by_logits = shares.clone();
                 by_logits.rows_mut().zip(goals).for_each(|(row, goal)| row[goal.gold as usize] -= 1.0);
-                through_head(by_logits)
+                through_head(by_logits)?
             }
             Loss::Kl => {
                 ensure!(goals.iter().all(|goal| goal.reference.len() == logits.width()), "the KL has no reference");
                 let mut by_logits = Matrix::from_rows(logits.width(), goals.iter().map(|goal| &goal.reference[..]));
                 each_row(&mut by_logits, F32, |index, row| {
-                    softmax(cpu.kernel, row);
+                    softmax(kernel, row);
                     row.iter_mut()
                         .zip(shares.row(index))
                         .for_each(|(reference, share)| *reference = share - *reference);
                 });
-                through_head(by_logits)
+                through_head(by_logits)?
             }
             // Only two logits count, so two rows of the head take the place of a product with all of it.
             Loss::Draw(draw) => {
@@ -53,7 +54,7 @@ pub(super) fn gradients(
                     |(index, goal): (usize, &Goal)| Pair::draw(shares.row(index), goal.uniforms[usize::from(draw)]);
                 let pairs: Vec<Pair> = goals.par_iter().enumerate().map(of_row).collect();
                 let tokens: Vec<u32> = pairs.iter().flat_map(|pair| pair.tokens).collect();
-                let rows = cpu.embed(&head.weight, &tokens, 1.0, F32)?;
+                let rows = backend.download(backend.embed(&head.weight, &tokens, 1.0, F32)?)?;
                 let mut gradient = Matrix::unfilled(goals.len(), rows.width());
                 each_row(&mut gradient, F32, |index, row| {
                     let [one, other] = pairs[index].tokens.map(|token| slope(logits.row(index)[token as usize]));
@@ -65,7 +66,8 @@ pub(super) fn gradients(
                 gradient
             }
         };
-        cpu.divide(&mut gradient, architecture.logits_divisor, F32).map(|()| gradient)
+        gradient.values_mut().iter_mut().for_each(|value| *value /= architecture.logits_divisor);
+        Ok(gradient)
     };
     losses.iter().map(of_loss).collect()
 }
@@ -110,6 +112,7 @@ fn pick(masses: impl Iterator<Item = f64> + Clone, uniform: f64) -> (usize, f64)
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cpu::Cpu;
 
     /// With two tokens every draw is the same pair, whose gradient is a multiple of the gold token's.
     #[test]

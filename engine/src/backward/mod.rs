@@ -1,9 +1,8 @@
-//! The backward pass, which gives the gradients of activations on the CPU.
+//! The backward pass, which gives the gradients  of activations.
 //!
 //! A forward pass over whole items keeps each layer's input and routing. From the top down, each layer then runs again
 //! on a [`Tape`], which is played backwards and dropped. The choices of experts and of positions are held fixed.
 
-mod experts;
 mod head;
 mod tape;
 
@@ -12,13 +11,14 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use kengine_base::{CancelToken, ErrorKind};
 
+use crate::adjoints::Adjoints;
 use crate::architecture::Architecture;
 use crate::backend::{Backend, CacheSlot, LayerCaches, Retention};
-use crate::cpu::Cpu;
+
 use crate::forward::Step;
 use crate::{
-    Access, Batch, BatchRow, Goal, Gradient, Hooks, LogitsSink, Loss, Matrix, NoHooks, Precisions, Routing, Row,
-    SavedState, Scores, Site, Stage, Variable,
+    Access, Batch, BatchRow, DeviceMatrix, Goal, Gradient, Hooks, LogitsSink, Loss, Matrix, NoHooks, Precisions,
+    Routing, Row, SavedState, Scores, Site, Stage, Variable,
 };
 use tape::Tape;
 
@@ -26,10 +26,10 @@ use tape::Tape;
 const LOSSES_AT_ONCE: usize = 4;
 
 /// A goal source receives logits as a [`LogitsSink`] does, and returns a goal for each of their rows.
-pub type GoalSource<'a> = dyn FnMut(&[usize], &Matrix) -> Result<Vec<Goal>> + Send + 'a;
+pub type GoalSource<'a> = dyn FnMut(&[usize], &DeviceMatrix) -> Result<Vec<Goal>> + Send + 'a;
 
-pub(crate) struct Backward<'a> {
-    cpu: &'a Cpu,
+pub(crate) struct Backward<'a, B> {
+    backend: &'a B,
     architecture: &'a Architecture,
     cancel: &'a CancelToken,
     batch: &'a [BatchRow],
@@ -37,9 +37,9 @@ pub(crate) struct Backward<'a> {
     slots: Vec<CacheSlot>,
 }
 
-impl<'a> Backward<'a> {
+impl<'a, B: Adjoints> Backward<'a, B> {
     pub fn new(
-        cpu: &'a Cpu,
+        backend: &'a B,
         architecture: &'a Architecture,
         cancel: &'a CancelToken,
         batch: &'a [BatchRow],
@@ -52,31 +52,31 @@ impl<'a> Backward<'a> {
             );
             slots.extend((0..item.len()).map(|position| CacheSlot { cache, position, stored: true }));
         }
-        Ok(Self { cpu, architecture, cancel, batch, rows: batch.iter().map(|entry| entry.row).collect(), slots })
+        Ok(Self { backend, architecture, cancel, batch, rows: batch.iter().map(|entry| entry.row).collect(), slots })
     }
 
     /// Runs the forward pass with `hooks`, and then lends them the gradients of `losses` that they ask for.
     pub fn run(&self, losses: &[Loss], hooks: &mut dyn Hooks, goals: &mut GoalSource) -> Result<()> {
         let layers = self.architecture.layers.len();
         let (mut keeper, mut inputs) = (RoutingKeeper { hooks, routing: None }, Vec::new());
-        let mut state = self.pause_after(self.cpu, 0..0, None, &mut keeper)?;
+        let mut state = self.pause_after(self.backend, 0..0, None, &mut keeper)?;
         for layer in 0..layers {
-            let next = self.pause_after(self.cpu, layer..layer + 1, Some(state.clone()), &mut keeper)?;
+            let next = self.pause_after(self.backend, layer..layer + 1, Some(state.clone()), &mut keeper)?;
             inputs.push((std::mem::replace(&mut state, next), keeper.routing.take()));
         }
         let mut gradients = self.through_head(state, losses, hooks, goals)?;
 
         let lowest = self.lowest_layer(losses, hooks);
         for (layer, (state, routing)) in inputs.into_iter().enumerate().skip(lowest).rev() {
-            let tape = Tape::new(self.cpu, routing.as_ref());
+            let tape = Tape::new(self.backend, routing.as_ref());
             self.pause_after(&tape, layer..layer + 1, Some(state), &mut NoHooks)?;
-            for (losses, gradient) in losses.chunks(LOSSES_AT_ONCE).zip(&mut gradients) {
+            let play_back = |(losses, gradient): (&[Loss], B::Tensor)| {
                 self.cancel.check()?;
-                let lend = |variable, gradient: &Matrix| self.lend(hooks, losses, variable, Some(layer), gradient);
-                *gradient = tape.play_back(std::mem::take(gradient), lend)?;
-            }
+                tape.play_back(gradient, |variable, gradient| self.lend(hooks, losses, variable, Some(layer), gradient))
+            };
+            gradients = losses.chunks(LOSSES_AT_ONCE).zip(gradients).map(play_back).collect::<Result<_>>()?;
         }
-        let mut chunks = losses.chunks(LOSSES_AT_ONCE).zip(&gradients);
+        let mut chunks = losses.chunks(LOSSES_AT_ONCE).zip(&mut gradients);
         chunks
             .try_for_each(|(losses, gradient)| self.lend(hooks, losses, Variable::Stage(Stage::Embed), None, gradient))
     }
@@ -88,12 +88,14 @@ impl<'a> Backward<'a> {
         losses: &[Loss],
         hooks: &mut dyn Hooks,
         goals: &mut GoalSource,
-    ) -> Result<Vec<Matrix>> {
-        let (count, layers, hidden) = (self.rows.len(), self.architecture.layers.len(), state.hidden.clone());
-        let empty = |chunk: &[Loss]| Matrix::zeros(chunk.len() * count, hidden.width());
+    ) -> Result<Vec<B::Tensor>> {
+        let (backend, count, layers) = (self.backend, self.rows.len(), self.architecture.layers.len());
+        let hidden = backend.restore(state.hidden.clone())?;
+        let empty = |chunk: &[Loss]| Matrix::zeros(chunk.len() * count, B::width(&hidden));
         let mut normed: Vec<Matrix> = losses.chunks(LOSSES_AT_ONCE).map(empty).collect();
-        self.step(self.cpu, layers..layers, Some(state), None, hooks, &mut |rows, logits| {
-            let gradients = head::gradients(self.cpu, self.architecture, logits, &goals(rows, logits)?, losses)?;
+        self.step(self.backend, layers..layers, Some(state), None, hooks, &mut |rows, logits| {
+            let gradients =
+                head::gradients(backend, self.architecture, &*logits.to_host()?, &goals(rows, logits)?, losses)?;
             for (loss, gradient) in gradients.iter().enumerate() {
                 for (row, values) in rows.iter().zip(gradient.rows()) {
                     normed[loss / LOSSES_AT_ONCE].row_mut(loss % LOSSES_AT_ONCE * count + row).copy_from_slice(values);
@@ -102,8 +104,9 @@ impl<'a> Backward<'a> {
             Ok(())
         })?;
         let through_norm = |(losses, gradient): (&[Loss], Matrix)| {
-            self.lend(hooks, losses, Variable::Stage(Stage::FinalNorm), None, &gradient)?;
-            Ok(self.cpu.norm_adjoint(&gradient, &hidden, &self.architecture.final_norm))
+            let mut gradient = backend.upload(gradient)?;
+            self.lend(hooks, losses, Variable::Stage(Stage::FinalNorm), None, &mut gradient)?;
+            backend.norm_adjoint(&gradient, &hidden, &self.architecture.final_norm)
         };
         losses.chunks(LOSSES_AT_ONCE).zip(normed).map(through_norm).collect()
     }
@@ -126,28 +129,32 @@ impl<'a> Backward<'a> {
         losses: &[Loss],
         by: Variable,
         layer: Option<usize>,
-        stacked: &Matrix,
+        stacked: &mut B::Tensor,
     ) -> Result<()> {
-        for (place, &loss) in losses.iter().enumerate() {
-            let (gradient, count) = (Gradient { loss, by }, self.rows.len());
-            // The gates' gradient is NaN on purpose, so a fault is looked for in the gradients that lead to it.
-            let rows = || stacked.rows().skip(place * count).take(count);
-            if by == Variable::Stage(Stage::MoeOut)
-                && let Some(row) = rows().position(|row| !crate::matrix::is_finite(row))
-            {
-                return Err(ErrorKind::Model.error(format!("{gradient} holds NaN or infinity at {}", self.rows[row])));
-            }
-            let site = Site::Gradient { gradient, layer };
-            if hooks.access(site).is_some() {
-                hooks.matrix(site, &self.rows, &mut Matrix::from_rows(stacked.width(), rows()))?;
-            }
+        let count = self.rows.len();
+        // The gates' gradient is NaN on purpose, so a fault is looked for in the gradients that lead to it.
+        if by == Variable::Stage(Stage::MoeOut)
+            && let Some(index) = self.backend.first_non_finite_row(stacked)?
+        {
+            let (gradient, row) = (Gradient { loss: losses[index / count], by }, self.rows[index % count]);
+            return Err(ErrorKind::Model.error(format!("{gradient} holds NaN or infinity at {row}")));
         }
-        Ok(())
+        let sites = losses.iter().map(|&loss| Site::Gradient { gradient: Gradient { loss, by }, layer }).enumerate();
+        let wanted: Vec<(usize, Site)> = sites.filter(|&(_, site)| hooks.access(site).is_some()).collect();
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        self.backend.lend(stacked, Access::Read, |stacked| {
+            wanted.into_iter().try_for_each(|(place, site)| {
+                let rows = stacked.rows().skip(place * count).take(count);
+                hooks.matrix(site, &self.rows, &mut Matrix::from_rows(stacked.width(), rows))
+            })
+        })
     }
 
-    fn pause_after<B: Backend>(
+    fn pause_after<On: Backend>(
         &self,
-        backend: &B,
+        backend: &On,
         layers: Range<usize>,
         state: Option<SavedState>,
         hooks: &mut dyn Hooks,
@@ -157,9 +164,9 @@ impl<'a> Backward<'a> {
     }
 
     /// Runs some layers on caches that last only for the call, since every item is whole.
-    fn step<B: Backend>(
+    fn step<On: Backend>(
         &self,
-        backend: &B,
+        backend: &On,
         layers: Range<usize>,
         resume: Option<SavedState>,
         pause_before: Option<usize>,

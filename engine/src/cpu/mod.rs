@@ -16,19 +16,19 @@ use std::ops::Range;
 use anyhow::Result;
 use rayon::prelude::*;
 
-pub(crate) use adjoint::{AttentionTrace, MlpTrace, ScanTrace};
 pub(crate) use cache::bytes_per_token as cache_bytes_per_token;
 pub use kernels::Kernel;
-pub(crate) use recurrence::{history_bytes_per_token, state_bytes};
+pub(crate) use recurrence::{Scanner, history_bytes_per_token, state_bytes};
 
 use crate::architecture::{Activation, Experts, Gating, Heads, Indexer, Linear, Mlp, Norm, Scan};
 use crate::backend::{AttentionParams, Backend, CacheSlot, Retention};
+use crate::device_matrix::Place;
 use crate::formats::{MappedTensor, StoredRows};
 use crate::inventory::Weight;
 use crate::matrix::VALUES_PER_TASK;
 use crate::rope::Pairing;
 use crate::routing::ExpertGroup;
-use crate::{Access, Matrix, Precision};
+use crate::{Access, DeviceMatrix, Matrix, Precision};
 
 pub(crate) struct Cpu {
     tensors: Vec<MappedTensor>,
@@ -77,8 +77,7 @@ impl Cpu {
         let weights = linears.map(|linear| self.weights(&linear.weight));
         let mut outputs = if linears.iter().any(|linear| linear.transposed) {
             std::array::from_fn(|index| {
-                let multiply = if linears[index].transposed { transposed::multiply } else { linear::multiply };
-                multiply(self.kernel, inputs, weights[index], precision)
+                multiply(self.kernel, inputs, weights[index], linears[index].transposed, precision)
             })
         } else {
             linear::multiply_each(self.kernel, inputs, weights, precision)
@@ -146,6 +145,17 @@ impl Cpu {
     }
 }
 
+pub(crate) fn multiply(
+    kernel: Kernel,
+    inputs: &[&[f32]],
+    weights: StoredRows,
+    transposed: bool,
+    precision: Precision,
+) -> Matrix {
+    let multiply = if transposed { transposed::multiply } else { linear::multiply };
+    multiply(kernel, inputs, weights, precision)
+}
+
 /// Calls `work` on each row in parallel, and then rounds the row to `precision`.
 pub(crate) fn each_row(matrix: &mut Matrix, precision: Precision, work: impl Fn(usize, &mut [f32]) + Sync) {
     let width = matrix.width().max(1);
@@ -204,6 +214,21 @@ impl Backend for Cpu {
 
     fn download(&self, tensor: Matrix) -> Result<Matrix> {
         Ok(tensor)
+    }
+
+    fn keep(&self, tensor: Matrix) -> DeviceMatrix {
+        tensor.into()
+    }
+
+    fn restore(&self, matrix: DeviceMatrix) -> Result<Matrix> {
+        match matrix.0 {
+            Place::Host(matrix) => Ok(matrix),
+            Place::Gpu(matrix) => matrix.download(),
+        }
+    }
+
+    fn first_non_finite_row(&self, tensor: &Matrix) -> Result<Option<usize>> {
+        Ok(tensor.first_non_finite_row())
     }
 
     fn lend(&self, tensor: &mut Matrix, _: Access, visit: impl FnOnce(&mut Matrix) -> Result<()>) -> Result<()> {

@@ -348,7 +348,6 @@ impl<'a> Decoder<'a> {
             head: head.into(),
             logits_divisor: 1.0,
             logits_cap: None,
-            needs_cpu: false,
         })
     }
 }

@@ -61,7 +61,7 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     }
     let ropes = kinds.into_iter().map(|(slides, size)| rope(config, WINDOWS[usize::from(slides)], size));
     let (ropes, embedding_multiplier) = (ropes.collect::<Result<Vec<_>>>()?, (decoder.hidden as f64).sqrt() as f32);
-    Ok(Architecture { embedding_multiplier, logits_cap, needs_cpu: true, ..decoder.finish(layers, ropes, 131_072)? })
+    Ok(Architecture { embedding_multiplier, logits_cap, ..decoder.finish(layers, ropes, 131_072)? })
 }
 
 /// The config as one layer sees it. Published checkpoints have keys for the full layers' heads, while transformers now

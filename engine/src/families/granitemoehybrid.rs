@@ -46,7 +46,7 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     };
     let layers = kinds.iter().enumerate().map(layer).collect::<Result<_>>()?;
     let rope = rotates.then(|| Rope::whole(config, config.heads()?.size, 1e4)).transpose()?;
-    with_multipliers(Architecture { needs_cpu: true, ..decoder.finish(layers, rope, 2048)? }, config)
+    with_multipliers(decoder.finish(layers, rope, 2048)?, config)
 }
 
 fn mamba(config: &Config) -> Result<Mamba> {

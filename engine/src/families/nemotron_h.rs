@@ -44,7 +44,7 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
         Ok(Layer { blocks: vec![decoder.block(index, "norm", operator)], scale: None })
     };
     let layers = kinds.iter().enumerate().map(layer).collect::<Result<_>>()?;
-    let mut architecture = Architecture { needs_cpu: true, ..decoder.finish(layers, [], 4096)? };
+    let mut architecture = decoder.finish(layers, [], 4096)?;
     architecture.tensors.rename("model.embed_tokens.", "model.embeddings.");
     architecture.tensors.rename("model.norm.", "model.norm_f.");
     Ok(architecture)

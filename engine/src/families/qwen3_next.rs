@@ -72,10 +72,7 @@ pub(super) fn with_delta_net(
         Ok(decoder.layer(index, mixer, feed_forward))
     };
     let layers = (0..config.layers()?).map(layer).collect::<Result<_>>()?;
-    Ok(Architecture {
-        needs_cpu: true,
-        ..decoder.finish(layers, [Rope::partial(config, heads.size, 1e4, 0.25)?], 32_768)?
-    })
+    decoder.finish(layers, [Rope::partial(config, heads.size, 1e4, 0.25)?], 32_768)
 }
 
 fn delta_net(decoder: &mut Decoder, layer: usize, shape: ScanShape, projections: InProjections) -> Recurrent {

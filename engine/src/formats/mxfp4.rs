@@ -17,11 +17,6 @@ pub(super) fn doubled(code: u8) -> u8 {
     if code < 8 { magnitude } else { magnitude.wrapping_neg() }
 }
 
-/// The values of a byte's low nibble and then of its high nibble.
-pub(crate) fn widen(byte: u8) -> [f32; 2] {
-    [byte & 15, byte >> 4].map(|code| f32::from(doubled(code).cast_signed()) / 2.0)
-}
-
 /// Decodes an E8M0 scale, which is `2^(exponent - 127)`, except that 255 is NaN.
 #[inline(always)]
 pub(crate) fn scale(exponent: u8) -> f32 {
@@ -73,7 +68,10 @@ mod tests {
             [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code % 8)] * [1.0, -1.0][usize::from(code / 8)]
         };
         for byte in 0..=255 {
-            assert_eq!(widen(byte), [value(byte % 16), value(byte / 16)]);
+            assert_eq!(
+                [byte & 15, byte >> 4].map(|code| f32::from(doubled(code).cast_signed()) / 2.0),
+                [value(byte % 16), value(byte / 16)]
+            );
             assert!(if byte == 255 {
                 scale(byte).is_nan()
             } else {

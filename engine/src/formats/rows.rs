@@ -32,6 +32,17 @@ impl<'a> StoredRows<'a> {
         bytes
     }
 
+    /// The codes, and then the scales and the zero points of the formats that keep them in other tensors.
+    pub fn parts(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        let others = match self {
+            Self::Plain(_) | Self::Blocks(_) => [None, None],
+            Self::Fp8(rows) => [Some(rows.scales.bytes), None],
+            Self::Mxfp4(rows) => [Some(rows.scales), None],
+            Self::Nibbles(rows) => [Some(rows.scales), rows.zero_points],
+        };
+        [self.bytes()].into_iter().chain(others.into_iter().flatten())
+    }
+
     pub fn width(&self) -> usize {
         let (Self::Plain(WeightRows { width, .. })
         | Self::Blocks(BlockRows { width, .. })

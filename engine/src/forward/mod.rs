@@ -9,15 +9,14 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use kengine_base::{CancelToken, ErrorKind};
-use rayon::prelude::*;
 
 use crate::architecture::{Architecture, Block, Layer, Operator};
 use crate::backend::{Backend, CacheSlot, LayerCaches, Retention};
 use crate::batch::Selection;
-use crate::matrix::{VALUES_PER_TASK, is_finite};
-use crate::{Batch, BatchRow, Hooks, LogitsSink, Matrix, Precisions, Row, SavedState, Site, Stage};
+
+use crate::{Batch, BatchRow, Hooks, LogitsSink, Precisions, Row, SavedState, Site, Stage};
 
 /// The head runs on this many rows at a time, because a row of logits is large.
 const HEAD_ROWS: usize = 96;
@@ -51,7 +50,7 @@ impl<B: Backend> Step<'_, B> {
     pub fn run(mut self, batch: Batch, layers: Range<usize>, sink: &mut LogitsSink) -> Result<Option<SavedState>> {
         let Self { backend, architecture, precisions, .. } = self;
         let (mut residual, picks) = match batch.resume {
-            Some(state) => (backend.upload(state.hidden)?, state.picks),
+            Some(state) => (backend.restore(state.hidden)?, state.picks),
             None => {
                 let tokens: Vec<u32> = self.rows.iter().map(|row| row.token).collect();
                 let embedded = backend.embed(
@@ -79,7 +78,7 @@ impl<B: Backend> Step<'_, B> {
         if batch.pause_before.is_some() {
             return Ok(Some(SavedState {
                 next_layer: layers.end,
-                hidden: backend.download(residual)?,
+                hidden: backend.keep(residual),
                 picks: positions.picks,
             }));
         }
@@ -135,13 +134,15 @@ impl<B: Backend> Step<'_, B> {
             if let Some(cap) = self.architecture.logits_cap {
                 backend.soft_cap(&mut logits, cap, precision)?;
             }
-            let mut logits = backend.download(logits)?;
+
             let rows: Vec<Row> = indices.iter().map(|&index| self.rows[index]).collect();
-            ensure_finite(&logits, &rows, || "the logits".into())?;
-            if self.hooks.access(Site::Logits).is_some() {
-                self.hooks.matrix(Site::Logits, &rows, &mut logits)?;
+            if let Some(index) = backend.first_non_finite_row(&logits)? {
+                return Err(not_finite("the logits", rows[index]));
             }
-            sink(indices, &logits)?;
+            if let Some(access) = self.hooks.access(Site::Logits) {
+                backend.lend(&mut logits, access, |values| self.hooks.matrix(Site::Logits, &rows, values))?;
+            }
+            sink(indices, &backend.keep(logits))?;
         }
         Ok(())
     }
@@ -157,10 +158,8 @@ impl<B: Backend> Step<'_, B> {
 }
 
 /// Values are checked because top-k and argmax would turn a NaN into a plausible choice.
-fn ensure_finite(values: &Matrix, rows: &[Row], what: impl Fn() -> String) -> Result<()> {
-    let by_row = values.values().par_chunks(values.width()).with_min_len(VALUES_PER_TASK.div_ceil(values.width()));
-    if let Some(index) = by_row.position_first(|row| !is_finite(row)) {
-        return Err(ErrorKind::Model.error(format!("{} hold NaN or infinity at {}: a weight is damaged or a value overflowed (the stage-dump probe shows where)", what(), rows[index])));
-    }
-    Ok(())
+fn not_finite(what: &str, row: Row) -> Error {
+    ErrorKind::Model.error(format!(
+        "{what} hold NaN or infinity at {row}: a weight is damaged or a value overflowed (the stage-dump probe shows where)"
+    ))
 }

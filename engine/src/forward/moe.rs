@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Step, ensure_finite};
+use super::{Step, not_finite};
 use crate::architecture::{Adapter, Moe};
 use crate::backend::Backend;
 use crate::{Precision, Routing, Row, Scores, Site, Stage};
@@ -45,7 +45,9 @@ impl<B: Backend> Step<'_, B> {
             if self.hooks.access(site).is_some() {
                 self.hooks.matrix(site, self.rows, &mut logits)?;
             }
-            ensure_finite(&logits, self.rows, || format!("the router logits of layer {layer}"))?;
+            if let Some(index) = logits.first_non_finite_row() {
+                return Err(not_finite(&format!("the router logits of layer {layer}"), self.rows[index]));
+            }
             Scores::new(moe.rule.clone(), logits).route_with(self.hooks, layer, self.rows)
         })
     }

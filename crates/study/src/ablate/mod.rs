@@ -104,7 +104,7 @@ pub fn ablate(session: &Session, plan: &Plan) -> Result<Summary> {
         trace_file.as_mut().map_or(Ok(()), |file| file.write(|to| trace.write(&pass, &expert_layers, to)))
     };
     reporter.task_begins("Ablating", Unit::Tokens, 0, totals.tokens as u64);
-    Walker { feeds_last: true, ..Walker::new(&model, &mut hooks, reporter) }.run(
+    Walker { feeds_last: true, ..Walker::new(&model, &mut hooks, reporter) }.run_with_logits(
         passes,
         |pass, scored, logits| plan.schema.target(&pass.item_id, scored, logits),
         on_end,

@@ -1,11 +1,12 @@
 //! The lines of `coli-ablate/1` and `/2`, each with its line break.
 
 use anyhow::{Result, ensure};
+use kengine_engine::Prediction;
 
 use super::Schema;
 use super::manifest::{Entry, Totals};
 use super::printf::general;
-use crate::measure::{Prediction, Scored};
+use crate::measure::Scored;
 use crate::{Cell, LoadedModel};
 
 const TOP_K: usize = 32;

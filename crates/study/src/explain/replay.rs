@@ -73,7 +73,7 @@ impl Replayer<'_> {
         };
         let mut total = Tally::default();
         reporter.task_begins(title, Unit::Tokens, 0, rows as u64);
-        Walker::new(model, &mut hooks, reporter).run(
+        Walker::new(model, &mut hooks, reporter).run_with_logits(
             pair.indices().map(pass),
             read,
             // The judgements are summed item by item, as in `compare`, so that the totals round alike.

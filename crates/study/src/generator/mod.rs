@@ -227,13 +227,21 @@ impl Generator<'_> {
         self.model.engine().forward(self.model.batch(rows), self.hooks, &mut |indices, logits| {
             let growing: Vec<usize> = indices.iter().map(|&index| owners[index]).collect();
             let own = active.iter_mut().enumerate().filter(|(index, _)| growing.binary_search(index).is_ok());
-            own.zip(logits.rows()).collect::<Vec<_>>().into_par_iter().for_each(
-                |((_, Active { draft, .. }), logits)| {
-                    let token = draft.sampler.next_token(logits);
-                    draft.pass.tokens.push(token);
-                    draft.met_end = !ignore_eos && end_tokens.contains(&token);
-                },
-            );
+            let mut drafts: Vec<_> = own.map(|(_, Active { draft, .. })| draft).collect();
+            let tokens = if drafts.iter().all(|draft| draft.sampler.is_greedy()) {
+                logits.argmaxes()?
+            } else {
+                let logits = logits.to_host()?;
+                drafts
+                    .par_iter_mut()
+                    .enumerate()
+                    .map(|(row, draft)| draft.sampler.next_token(logits.row(row)))
+                    .collect()
+            };
+            for (draft, token) in drafts.into_iter().zip(tokens) {
+                draft.pass.tokens.push(token);
+                draft.met_end = !ignore_eos && end_tokens.contains(&token);
+            }
             grown.extend(growing);
             Ok(())
         })?;

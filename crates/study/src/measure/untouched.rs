@@ -1,4 +1,5 @@
-//! The untouched model's logits, which an exact KL needs whole. They are large, so they wait in a file.
+//! The untouched model's logits, which an exact KL needs whole. They are large, so they wait in a file, or on
+//! the GPU that computed them while it has room.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -6,27 +7,39 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
-use kengine_engine::{Distribution, Kernel, Matrix};
+use kengine_engine::{DeviceMatrix, Distribution, Kernel, Prediction};
 use rayon::prelude::*;
 
-use super::{Change, Prediction};
+use super::Change;
+use crate::LoadedModel;
 
 const FAILED: &str = "cannot keep the untouched model's logits in the output folder";
 
 /// The untouched model's logits and predictions. Rows are numbered in the order in which they were pushed.
 pub(crate) struct Untouched {
     file: Mutex<File>,
+    /// The first rows, each as a matrix on the GPU and a row of it. The file has the others.
+    on_gpu: Vec<(DeviceMatrix, usize)>,
+    /// The most bytes that stay on the GPU.
+    gpu_budget: usize,
     predictions: Vec<Prediction>,
     kernel: Kernel,
 }
 
 impl Untouched {
     /// Keeps the logits in a temporary file in `folder`, because the system's temporary folder may be in memory.
-    pub fn new(folder: &Path, kernel: Kernel) -> Result<Self> {
-        Ok(Self { file: Mutex::new(tempfile::tempfile_in(folder).context(FAILED)?), predictions: Vec::new(), kernel })
+    pub fn new(folder: &Path, model: &LoadedModel) -> Result<Self> {
+        Ok(Self {
+            file: Mutex::new(tempfile::tempfile_in(folder).context(FAILED)?),
+            on_gpu: Vec::new(),
+            gpu_budget: model.engine().spare_bytes().unwrap_or(0) / 4,
+            predictions: Vec::new(),
+            kernel: model.kernel(),
+        })
     }
 
     pub fn clear(&mut self) {
+        self.on_gpu.clear();
         self.predictions.clear();
     }
 
@@ -34,32 +47,50 @@ impl Untouched {
         &self.predictions
     }
 
-    pub fn push(&mut self, logits: &Matrix, gold: impl Fn(usize) -> u32 + Sync) -> Result<()> {
-        let keep = |index: usize| {
-            let logits = logits.row(index);
-            let bytes: Vec<_> = logits.iter().map(|logit| logit.to_le_bytes()).collect();
-            self.at(self.predictions.len() + index, logits.len(), |file| file.write_all(bytes.as_flattened()))?;
-            Ok(Prediction::new(self.kernel, logits, gold(index)))
-        };
-        let added: Vec<_> = (0..logits.row_count()).into_par_iter().map(keep).collect::<Result<_>>()?;
-        self.predictions.extend(added);
+    pub fn push(&mut self, logits: &DeviceMatrix, golds: &[u32]) -> Result<()> {
+        let (first, count, width) = (self.predictions.len(), logits.row_count(), logits.width());
+        if logits.is_on_gpu() && (first + count) * width * size_of::<f32>() <= self.gpu_budget {
+            self.on_gpu.extend((0..count).map(|row| (logits.clone(), row)));
+        } else {
+            logits.to_host()?.values().par_chunks(width).enumerate().try_for_each(|(index, logits)| {
+                let bytes: Vec<_> = logits.iter().map(|logit| logit.to_le_bytes()).collect();
+                self.at(first + index, width, |file| file.write_all(bytes.as_flattened()))
+            })?;
+        }
+        self.predictions.extend(logits.predictions(self.kernel, golds)?);
         Ok(())
     }
 
     pub fn logits(&self, row: usize, width: usize) -> Result<Vec<f32>> {
+        if let Some((matrix, row)) = self.on_gpu.get(row) {
+            return Ok(DeviceMatrix::gather(&[(matrix, *row)])?.to_host()?.values().to_vec());
+        }
         let mut bytes = vec![[0; 4]; width];
         self.at(row, width, |file| file.read_exact(bytes.as_flattened_mut()))?;
         Ok(bytes.into_iter().map(f32::from_le_bytes).collect())
     }
 
-    /// Compares an altered model's `logits` with the untouched logits of the same token, which are in `row`.
-    pub fn compare(&self, row: usize, logits: &[f32]) -> Result<(Prediction, Change)> {
-        let kept = self.logits(row, logits.len())?;
-        let before = &self.predictions[row];
-        let after = Prediction::new(self.kernel, logits, before.gold);
-        let kl = Distribution { kernel: self.kernel, logits: &kept, log_total: before.log_total }
-            .divergence(&Distribution { kernel: self.kernel, logits, log_total: after.log_total });
-        Ok((after, Change { delta_nll: after.nll - before.nll, kl, flips: (after.argmax != before.argmax).into() }))
+    /// Compares an altered model's `logits` with the untouched logits of the same tokens, which are in `rows`.
+    pub fn compare(&self, rows: &[usize], logits: &DeviceMatrix) -> Result<Vec<(Prediction, Change)>> {
+        let before: Vec<Prediction> = rows.iter().map(|&row| self.predictions[row]).collect();
+        let after = logits.predictions(self.kernel, &Vec::from_iter(before.iter().map(|before| before.gold)))?;
+        let beside = |&row: &usize| self.on_gpu.get(row).filter(|(kept, _)| kept.is_beside(logits));
+        let kls = match rows.iter().map(|row| beside(row).map(|(kept, row)| (kept, *row))).collect::<Option<Vec<_>>>() {
+            Some(kept) => DeviceMatrix::gather(&kept)?.divergences(&before, logits, &after)?,
+            None => {
+                let (kernel, logits) = (self.kernel, logits.to_host()?);
+                let divergence = |(index, &row): (usize, &usize)| {
+                    let kept = self.logits(row, logits.width())?;
+                    let altered = Distribution { kernel, logits: logits.row(index), log_total: after[index].log_total };
+                    Ok(Distribution { kernel, logits: &kept, log_total: before[index].log_total }.divergence(&altered))
+                };
+                rows.par_iter().enumerate().map(divergence).collect::<Result<_>>()?
+            }
+        };
+        let change = |((before, after), kl): ((Prediction, Prediction), f64)| {
+            (after, Change { delta_nll: after.nll - before.nll, kl, flips: (after.argmax != before.argmax).into() })
+        };
+        Ok(before.into_iter().zip(after).zip(kls).map(change).collect())
     }
 
     fn at(&self, row: usize, width: usize, work: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {

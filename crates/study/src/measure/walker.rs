@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use anyhow::Result;
 use kengine_base::Reporter;
-use kengine_engine::{Batch, BatchRow, Cache, Context, Goal, Loss, Matrix, NoHooks, Row};
+use kengine_engine::{Batch, BatchRow, Cache, Context, DeviceMatrix, Goal, Loss, NoHooks, Prediction, Row};
 use kengine_host::{MAX_OPEN_PASSES, Pass, ProbeSet};
 use rayon::prelude::*;
 
-use super::{Change, Prediction, Untouched};
+use super::{Change, Untouched};
 use crate::LoadedModel;
 use crate::statistics::{Draws, Use};
 
@@ -32,6 +32,7 @@ pub(crate) struct Walker<'a> {
     pub seed: u64,
     /// Whether the last token is fed. It predicts nothing, so it is fed only for the probes' sake.
     pub feeds_last: bool,
+
     /// The reporter is told the number of rows fed so far.
     pub reporter: &'a dyn Reporter,
 }
@@ -52,12 +53,35 @@ impl<'a> Walker<'a> {
         Self { model, hooks, untouched: None, original: None, seed: 0, feeds_last: false, reporter }
     }
 
-    /// Runs all `passes`. `read` maps each scored token and its logits to a reading, and `on_end` gets each pass with
-    /// its readings, in input order.
+    /// Runs all `passes`. `read` maps each scored token to a reading, and `on_end` gets each pass with its readings, in
+    /// input order. On a GPU the logits stay there.
     pub fn run<T, R: Send>(
+        self,
+        passes: impl Iterator<Item = Result<(Pass, T)>>,
+        read: impl Fn(Scored) -> R + Sync,
+        on_end: impl FnMut(Pass, T, Vec<R>) -> Result<()>,
+    ) -> Result<()> {
+        self.walk(passes, |tokens, _| Ok(tokens.iter().map(|&(_, scored)| read(scored)).collect()), on_end)
+    }
+
+    /// Runs all `passes` as [`Self::run`] does, but `read` also gets the token's pass and its logits.
+    pub fn run_with_logits<T, R: Send>(
+        self,
+        passes: impl Iterator<Item = Result<(Pass, T)>>,
+        read: impl Fn(&Pass, Scored, &[f32]) -> Result<R> + Sync,
+        on_end: impl FnMut(Pass, T, Vec<R>) -> Result<()>,
+    ) -> Result<()> {
+        let read_all = |tokens: &[(&Pass, Scored)], logits: &DeviceMatrix| {
+            let logits = logits.to_host()?;
+            tokens.par_iter().enumerate().map(|(row, &(pass, scored))| read(pass, scored, logits.row(row))).collect()
+        };
+        self.walk(passes, read_all, on_end)
+    }
+
+    fn walk<T, R: Send>(
         mut self,
         mut passes: impl Iterator<Item = Result<(Pass, T)>>,
-        read: impl Fn(&Pass, Scored, &[f32]) -> Result<R> + Sync,
+        read: impl Fn(&[(&Pass, Scored)], &DeviceMatrix) -> Result<Vec<R>> + Sync,
         mut on_end: impl FnMut(Pass, T, Vec<R>) -> Result<()>,
     ) -> Result<()> {
         let (mut walks, mut fed, losses) = (VecDeque::<Walk<T, R>>::new(), 0, self.hooks.losses());
@@ -89,7 +113,7 @@ impl<'a> Walker<'a> {
         &mut self,
         walks: &mut [Walk<T, R>],
         losses: &[Loss],
-        read: &(impl Fn(&Pass, Scored, &[f32]) -> Result<R> + Sync),
+        read: &(impl Fn(&[(&Pass, Scored)], &DeviceMatrix) -> Result<Vec<R>> + Sync),
     ) -> Result<usize> {
         let mut places = Vec::new();
         for (index, walk) in walks.iter_mut().enumerate() {
@@ -123,9 +147,11 @@ impl<'a> Walker<'a> {
         let passes: Vec<&Pass> = walks.iter().map(|walk| &walk.pass).collect();
         let gold = |row: usize| passes[places[row].0].tokens[places[row].1 + 1];
 
+        let golds = |rows: &[usize]| Vec::from_iter(rows.iter().map(|&row| gold(row)));
+
         if let Some(untouched) = &mut self.untouched {
             untouched.clear();
-            let mut keep = |rows: &[usize], logits: &_| untouched.push(logits, |index| gold(rows[index]));
+            let mut keep = |rows: &[usize], logits: &_| untouched.push(logits, &golds(rows));
             self.original.unwrap_or(self.model).engine().forward(
                 batch(|walk| &walk.untouched_cache),
                 &mut NoHooks,
@@ -133,20 +159,22 @@ impl<'a> Walker<'a> {
             )?;
         }
         let (mut readings, untouched) = (Vec::new(), self.untouched.as_ref());
-        let mut read_rows = |rows: &[usize], logits: &Matrix| {
+        let mut read_rows = |rows: &[usize], logits: &DeviceMatrix| {
             let first = readings.len();
-            let read_row = |(index, &row): (usize, &usize)| {
-                let ((walk, position), logits) = (places[row], logits.row(index));
-                let (prediction, untouched) = match untouched {
-                    None => (Prediction::new(kernel, logits, gold(row)), None),
-                    Some(untouched) => {
-                        let (prediction, change) = untouched.compare(first + index, logits)?;
-                        (prediction, Some((untouched.predictions()[first + index], change)))
-                    }
-                };
-                Ok((walk, read(passes[walk], Scored { position: position as u32, prediction, untouched }, logits)?))
+            let figures: Vec<_> = match untouched {
+                None => logits.predictions(kernel, &golds(rows))?.into_iter().map(|own| (own, None)).collect(),
+                Some(untouched) => {
+                    let compared = untouched.compare(&Vec::from_iter(first..first + rows.len()), logits)?;
+                    let pairs = compared.into_iter().zip(&untouched.predictions()[first..]);
+                    pairs.map(|((own, change), &before)| (own, Some((before, change)))).collect()
+                }
             };
-            readings.extend(rows.par_iter().enumerate().map(read_row).collect::<Result<Vec<_>>>()?);
+            let token = |(&row, (prediction, untouched)): (&usize, _)| {
+                let (walk, position) = places[row];
+                (passes[walk], Scored { position: position as u32, prediction, untouched })
+            };
+            let tokens: Vec<_> = rows.iter().zip(figures).map(token).collect();
+            readings.extend(rows.iter().map(|&row| places[row].0).zip(read(&tokens, logits)?));
             anyhow::Ok(first)
         };
         let (engine, batch, seed) = (self.model.engine(), batch(|walk| &walk.cache), self.seed);

@@ -226,12 +226,12 @@ fn measure(
     let mut hooks = ProbeSet::start(&[masking_probe(session, removed)?], &model.view, |_| Box::new(Discard))?;
     let (passes, reporter) = (passes.map(|pass| Ok((pass?, ()))), session.reporter());
     reporter.task_begins("Measuring the removed experts together", Unit::Tokens, 0, fed);
-    let (untouched, mut tallies) = (Some(Untouched::new(folder.path(), model.kernel())?), Vec::new());
+    let (untouched, mut tallies) = (Some(Untouched::new(folder.path(), model)?), Vec::new());
     let on_end = |_, (), tokens: Vec<Scored>| {
         tallies.push(Tally::of(&tokens));
         Ok(())
     };
-    Walker { untouched, ..Walker::new(model, &mut hooks, reporter) }.run(passes, |_, scored, _| Ok(scored), on_end)?;
+    Walker { untouched, ..Walker::new(model, &mut hooks, reporter) }.run(passes, |scored| scored, on_end)?;
     reporter.task_ends();
     hooks.finish().map(|()| tallies)
 }

@@ -128,12 +128,12 @@ impl Rounds<'_> {
         group: &Range<usize>,
         state: &mut State,
     ) -> Result<()> {
-        let (terms, untouched) = (gradients::tap(), Some(Untouched::new(self.folder.path(), self.model.kernel())?));
+        let (terms, untouched) = (gradients::tap(), Some(Untouched::new(self.folder.path(), self.model)?));
         let mut hooks = ProbeSet::start(probes, &self.model.view, |_| terms.around(Box::new(Discard)))?;
         // Each round draws other tokens, so that one unlucky draw does not decide them all.
         let seed = self.seed.wrapping_add(state.round as u64);
         let walker = Walker { untouched, seed, ..Walker::new(self.model, &mut hooks, &Silent) };
-        walker.run(passes.map(|pass| Ok((pass?, ()))), |_, _, _| Ok(()), |_, (), _| Ok(()))?;
+        walker.run(passes.map(|pass| Ok((pass?, ()))), drop, |_, (), _| Ok(()))?;
         hooks.finish()?;
         terms.state().iter().for_each(|(&[_, layer, expert], terms)| state.add(layer, expert, terms));
         state.items = group.end;

@@ -153,7 +153,7 @@ fn walk(
         model.warn_of_rounding(reporter);
     }
     let compares = writes || original.is_some() || losses.contains(&Loss::Kl);
-    let untouched = compares.then(|| Untouched::new(folder.path(), model.kernel())).transpose()?;
+    let untouched = compares.then(|| Untouched::new(folder.path(), &model)).transpose()?;
 
     reporter.task_begins("Scoring", Unit::Tokens, 0, portion.predictions);
     let sequences = corpus.items()?.flat_map(|item| match item.map(Rc::new) {
@@ -183,7 +183,7 @@ fn walk(
         pass_table.push(&PassRow::new(&pass, &item, sequence))
     };
     let walker = Walker { untouched, original, seed: plan.seed, ..Walker::new(&model, &mut hooks, reporter) };
-    walker.run(passes, |_, scored, _| Ok(scored), on_end)?;
+    walker.run(passes, |scored| scored, on_end)?;
     reporter.task_ends();
     joinable.enter(Phase::Finishing);
     let seconds = probes.iter().map(|probe| probe.name().to_owned()).zip(hooks.seconds()).collect();

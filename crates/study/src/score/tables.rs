@@ -1,11 +1,12 @@
 //! The tables `tokens` and `choices`.
 
 use anyhow::Result;
+use kengine_engine::Prediction;
 use kengine_store::names::{CHOICES, TOKENS};
 use kengine_store::{RunFolder, Schema, Table};
 
 use super::figures::{ByRule, Tally};
-use crate::measure::{Prediction, Scored};
+use crate::measure::Scored;
 
 pub(super) struct TokenRow {
     pub pass: u32,

@@ -35,7 +35,8 @@ fn settings(run: &StoredRun, shard: Shard) -> Result<Vec<(String, Json)>> {
         "{}: its plan is not what the rest of its record says that it ran",
         run.folder.display()
     );
-    let is_cpu = model.device == Device::Cpu;
+    // A record without a kernel is from a release whose GPU backend depended on the shape of its batches.
+    let depends_on_batches = record.kernel.is_none();
     let uses_bf16_products =
         model.precision != kengine_engine::Precisions::F32 && record.kernel.as_deref() == Some("avx512-bf16");
     let mut settings = vec![
@@ -46,7 +47,7 @@ fn settings(run: &StoredRun, shard: Shard) -> Result<Vec<(String, Json)>> {
         ("precision".into(), json!(model.precision)),
         ("device".into(), if let Device::Cuda(_) = model.device { json!("cuda") } else { json!(model.device) }),
         ("kernel".into(), json!(uses_bf16_products)),
-        (BATCH_TOKENS.to_string(), json!((!is_cpu).then_some(model.batch_tokens))),
+        (BATCH_TOKENS.to_string(), json!(depends_on_batches.then_some(model.batch_tokens))),
         ("input".into(), json!([record.shard.as_ref().map(|shard| &shard.items_sha256)])),
         (FORMAT.to_string(), json!(plan.format())),
     ];
@@ -67,7 +68,7 @@ fn settings(run: &StoredRun, shard: Shard) -> Result<Vec<(String, Json)>> {
             settings.extend(design_settings(&plan.design));
             // The fingerprint only samples the weights, but the NLL depends on every weight that the corpus uses.
             // The shards of a gradient sweep have different items, and so cannot be compared in this way.
-            let nll = if is_cpu && !plan.design.is_estimate() {
+            let nll = if !depends_on_batches && !plan.design.is_estimate() {
                 record.findings()["untouched_nll"].take()
             } else {
                 Json::Null

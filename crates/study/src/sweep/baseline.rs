@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::{Context as _, Result};
-use kengine_engine::{Access, Batch, BatchRow, Cache, Context, Hooks, Matrix, Routing, Row, SavedState, Site, Slot};
+use kengine_engine::{
+    Access, Batch, BatchRow, Cache, Context, DeviceMatrix, Hooks, Matrix, Routing, Row, SavedState, Site, Slot,
+};
 use kengine_host::{Pass, ProbeSet};
 use kengine_store::plan::Mode;
 
@@ -78,10 +80,9 @@ impl Baseline {
             context: Context::Extend(members[token.member].cache.id()),
             wants_logits: wants_logits && token.scored.is_some(),
         };
-        let mut keep = |_: &[usize], logits: &Matrix| {
+        let mut keep = |_: &[usize], logits: &DeviceMatrix| {
             let Some(untouched) = &mut untouched else { return Ok(()) };
-            let golds = &golds[untouched.predictions().len()..];
-            untouched.push(logits, |index| golds[index])
+            untouched.push(logits, &golds[untouched.predictions().len()..][..logits.row_count()])
         };
         let mut keeper =
             RoutingKeeper { readers, routings: needs.routings.iter().map(|&layer| (layer, Vec::new())).collect() };

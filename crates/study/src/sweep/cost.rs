@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use kengine_engine::{Description, ModelInfo, Overview};
-use kengine_store::plan::{Design, Mode, ModelPlan, Scope};
+use kengine_store::plan::{Design, Mode, Scope};
 
 use super::round::Size;
 use super::targets::Target;
@@ -16,13 +16,12 @@ pub(super) struct Costs {
     /// The chance that a token chooses a given expert, if all are equally popular.
     chance: f64,
     top_k: usize,
-    /// Whether every ablation needs a control run.
-    has_controls: bool,
+
     size: Size,
 }
 
 impl Costs {
-    pub fn new(description: &Description, plan: &ModelPlan, size: Size) -> Result<Self> {
+    pub fn new(description: &Description, size: Size) -> Result<Self> {
         let (overview, ModelInfo { top_k, experts, .. }) =
             (Overview::of_description(description, None)?, description.info());
         let share = |weights: usize| weights as f64 / overview.active_parameters as f64;
@@ -32,7 +31,7 @@ impl Costs {
             expert_share: share(overview.expert_parameters * overview.expert_layers.len()),
             chance: *top_k as f64 / *experts as f64,
             top_k: *top_k,
-            has_controls: !plan.device.keeps_same_bits(),
+
             size,
         })
     }
@@ -49,7 +48,7 @@ impl Costs {
         } else {
             samples.map_or(changed, |most| changed.min(most as f64)) * own
         };
-        work / fed * if self.has_controls { 2.0 } else { 1.0 }
+        work / fed
     }
 
     /// The cost of estimating all `targets`. After the forward pass, the layers from the lowest target up run again, and

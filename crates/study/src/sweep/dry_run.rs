@@ -65,7 +65,7 @@ pub fn dry_run(session: &Session, plan: &SweepPlan) -> Result<Forecast> {
     }
     let (sizes, tokens_are) = sizes(session, plan, &description)?;
     let (size, overview) = (Size::total(&sizes), Overview::of_description(&description, weights_bytes)?);
-    let (costs, shards) = (Costs::new(&description, &plan.model, size)?, plan.shard.map_or(1, |shard| shard.count));
+    let (costs, shards) = (Costs::new(&description, size)?, plan.shard.map_or(1, |shard| shard.count));
     let counting = f64::from(design.together.is_some() && design.matched_sets > 0);
     let checks = design.audit.saturating_add(design.confirm).min(targets.len());
     let passes = counting + (costs.of_main(design, &targets) + costs.of_checks(&targets, checks)) / shards as f64;

@@ -77,7 +77,7 @@ impl Runner<'_> {
             Ok(())
         };
         let walker = Walker { seed: self.design.seed, ..Walker::new(self.model, &mut hooks, &Silent) };
-        walker.run(passes.into_iter().map(|pass| Ok((pass, ()))), |_, scored, _| Ok(scored.prediction.nll), on_end)?;
+        walker.run(passes.into_iter().map(|pass| Ok((pass, ()))), |scored| scored.prediction.nll, on_end)?;
         hooks.finish()?;
 
         let terms = terms.state();

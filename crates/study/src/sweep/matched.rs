@@ -72,7 +72,7 @@ fn count(model: &LoadedModel, expert_stats: &[Probe], corpus: &mut Corpus, repor
         });
     let mut hooks = ProbeSet::start(expert_stats, &model.view, |_| counts.around(Box::new(Discard)))?;
     let passes = corpus.items()?.map(|item| item.map(|item| (item.into_true_pass(), ())));
-    Walker::new(model, &mut hooks, reporter).run(passes, |_, _, _| Ok(()), |_, (), _| Ok(()))?;
+    Walker::new(model, &mut hooks, reporter).run(passes, drop, |_, (), _| Ok(()))?;
     hooks.finish().map(|()| std::mem::take(&mut *counts.state()))
 }
 

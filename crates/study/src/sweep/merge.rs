@@ -38,7 +38,7 @@ pub(crate) fn merge(
         work.targets.iter().try_for_each(|target| target.check(model.info()))?;
         let (probes, cells) = (&SweepProbes::load(session, design, &work.targets)?, &work.cells(design));
         let (scratch, reporter) = (folder.path(), session.reporter());
-        let costs = &Costs::new(&model.checkpoint().description(), &model.plan, Size::total(sizes))?;
+        let costs = &Costs::new(&model.checkpoint().description(), Size::total(sizes))?;
         let runner = Runner { model, sizes, design, costs, cells, probes, ledgers, scratch, reporter };
         runner.run(&Round::confirming(&work.select(&checks.rows()).targets, ledgers), 0.0, corpus)?;
     }

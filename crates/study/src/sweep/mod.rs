@@ -136,7 +136,7 @@ impl Sweep<'_> {
         if design.together.is_some() && design.matched_sets > 0 {
             matched::add_sets(&mut work, design, model, probes.expert_stats(), corpus, reporter)?;
         }
-        let costs = &Costs::new(&model.checkpoint().description(), &model.plan, Size::total(sizes))?;
+        let costs = &Costs::new(&model.checkpoint().description(), Size::total(sizes))?;
         let (work, items) = (shards::own_work(work, plan.shard, design, costs), shards::own_items(plan, sizes));
         groups.iter_mut().for_each(|group| group.items.retain(|item| items.own.contains(item)));
         let ledgers = &Ledgers::open(&folder.path().join(PROGRESS_FOLDER), fingerprint, items)?;

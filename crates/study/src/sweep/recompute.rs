@@ -29,10 +29,9 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anyhow::Result;
-use kengine_engine::{Batch, BatchRow, Cache, Context, Hooks, LogitsSink, Matrix, NoHooks, Row, SavedState};
+use kengine_engine::{Batch, BatchRow, Cache, Context, LogitsSink, Row, SavedState};
 use kengine_host::{Pass, ProbeSet};
 use kengine_store::plan::Scope;
-use rayon::prelude::*;
 
 use super::baseline::Baseline;
 use super::cell_filter::CellFilter;
@@ -63,12 +62,6 @@ struct Fork {
     layer: usize,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Arm {
-    Ablated,
-    Control,
-}
-
 /// A target that has been queued, and whose effects have not been reported yet.
 struct OpenTarget {
     pass: Pass,
@@ -82,26 +75,24 @@ pub(super) struct Recomputation<'a> {
     model: &'a LoadedModel,
     baseline: &'a Baseline,
     untouched: &'a Untouched,
-    control: Option<&'a mut Untouched>,
+
     pub ablator: &'a mut ProbeSet,
     tasks: VecDeque<Task>,
     open: VecDeque<OpenTarget>,
     /// The KV caches of the forks that span more than one batch.
-    long_forks: BTreeMap<(Fork, Arm), Cache>,
+    long_forks: BTreeMap<Fork, Cache>,
 }
 
 impl<'a> Recomputation<'a> {
-    /// `control` is for a backend whose results depend on the shape of the batch. Each batch then holds one target and
-    /// also runs without the ablation, in the very same shapes, and the effect is measured against that control run.
     pub fn new(
         model: &'a LoadedModel,
         baseline: &'a Baseline,
         untouched: &'a Untouched,
-        control: Option<&'a mut Untouched>,
+
         ablator: &'a mut ProbeSet,
     ) -> Self {
         let (tasks, open, long_forks) = Default::default();
-        Self { model, baseline, untouched, control, ablator, tasks, open, long_forks }
+        Self { model, baseline, untouched, ablator, tasks, open, long_forks }
     }
 
     /// Queues the tasks of a target whose pass is open in the ablator. `changes` come from [`Baseline::changes`]. At
@@ -137,7 +128,7 @@ impl<'a> Recomputation<'a> {
             effects.push(Effect {
                 changed: changed as f64,
                 rerun: (self.tasks.len() - before) as f64,
-                noise_kl: if self.control.is_some() { 0.0 } else { f64::NAN },
+                noise_kl: f64::NAN,
                 ..Effect::default()
             });
         }
@@ -153,7 +144,7 @@ impl<'a> Recomputation<'a> {
                 self.ablator.end_pass(&pass)?;
                 on_done(pass.index as usize, &effects)?;
             }
-            if self.tasks.len() < if all || self.control.is_some() { 1 } else { size } {
+            if self.tasks.len() < if all { 1 } else { size } {
                 return Ok(());
             }
             let mut forks = 0;
@@ -168,31 +159,20 @@ impl<'a> Recomputation<'a> {
         }
     }
 
-    /// Runs one batch of tasks. Returns, for each scored task, the change in its prediction and the KL of the control
-    /// run from the baseline, which is 0 without a control.
-    fn measure(&mut self, tasks: &[Task]) -> Result<Vec<(Change, f64)>> {
-        let mut rows: Vec<usize> = tasks.iter().filter_map(|task| self.baseline.tokens[task.token].scored).collect();
-        let (mut control, untouched, mut noise) = (self.control.take(), self.untouched, Vec::new());
-        if let Some(control) = &mut control {
-            control.clear();
-            self.run(tasks, Arm::Control, &mut |_, logits| {
-                let rows = &rows[noise.len()..];
-                noise.extend(compare(untouched, rows, logits)?.into_iter().map(|change| change.kl));
-                control.push(logits, |index| untouched.predictions()[rows[index]].gold)
-            })?;
-            rows = (0..rows.len()).collect();
-        }
-        let (reference, mut changes) = (control.as_deref().unwrap_or(untouched), Vec::new());
-        self.run(tasks, Arm::Ablated, &mut |_, logits| {
-            changes.extend(compare(reference, &rows[changes.len()..], logits)?);
+    /// Runs one batch of tasks, and returns the change in the prediction of each scored one.
+    fn measure(&mut self, tasks: &[Task]) -> Result<Vec<Change>> {
+        let rows: Vec<usize> = tasks.iter().filter_map(|task| self.baseline.tokens[task.token].scored).collect();
+        let (untouched, mut changes) = (self.untouched, Vec::new());
+        self.run(tasks, &mut |_, logits| {
+            let compared = untouched.compare(&rows[changes.len()..][..logits.row_count()], logits)?;
+            changes.extend(compared.into_iter().map(|(_, change)| change));
             Ok(())
         })?;
-        self.control = control;
-        Ok(changes.into_iter().zip(noise.into_iter().chain(std::iter::repeat(0.0))).collect())
+        Ok(changes)
     }
 
     /// Runs the tasks from their entry layers to the end. `sink` gets the logits of the scored tasks, in order.
-    fn run(&mut self, tasks: &[Task], arm: Arm, sink: &mut LogitsSink) -> Result<()> {
+    fn run(&mut self, tasks: &[Task], sink: &mut LogitsSink) -> Result<()> {
         let baseline = self.baseline;
         // The forward pass pauses before each layer at which a row enters or a fork begins, and then resumes with more
         // rows or other KV caches.
@@ -208,31 +188,29 @@ impl<'a> Recomputation<'a> {
                 under_way.map_or_else(|| baseline.state(layer, task.token), Ok)
             };
             let resume = SavedState::gather(&active.iter().map(source).collect::<Result<Vec<_>>>()?)?;
-            let (batch, _short_forks) = self.batch(&active, layer, arm)?;
+            let (batch, _short_forks) = self.batch(&active, layer)?;
             let batch = Batch { resume: Some(resume), pause_before, ..batch };
             let cells = self.open.iter().flat_map(|open| &open.cells).map(|cell| (cell.layer, cell.expert)).collect();
             let mut ablator = CellFilter { probes: self.ablator, cells };
-            let hooks: &mut dyn Hooks = if arm == Arm::Ablated { &mut ablator } else { &mut NoHooks };
-            state = self.model.engine().forward(batch, hooks, sink)?;
+
+            state = self.model.engine().forward(batch, &mut ablator, sink)?;
         }
 
         let ended = tasks.iter().filter_map(|task| task.fork.filter(|fork| fork.end_token == task.token + 1));
-        ended.for_each(|fork| drop(self.long_forks.remove(&(fork, arm))));
+        ended.for_each(|fork| drop(self.long_forks.remove(&fork)));
         Ok(())
     }
 
     /// Returns the batch for a stretch of layers that begins at `layer`, and the forked KV caches that only this batch
     /// needs.
-    fn batch(&mut self, tasks: &[Task], layer: usize, arm: Arm) -> Result<(Batch, Vec<Cache>)> {
+    fn batch(&mut self, tasks: &[Task], layer: usize) -> Result<(Batch, Vec<Cache>)> {
         let (mut batch, mut short_forks) = (self.model.batch(Vec::new()), Vec::new());
         for tasks in tasks.chunk_by(|a, b| a.fork.is_some() && a.fork == b.fork) {
             let first = &self.baseline.tokens[tasks[0].token];
             let source = self.baseline.members[first.member].cache.id();
             let context = match tasks[0].fork.filter(|fork| fork.layer <= layer) {
                 None => Context::Branch(source),
-                Some(fork) if self.long_forks.contains_key(&(fork, arm)) => {
-                    Context::Extend(self.long_forks[&(fork, arm)].id())
-                }
+                Some(fork) if self.long_forks.contains_key(&fork) => Context::Extend(self.long_forks[&fork].id()),
                 Some(fork) => {
                     let cache = self.model.engine().fork_cache(source, first.row.position as usize)?;
                     let id = cache.id();
@@ -242,7 +220,7 @@ impl<'a> Recomputation<'a> {
                         batch.close.push(id);
                         short_forks.push(cache);
                     } else {
-                        self.long_forks.insert((fork, arm), cache);
+                        self.long_forks.insert(fork, cache);
                     }
                     Context::Extend(id)
                 }
@@ -257,18 +235,18 @@ impl<'a> Recomputation<'a> {
 
     /// Adds the changes to their targets' effects. Each item's sums grow in the order of positions, as in a plain run,
     /// so they round the same however the tasks were batched.
-    fn accumulate(&mut self, tasks: &[Task], changes: Vec<(Change, f64)>) {
+    fn accumulate(&mut self, tasks: &[Task], changes: Vec<Change>) {
         let mut changes = changes.into_iter();
         let open = self.open.iter_mut().filter(|open| open.tasks_left > 0);
         for (tasks, open) in tasks.chunk_by(|a, b| a.pass == b.pass).zip(open) {
             open.tasks_left -= tasks.len();
             let scored =
                 tasks.iter().map(|task| &self.baseline.tokens[task.token]).filter(|token| token.scored.is_some());
-            for (token, (Change { delta_nll, kl, flips }, noise_kl)) in scored.zip(&mut changes) {
+            for (token, Change { delta_nll, kl, flips }) in scored.zip(&mut changes) {
                 let effect = &mut open.effects[token.member];
                 effect.delta_nll += delta_nll;
                 effect.kl += kl;
-                effect.noise_kl += noise_kl;
+
                 effect.flips += flips as f64;
                 if kl > effect.peak_kl {
                     (effect.peak_position, effect.peak_kl) = (token.row.position.into(), kl);
@@ -276,10 +254,4 @@ impl<'a> Recomputation<'a> {
             }
         }
     }
-}
-
-/// Compares row `i` of `logits` with row `rows[i]` of `reference`, for every row of `logits`.
-fn compare(reference: &Untouched, rows: &[usize], logits: &Matrix) -> Result<Vec<Change>> {
-    let change = |index: usize| Ok(reference.compare(rows[index], logits.row(index))?.1);
-    (0..logits.row_count()).into_par_iter().map(change).collect()
 }

@@ -77,13 +77,13 @@ impl<'a> Round<'a> {
         needs
     }
 
-    /// Splits the items into consecutive groups, each small enough for its baseline to fit in memory. On a backend
-    /// whose results do not depend on the batch, the grouping changes no result.
+    /// Splits the items into consecutive groups, each small enough for its baseline to fit in memory. The grouping
+    /// changes no result.
     pub fn groups(&self, sizes: &[Size], items: Range<usize>, model: &LoadedModel) -> Vec<Range<usize>> {
         let info = model.info();
         let Needs { states, routings } = self.needs(0..self.targets.len(), info.layers);
         let row_bytes = (states.len() * info.hidden_size + 2 * routings.len() * info.experts) * size_of::<f32>();
-        let most_rows = model.plan.batch_tokens / if model.is_noisy() { 1 } else { GROUPS_IN_BATCH };
+        let most_rows = model.plan.batch_tokens / GROUPS_IN_BATCH;
         let (mut groups, mut rows, mut bytes) = (Vec::<Range<usize>>::new(), 0, 0);
         for item in items {
             let fed = sizes[item].fed;

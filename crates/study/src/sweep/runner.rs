@@ -37,11 +37,6 @@ pub(super) struct Runner<'a> {
     pub reporter: &'a dyn Reporter,
 }
 
-struct Logits {
-    untouched: Untouched,
-    control: Option<Untouched>,
-}
-
 /// The results that the ledgers still lack for a group of items.
 struct Due {
     items: Range<usize>,
@@ -59,9 +54,7 @@ impl Due {
 impl Runner<'_> {
     /// Runs one round over the corpus. `later` is the cost of the rounds after this one, in plain runs.
     pub fn run(&self, round: &Round, later: f64, corpus: &mut Corpus) -> Result<()> {
-        let store = || Untouched::new(self.scratch, self.model.kernel());
-        // Some backends need a control run. See `Recomputation::new`.
-        let mut logits = Logits { untouched: store()?, control: self.model.is_noisy().then(store).transpose()? };
+        let mut untouched = Untouched::new(self.scratch, self.model)?;
         let (own, sizes, costs) = (&self.ledgers.items.own, self.sizes, round.costs(self.costs));
         let (size, groups) = (Size::total(&sizes[own.clone()]), round.groups(sizes, own.clone(), self.model));
         let fed = |items: &Range<usize>| Size::total(&sizes[items.clone()]).fed as f64;
@@ -79,9 +72,9 @@ impl Runner<'_> {
         for group in &groups {
             let (passes, due) = (take_passes(&mut items, group)?, self.due(round, group)?);
             if !due.is_empty() {
-                let baseline = self.baseline(round, &passes, &due, &mut logits.untouched)?;
+                let baseline = self.baseline(round, &passes, &due, &mut untouched)?;
                 progress.ran_baseline(fed(group));
-                self.ablate(round, baseline, &mut logits, &due, sampler.as_ref(), |targets| {
+                self.ablate(round, baseline, &untouched, &due, sampler.as_ref(), |targets| {
                     progress.ran_ablations(fed(group) * targets.iter().map(|&target| costs[target]).sum::<f64>());
                 })?;
                 progress.end_group();
@@ -123,15 +116,14 @@ impl Runner<'_> {
         &self,
         round: &Round,
         baseline: Baseline,
-        logits: &mut Logits,
+        untouched: &Untouched,
         due: &Due,
         sampler: Option<&Sampler>,
         mut on_done: impl FnMut(&[usize]),
     ) -> Result<()> {
         let (mode, probe) = (self.design.mode, &self.probes.ablate);
         let mut ablator = self.start_ablator()?;
-        let mut recomputation =
-            Recomputation::new(self.model, &baseline, &logits.untouched, logits.control.as_mut(), &mut ablator);
+        let mut recomputation = Recomputation::new(self.model, &baseline, untouched, &mut ablator);
         let mut advance = |recomputation: &mut Recomputation, all: bool| {
             let mut done = Vec::new();
             recomputation.advance(all, |target, effects| {

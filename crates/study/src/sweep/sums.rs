@@ -57,7 +57,7 @@ record! {
         /// The position with the largest KL.
         peak_position,
         peak_kl,
-        /// The KL of the control run from the baseline, or NaN if there is no control.
+        /// This is NaN, except in shards from a release whose GPU backend measured the noise of batch shapes.
         noise_kl,
     }
 }

@@ -4,17 +4,14 @@
 //! key, and goes through them in a fixed order. It computes the attention probabilities again, a tile at a time.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use rayon::prelude::*;
 
 use crate::Matrix;
 use crate::architecture::Heads;
-use crate::backend::CacheSlot;
-use crate::batch::Selection;
+
 use crate::cpu::kernels::{SUMS, Strided};
 use crate::cpu::{Cpu, Kernel, add};
-use crate::inventory::Weight;
 
 /// The number of queries in a tile, and of keys in a block.
 const TILE: usize = 64;
@@ -22,17 +19,7 @@ const TILE: usize = 64;
 /// The most query heads in a task. Latent attention has a single key head, which would otherwise be a single task.
 const HEADS_IN_TASK: usize = 8;
 
-/// What the adjoint of attention needs of its forward run.
-pub(crate) struct AttentionTrace {
-    pub queries_keys_values: [Arc<Matrix>; 3],
-    pub output: Arc<Matrix>,
-    pub heads: Heads,
-    pub sinks: Option<Weight>,
-    pub picks: Option<Vec<Selection>>,
-    /// Each item's rows are consecutive, and begin at position 0.
-    pub rows: Vec<CacheSlot>,
-    pub window: Option<usize>,
-}
+type AttentionTrace = crate::adjoints::AttentionTrace<Matrix>;
 
 struct Task<'a> {
     kernel: Kernel,
@@ -53,7 +40,7 @@ struct Part {
 
 impl Cpu {
     /// Returns the gradients of the queries, the keys and the values.
-    pub fn attention_adjoint(&self, gradient: &Matrix, trace: &AttentionTrace) -> [Matrix; 3] {
+    pub(super) fn through_attention(&self, gradient: &Matrix, trace: &AttentionTrace) -> [Matrix; 3] {
         let sinks = &trace.sinks.as_ref().map_or(Vec::new(), |sinks| self.weights(sinks).to_f32());
         let (Heads { queries, key_values, size, value_size, .. }, count) = (trace.heads, trace.rows.len());
         let (group, mut tasks, mut start) = (queries / key_values, Vec::new(), 0);

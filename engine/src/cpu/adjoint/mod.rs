@@ -1,46 +1,64 @@
-//! The adjoints of the CPU backend's operations: each turns the gradient of an output into that of the inputs.
-//!
-//! A gradient holds the rows of one loss after those of another, so that the weights are read once for all of them.
-//! Its row `i` therefore belongs to row `i % rows` of the activations. All arithmetic is in f32.
+//! The adjoints of the CPU backend's operations.
 
 mod attention;
+mod mlps;
 mod recurrence;
 
-pub(crate) use attention::AttentionTrace;
-pub(crate) use recurrence::ScanTrace;
+use std::ops::Range;
 
-use super::{Cpu, add, each_row};
-use crate::Matrix;
+use anyhow::Result;
+
+use super::{Cpu, each_row, scale, sigmoid};
 use crate::Precision::F32;
-use crate::architecture::{Activation, Gating, Linear, Mlp, Norm};
+use crate::adjoints::{Adjoints, AttentionTrace};
+use crate::architecture::{Activation, Experts, Mlp, Norm, Scan};
+use crate::backend::{Backend, CacheSlot};
+use crate::rope::Pairing;
+use crate::{Kernel, Matrix, Routing};
+use mlps::{MlpTrace, RoutedTrace};
+use recurrence::ScanTrace;
 
-/// What the adjoint of an MLP needs of its forward run.
-pub(crate) struct MlpTrace {
-    mlp: Mlp,
-    /// The derivatives of the activation, in the layout of the projections before it.
-    slopes: Vec<Matrix>,
-    /// The MLP's output, before any routing weight.
-    pub output: Matrix,
+/// Copies a gradient, and changes each value given its counterpart among `activations`.
+fn changed(gradient: &Matrix, activations: &Matrix, change: impl Fn(f32, f32) -> f32 + Sync) -> Matrix {
+    let mut result = Matrix::unfilled(gradient.row_count(), gradient.width());
+    each_row(&mut result, F32, |index, row| {
+        let pairs = gradient.row(index).iter().zip(activations.row(index % activations.row_count()));
+        row.iter_mut().zip(pairs).for_each(|(to, (&gradient, &activation))| *to = change(gradient, activation));
+    });
+    result
 }
 
-impl Linear {
-    /// The projection that is this one's adjoint.
-    pub(crate) fn reversed(&self) -> Self {
-        Self { weight: self.weight.clone(), bias: None, transposed: !self.transposed }
-    }
-}
+impl Adjoints for Cpu {
+    type MlpTrace = MlpTrace;
+    type ExpertsTrace = RoutedTrace;
 
-impl Cpu {
-    pub fn dot(&self, left: &[f32], right: &[f32]) -> f32 {
-        self.kernel.dot(left, right)
+    fn width(tensor: &Matrix) -> usize {
+        tensor.width()
     }
 
-    pub fn linear_adjoint(&self, gradient: &Matrix, linear: &Linear) -> Matrix {
-        self.project(&gradient.rows().collect::<Vec<_>>(), &linear.reversed(), F32)
+    fn kernel(&self) -> Kernel {
+        self.kernel
     }
 
-    /// The adjoint of an RMS norm.
-    pub fn norm_adjoint(&self, gradient: &Matrix, input: &Matrix, norm: &Norm) -> Matrix {
+    fn scaled(&self, gradient: &Matrix, factor: f32) -> Result<Matrix> {
+        Ok(changed(gradient, gradient, |gradient, _| gradient * factor))
+    }
+
+    fn times(&self, gradient: &Matrix, slopes: &Matrix) -> Result<Matrix> {
+        Ok(changed(gradient, slopes, |gradient, slope| gradient * slope))
+    }
+
+    fn gate_slopes(&self, gate: &Matrix, values: &Matrix, activation: Activation) -> Result<[Matrix; 2]> {
+        let [mut by_gate, mut by_values] = [gate.clone(), values.clone()];
+        self.kernel.gate_slopes(activation, by_gate.values_mut(), by_values.values_mut());
+        Ok([by_gate, by_values])
+    }
+
+    fn clamp_adjoint(&self, gradient: &Matrix, input: &Matrix, limit: f32) -> Result<Matrix> {
+        Ok(changed(gradient, input, |gradient, input| if input.abs() > limit { 0.0 } else { gradient }))
+    }
+
+    fn norm_adjoint(&self, gradient: &Matrix, input: &Matrix, norm: &Norm) -> Result<Matrix> {
         let weight = self.norm_factors(norm);
         let (size, mut result) = (norm.size, Matrix::unfilled(gradient.row_count(), gradient.width()));
         each_row(&mut result, F32, |index, row| {
@@ -48,60 +66,73 @@ impl Cpu {
             for ((result, weight), (gradient, input)) in row.chunks_mut(size).zip(weight.chunks(size).cycle()).zip(runs)
             {
                 result.iter_mut().zip(gradient.iter().zip(weight)).for_each(|(result, (a, b))| *result = a * b);
-                let square = self.dot(input, input) / size as f32 + norm.epsilon;
-                let (along, factor) = (self.dot(result, input) / size as f32 / square, 1.0 / square.sqrt());
+                let square = self.kernel.dot(input, input) / size as f32 + norm.epsilon;
+                let (along, factor) = (self.kernel.dot(result, input) / size as f32 / square, 1.0 / square.sqrt());
                 result.iter_mut().zip(input).for_each(|(result, input)| *result = (*result - input * along) * factor);
             }
         });
-        result
+        Ok(result)
     }
 
-    /// Returns the derivatives of `activation(gate) * values` with respect to the gate and to the values.
-    pub fn gate_slopes(&self, gate: &Matrix, values: &Matrix, activation: Activation) -> [Matrix; 2] {
-        let [mut by_gate, mut by_values] = [gate.clone(), values.clone()];
-        self.kernel.gate_slopes(activation, by_gate.values_mut(), by_values.values_mut());
-        [by_gate, by_values]
+    fn rotate_adjoint(
+        &self,
+        gradient: &Matrix,
+        head_size: usize,
+        rotations: &Matrix,
+        pairing: Pairing,
+    ) -> Result<Matrix> {
+        let rows = (0..gradient.row_count()).map(|index| rotations.row(index % rotations.row_count()));
+        let (mut backwards, mut gradient) = (Matrix::from_rows(rotations.width(), rows), gradient.clone());
+        backwards.rows_mut().for_each(|row| scale(&mut row[rotations.width() / 2..], -1.0));
+        self.rotate(&mut gradient, head_size, &backwards, pairing, F32).map(|()| gradient)
     }
 
-    pub fn mlp_output(&self, inputs: &[&[f32]], mlp: &Mlp) -> Matrix {
-        self.activate(self.gate_and_up(inputs, mlp, F32), mlp, F32)
-    }
-
-    pub fn trace_mlp(&self, inputs: &[&[f32]], mlp: Mlp) -> MlpTrace {
-        let mut slopes = self.gate_and_up(inputs, &mlp, F32);
-        let output = self.activate(slopes.clone(), &mlp, F32);
-        let (first, second) = slopes.split_at_mut(1);
-        match mlp.gating {
-            Gating::SquaredRelu { .. } => first[0].values_mut().iter_mut().for_each(|up| *up = 2.0 * up.max(0.0)),
-            Gating::Gated { activation, .. } => {
-                self.kernel.gate_slopes(activation, first[0].values_mut(), second[0].values_mut())
+    fn columns_adjoint(&self, gradient: &Matrix, head_size: usize, columns: Range<usize>) -> Result<Matrix> {
+        let mut whole = Matrix::zeros(gradient.row_count(), gradient.width() / columns.len() * head_size);
+        each_row(&mut whole, F32, |index, row| {
+            for (head, part) in row.chunks_mut(head_size).zip(gradient.row(index).chunks(columns.len())) {
+                head[columns.clone()].copy_from_slice(part);
             }
-            Gating::Clamped { alpha, limit, .. } => self.kernel.clamped_slopes(first[0].values_mut(), alpha, limit),
-        }
-        MlpTrace { mlp, slopes, output }
+        });
+        Ok(whole)
     }
 
-    /// The adjoint of an MLP whose output is multiplied by `weights`, which has a factor for each row.
-    pub fn mlp_adjoint(&self, gradient: &[&[f32]], MlpTrace { mlp, slopes, .. }: &MlpTrace, weights: &[f32]) -> Matrix {
-        let inner = self.project(gradient, &mlp.down.reversed(), F32);
-        let mut through = slopes.iter().zip(mlp.parts()).map(|(slopes, projection)| {
-            let mut projected = Matrix::unfilled(inner.row_count(), slopes.width());
-            each_row(&mut projected, F32, |index, row| {
-                let (slopes, weight) = (slopes.row(index % weights.len()), weights[index % weights.len()]);
-                let (inner, terms) = (inner.row(index).iter(), row.iter_mut().zip(slopes));
-                match mlp.gating {
-                    Gating::Gated { .. } | Gating::SquaredRelu { .. } => {
-                        terms.zip(inner).for_each(|((to, slope), inner)| *to = inner * weight * slope)
-                    }
-                    Gating::Clamped { .. } => terms
-                        .zip(inner.flat_map(|inner| [inner; 2]))
-                        .for_each(|((to, slope), inner)| *to = inner * weight * slope),
-                }
-            });
-            self.linear_adjoint(&projected, projection)
-        });
-        let mut total = through.next().unwrap_or_default();
-        through.for_each(|other| each_row(&mut total, F32, |index, row| add(row, other.row(index))));
-        total
+    fn attention_adjoint(&self, gradient: &Matrix, trace: &AttentionTrace<Matrix>) -> Result<[Matrix; 3]> {
+        Ok(self.through_attention(gradient, trace))
+    }
+
+    fn scan_adjoint(
+        &self,
+        gradient: &Matrix,
+        projected: &[&Matrix],
+        scan: &Scan,
+        rows: &[CacheSlot],
+    ) -> Result<Vec<Matrix>> {
+        Ok(self.through_scan(gradient, &ScanTrace::new(scan, projected, rows)))
+    }
+
+    fn trace_mlp(&self, input: &Matrix, mlp: &Mlp, gate: Option<&Matrix>) -> Result<(Matrix, MlpTrace)> {
+        let weights = (0..input.row_count()).map(|row| gate.map_or(1.0, |gate| sigmoid(gate.row(row)[0])));
+        Ok(MlpTrace::run(self, &input.rows().collect::<Vec<_>>(), mlp.clone(), weights.collect()))
+    }
+
+    fn mlp_adjoint(&self, gradient: &Matrix, trace: &MlpTrace) -> Result<Matrix> {
+        Ok(trace.by_input(self, &gradient.rows().collect::<Vec<_>>()))
+    }
+
+    fn shared_gate_adjoint(&self, gradient: &Matrix, trace: &MlpTrace) -> Result<Matrix> {
+        Ok(trace.by_gate(self, gradient))
+    }
+
+    fn trace_experts(&self, input: &Matrix, experts: &Experts, routing: &Routing) -> Result<(Matrix, RoutedTrace)> {
+        RoutedTrace::run(self, input, experts, routing)
+    }
+
+    fn experts_adjoint(&self, gradient: &Matrix, trace: &RoutedTrace) -> Result<Matrix> {
+        trace.by_input(self, gradient)
+    }
+
+    fn gates_adjoint(&self, gradient: &Matrix, trace: &RoutedTrace) -> Result<Matrix> {
+        Ok(trace.by_gates(self, gradient))
     }
 }

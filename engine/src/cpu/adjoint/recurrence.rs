@@ -13,8 +13,9 @@ use crate::Precision::F32;
 use crate::architecture::{Columns, Scan, ScanShape};
 use crate::backend::CacheSlot;
 use crate::cpu::kernels::{HeadGradient, TILE, Tile};
-use crate::cpu::recurrence::{INTERVAL, Scanner, Window, gather_inputs};
+use crate::cpu::recurrence::{Scanner, Window, gather_inputs};
 use crate::cpu::{Cpu, add, each_row};
+use crate::recurrence_cache::INTERVAL;
 
 /// The most heads in a task. All heads may share one key, which would otherwise be a single task.
 const HEADS_IN_TASK: usize = 4;
@@ -48,7 +49,7 @@ struct Task {
 
 impl Cpu {
     /// Returns the gradient of each input projection's output.
-    pub fn scan_adjoint(&self, gradient: &Matrix, trace: &ScanTrace) -> Vec<Matrix> {
+    pub(super) fn through_scan(&self, gradient: &Matrix, trace: &ScanTrace) -> Vec<Matrix> {
         let (scanner, count, shape) = (Scanner::new(self, &trace.scan), trace.rows.len(), trace.scan.shape);
         let mut features = Matrix::unfilled(count, scanner.feature_width());
         each_row(&mut features, F32, |row, features| scanner.features(trace.window(row), features));

@@ -2,6 +2,7 @@
 //!
 //! A token's features are its channels after all that, then each head's decay, and then each head's strength.
 
+use std::f64::consts::{LN_2, SQRT_2};
 use std::sync::Arc;
 
 use crate::Matrix;
@@ -14,28 +15,40 @@ use crate::inventory::Weight;
 const LENGTH_EPSILON: f32 = 1e-6;
 
 /// A scan with its small weights widened.
-pub(in crate::cpu) struct Scanner<'a> {
+pub(crate) struct Scanner<'a> {
     pub kernel: Kernel,
     pub scan: &'a Scan,
     /// The convolution's weights, with a row for each tap. The last row is for the token's own position.
     pub taps: Matrix,
-    bias: Vec<f32>,
+    pub bias: Vec<f32>,
     /// The logarithm of each head's decay for a step of 1.
-    rates: Vec<f32>,
-    dt_bias: Vec<f32>,
+    pub rates: Vec<f32>,
+    pub dt_bias: Vec<f32>,
     /// Each head's factor on its own value, or an empty list.
     pub skip: Vec<f32>,
 }
 
 /// The inputs that a token's convolution reads.
 #[derive(Clone, Copy)]
-pub(in crate::cpu) struct Window<'a> {
+pub(crate) struct Window<'a> {
     pub earlier: &'a [Arc<[f32]>],
     pub own: &'a [f32],
 }
 
+/// Computes `ln(1 + e^x)`. The logarithm is a series in f64, which the GPU's kernels repeat step by step.
 fn softplus(x: f32) -> f32 {
-    if x > 20.0 { x } else { libm::log1pf(libm::expf(x)) }
+    let grown = libm::expf(x);
+    if x > 20.0 {
+        return x;
+    } else if grown <= 1e-8 || grown.is_nan() {
+        return grown;
+    }
+    let sum = 1.0 + f64::from(grown);
+    let biased_twos = (sum * SQRT_2).to_bits() >> 52;
+    let near_one = sum / f64::from_bits(biased_twos << 52);
+    let ratio = (near_one - 1.0) / (near_one + 1.0);
+    let series = (1..=13).rev().step_by(2).fold(0.0, |series, odd| series * (ratio * ratio) + 1.0 / f64::from(odd));
+    ((biased_twos - 1023) as f64 * LN_2 + 2.0 * ratio * series) as f32
 }
 
 impl<'a> Scanner<'a> {
@@ -148,5 +161,16 @@ impl<'a> Scanner<'a> {
         value[..part.len()].copy_from_slice(part);
         let corrects = matches!(self.scan.update, Update::Delta);
         HeadInput { query, key, value, decay: gates[head], strength: gates[shape.heads + head], corrects }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn softplus_is_within_two_units_of_the_last_place() {
+        for x in (-4000..4000).map(|step| step as f32 * 0.0173) {
+            let exact = f64::from(x).exp().ln_1p();
+            assert!((f64::from(super::softplus(x)) / exact - 1.0).abs() < 2.0 * f64::from(f32::EPSILON), "{x}");
+        }
     }
 }

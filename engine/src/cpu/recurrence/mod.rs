@@ -3,7 +3,6 @@
 //! The scan goes token by token, in prefill too, because the chunked form gives other bits. A branch makes the same
 //! step as a stored row but leaves the state as it was, so all branches within one interval share one replay.
 
-mod cache;
 mod features;
 
 use std::sync::Arc;
@@ -11,9 +10,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use rayon::prelude::*;
 
-use cache::State;
-pub(super) use cache::{INTERVAL, RecurrenceCache};
-pub(super) use features::{Scanner, Window};
+pub(crate) use features::Scanner;
+pub(super) use features::Window;
 
 use super::each_row;
 use super::kernels::TILE;
@@ -21,6 +19,11 @@ use crate::Matrix;
 use crate::Precision::F32;
 use crate::architecture::{Columns, Scan, ScanShape};
 use crate::backend::{CacheSlot, Retention};
+use crate::recurrence_cache::{self, INTERVAL};
+
+/// A state has a row for each tile of each head.
+type State = recurrence_cache::State<Arc<Matrix>>;
+pub(super) type RecurrenceCache = recurrence_cache::RecurrenceCache<Arc<Matrix>, Arc<[f32]>>;
 
 /// The memory that a sequence needs for one recurrent layer, whatever its length.
 pub(crate) fn state_bytes(scan: &Scan) -> usize {
@@ -61,7 +64,7 @@ struct Step<'a> {
 }
 
 impl Scanner<'_> {
-    pub fn run(
+    pub(super) fn run(
         &self,
         projected: &[&Matrix],
         rows: &[CacheSlot],

@@ -4,38 +4,47 @@
 //! every position's inputs, and a snapshot of the state every [`INTERVAL`] positions. An earlier state is made again
 //! from the snapshot below it.
 
-use std::sync::Arc;
-
 use anyhow::{Result, ensure};
 
-use crate::Matrix;
 use crate::architecture::MAX_TAPS;
 
 /// The number of positions from one snapshot to the next. In Qwen3.5 the snapshots are then as large as the inputs.
 pub(crate) const INTERVAL: usize = 64;
 
-/// The state of all heads after some positions. It has a row for each tile of each head.
-#[derive(Clone, Default)]
-pub(super) struct State {
+/// The state of all heads after some positions.
+#[derive(Clone)]
+pub(crate) struct State<Values> {
     pub positions: usize,
     /// `None` stands for the zeros that a sequence begins with.
-    pub values: Option<Arc<Matrix>>,
+    pub values: Option<Values>,
 }
 
-/// Clones share the states and the inputs.
-#[derive(Clone, Default)]
-pub(crate) struct RecurrenceCache {
+impl<Values> Default for State<Values> {
+    fn default() -> Self {
+        Self { positions: 0, values: None }
+    }
+}
+
+/// `Values` and `Input` are a backend's handles, so clones share the states and the inputs.
+#[derive(Clone)]
+pub(crate) struct RecurrenceCache<Values, Input> {
     /// In a new fork this state lags behind the inputs, and catches up only if the layer runs.
-    pub(super) latest: State,
+    pub latest: State<Values>,
     /// The states after each whole interval, in a cache with history.
-    pub(super) snapshots: Vec<State>,
+    pub snapshots: Vec<State<Values>>,
     first_input: usize,
-    inputs: Vec<Arc<[f32]>>,
+    inputs: Vec<Input>,
 }
 
-impl RecurrenceCache {
+impl<Values, Input> Default for RecurrenceCache<Values, Input> {
+    fn default() -> Self {
+        Self { latest: State::default(), snapshots: Vec::new(), first_input: 0, inputs: Vec::new() }
+    }
+}
+
+impl<Values: Clone, Input: Clone> RecurrenceCache<Values, Input> {
     /// The latest state that has taken in no more than `positions`.
-    pub(super) fn state_within(&self, positions: usize) -> Result<State> {
+    pub fn state_within(&self, positions: usize) -> Result<State<Values>> {
         if self.latest.positions <= positions {
             return Ok(self.latest.clone());
         }
@@ -44,26 +53,26 @@ impl RecurrenceCache {
         Ok(self.snapshots[..intervals].last().cloned().unwrap_or_default())
     }
 
-    pub(super) fn input(&self, position: usize) -> &[f32] {
+    pub fn input(&self, position: usize) -> &Input {
         &self.inputs[position - self.first_input]
     }
 
     /// The inputs of the `count` positions before `position`, or of fewer at the start of a sequence.
-    pub(super) fn inputs_before(&self, position: usize, count: usize) -> &[Arc<[f32]>] {
+    pub fn inputs_before(&self, position: usize, count: usize) -> &[Input] {
         &self.inputs[position.saturating_sub(count) - self.first_input..position - self.first_input]
     }
 
-    pub(super) fn append(&mut self, inputs: impl Iterator<Item = Arc<[f32]>>) {
+    pub fn append(&mut self, inputs: impl Iterator<Item = Input>) {
         self.inputs.extend(inputs);
     }
 
-    pub(super) fn keep_last_inputs(&mut self, count: usize) {
+    pub fn keep_last_inputs(&mut self, count: usize) {
         let dropped = self.inputs.len().saturating_sub(count);
         self.inputs.drain(..dropped);
         self.first_input += dropped;
     }
 
-    pub(crate) fn fork(&self, positions: usize) -> Result<Self> {
+    pub fn fork(&self, positions: usize) -> Result<Self> {
         // The cache of a layer that is not recurrent has nothing to share.
         if self.first_input + self.inputs.len() == 0 {
             return Ok(Self::default());

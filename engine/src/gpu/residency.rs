@@ -1,0 +1,67 @@
+//! Which weights stay on the device. The routed experts that do not fit are streamed: each batch uploads those that
+//! its tokens chose, one layer at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use kengine_base::ErrorKind;
+use kengine_base::setting::DEVICE;
+
+use crate::architecture::{Architecture, Layer, Moe};
+use crate::formats::MappedTensor;
+
+/// This much is kept free for activations and logits at the default batch sizes.
+pub(super) const WORKING_BYTES: usize = 1 << 30;
+
+pub(crate) struct Residency {
+    /// Whether each of the checkpoint's tensors is uploaded once and for all.
+    pub(super) stays: Vec<bool>,
+    /// The memory that is then left for caches.
+    pub(super) spare_bytes: usize,
+}
+
+impl Residency {
+    /// Fails, with the memory that it needs, unless the model can run in `free` bytes.
+    pub fn plan(tensors: &[MappedTensor], architecture: &Architecture, free: usize) -> Result<Self> {
+        let bytes = |indices: &BTreeSet<usize>| -> usize {
+            let rows = indices.iter().map(|&index| tensors[index].all());
+            let distinct: BTreeMap<_, usize> =
+                rows.map(|rows| (rows.bytes().as_ptr(), rows.parts().map(<[u8]>::len).sum())).collect();
+            distinct.values().sum()
+        };
+        let of_experts = |moe: &Moe| -> BTreeSet<usize> {
+            let of_expert =
+                |expert| Vec::from_iter(moe.experts.get(expert).parts().iter().map(|part| part.weight.tensor));
+            (0..moe.rule.experts).flat_map(of_expert).collect()
+        };
+        let layers: Vec<BTreeSet<usize>> = architecture.layers.iter().filter_map(Layer::moe).map(of_experts).collect();
+        // A tensor of one dimension is small, and is widened when it is first needed.
+        let mut stays: Vec<bool> = architecture.tensors.specs.iter().map(|spec| spec.shape.len() > 1).collect();
+        let all = bytes(&(0..tensors.len()).collect());
+        // With less than a tenth of its weights for caches, a large model could run few sequences at once.
+        if all + all / 10 + WORKING_BYTES <= free {
+            return Ok(Self { stays, spare_bytes: free - all - WORKING_BYTES });
+        }
+
+        let sizes: Vec<usize> = layers.iter().map(bytes).collect();
+        let least = all - sizes.iter().sum::<usize>() + sizes.iter().max().unwrap_or(&0);
+        let needed = least + least / 10 + WORKING_BYTES;
+        if needed > free {
+            let [all, needed, free] = [all, needed, free].map(|bytes| bytes as f64 / 1e9);
+            return Err(ErrorKind::OutOfMemory.error(format!(
+                "the model has {all:.1} GB of weights, and needs {needed:.1} GB there even with its experts streamed, but \
+                 {free:.1} GB is free. {DEVICE} cpu reads weights from the disk, and has no such limit"
+            )));
+        }
+        // Half of what is left goes to caches, since larger batches share each upload of the streamed experts.
+        let mut kept = 0;
+        for (indices, size) in layers.iter().zip(sizes) {
+            if kept + size <= (free - needed) / 2 {
+                kept += size;
+            } else {
+                indices.iter().for_each(|&index| stays[index] = false);
+            }
+        }
+        Ok(Self { stays, spare_bytes: free - least - kept - WORKING_BYTES })
+    }
+}
