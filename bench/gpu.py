@@ -79,7 +79,7 @@ def our_speeds(binary: Path, device: str, model: Path, precision: str) -> tuple[
 
     def run(items: int, prompt: int, count: int) -> Outcome:
         flags = f"run --model {model} --device {device} --precision {precision} --ignore-eos --max-tokens {count}"
-        return kengine(flags, [tokens(prompt)] * items, binary)
+        return kengine(f"{flags} --batch-tokens {8 * PREFILL}", [tokens(prompt)] * items, binary)
 
     short, long = (run(items, PREFILL, 1).summary["prefill_seconds"] for items in [1, 9])
     few, many = (run(1, 1, count).summary["decode_seconds"] for count in [4, 4 + 4 * DECODE])

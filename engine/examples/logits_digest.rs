@@ -8,7 +8,7 @@ use kengine_engine::{Batch, BatchRow, Checkpoint, Context, Device, Kernel, NoHoo
 use sha2::{Digest, Sha256};
 
 fn main() -> Result<()> {
-    let placement = Placement { device: Device::Cpu, kernel: Kernel::fastest(), threads: 2 };
+    let placement = Placement { device: Device::Cpu, kernel: Kernel::fastest(), threads: 2, batch_tokens: 512 };
     eprintln!("kernel {}", placement.kernel.name());
     for path in std::env::args().skip(1) {
         let model = placement.load(&Checkpoint::open(Path::new(&path))?, &CancelToken::default())?;

@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use crate::Routing;
 use crate::architecture::{Activation, Experts, Heads, Linear, Mlp, Norm, Scan};
 use crate::backend::{Backend, CacheSlot};
 use crate::batch::Selection;
 use crate::inventory::Weight;
 use crate::rope::Pairing;
-use crate::{Kernel, Routing};
 
 impl Linear {
     /// The projection that is this one's adjoint.
@@ -40,9 +40,6 @@ pub(crate) trait Adjoints: Backend<Tensor: Clone + Sync + 'static> {
     type ExpertsTrace: Send;
 
     fn width(tensor: &Self::Tensor) -> usize;
-
-    /// The kernel for the parts of the backward pass that stay on the host.
-    fn kernel(&self) -> Kernel;
 
     fn scaled(&self, gradient: &Self::Tensor, factor: f32) -> Result<Self::Tensor>;
 

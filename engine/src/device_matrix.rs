@@ -1,4 +1,4 @@
-//! A matrix that stays where a backend computed it, and the figures that jobs need of logits there.
+//! A matrix that stays where a backend computed it.
 
 use std::any::Any;
 use std::borrow::Cow;
@@ -6,9 +6,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rayon::prelude::*;
 
-use crate::{Kernel, Matrix, Prediction, argmax};
+use crate::{Matrix, Prediction};
 
 /// Saved states and logits are of this type, so that on a GPU they cross to the host only if someone asks for them.
 #[derive(Clone)]
@@ -59,7 +58,7 @@ impl DeviceMatrix {
         }
     }
 
-    fn on_gpu(&self) -> Option<&dyn GpuMatrix> {
+    pub(crate) fn on_gpu(&self) -> Option<&dyn GpuMatrix> {
         if let Place::Gpu(matrix) = &self.0 { Some(&**matrix) } else { None }
     }
 
@@ -102,43 +101,5 @@ impl DeviceMatrix {
         let rows: Option<Vec<_>> =
             rows.iter().map(|&(matrix, row)| Some((matrix.on_gpu().filter(|own| gpu.is_beside(*own))?, row))).collect();
         Ok(Self(Place::Gpu(gpu.gather(&rows.context(APART)?)?)))
-    }
-
-    /// The best token of each row of logits.
-    pub fn argmaxes(&self) -> Result<Vec<u32>> {
-        Ok(match &self.0 {
-            Place::Host(matrix) => matrix.values().par_chunks(matrix.width()).map(|row| argmax(row) as u32).collect(),
-            Place::Gpu(matrix) => {
-                matrix.predictions(&vec![0; self.row_count()])?.iter().map(|row| row.argmax).collect()
-            }
-        })
-    }
-
-    /// What each row of logits says about its token in `golds`.
-    pub fn predictions(&self, kernel: Kernel, golds: &[u32]) -> Result<Vec<Prediction>> {
-        match &self.0 {
-            Place::Host(matrix) => {
-                let rows = matrix.values().par_chunks(matrix.width()).zip(golds);
-                Ok(rows.map(|(logits, &gold)| Prediction::new(kernel, logits, gold)).collect())
-            }
-            Place::Gpu(matrix) => matrix.predictions(golds),
-        }
-    }
-
-    /// Returns KL(self ‖ others) for each row of logits, given the predictions of both. `others` must be
-    /// [beside](Self::is_beside) this matrix.
-    pub fn divergences(&self, own: &[Prediction], others: &Self, theirs: &[Prediction]) -> Result<Vec<f64>> {
-        let (matrix, others) = self
-            .on_gpu()
-            .zip(others.on_gpu())
-            .filter(|_| self.is_beside(others))
-            .context("the logits are on different devices")?;
-        let leads = matrix.leads(&Vec::from_iter(own.iter().map(|prediction| prediction.log_total)), others)?;
-        let log_totals = own.iter().zip(theirs).map(|(own, other)| [own.log_total, other.log_total]);
-        Ok(leads
-            .into_iter()
-            .zip(log_totals)
-            .map(|(lead, log_totals)| crate::distribution::divergence(lead, log_totals))
-            .collect())
     }
 }

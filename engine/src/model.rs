@@ -18,8 +18,8 @@ use crate::cpu;
 use crate::forward::Step;
 use crate::spin_wait::SpinWait;
 use crate::{
-    Batch, Cache, CacheId, Context, GoalSource, Hooks, LogitsSink, Loss, ModelInfo, Precisions, Row, SavedState,
-    WeightFiles,
+    Batch, Cache, CacheId, Context, GoalSource, Hooks, Kernel, LogitsSink, Loss, ModelInfo, Precisions, Row,
+    SavedState, WeightFiles,
 };
 
 /// Batches of up to this many rows keep the pool's threads spinning. With more rows, the time to wake a thread is
@@ -83,6 +83,7 @@ impl<C: Send> CacheOwner for Mutex<CacheTable<C>> {
 
 pub(crate) struct OnBackend<B: Backend> {
     backend: B,
+    kernel: Kernel,
     architecture: Architecture,
     weight_files: WeightFiles,
     pool: ThreadPool,
@@ -93,13 +94,14 @@ pub(crate) struct OnBackend<B: Backend> {
 impl<B: Adjoints + 'static> OnBackend<B> {
     pub fn new(
         backend: B,
+        kernel: Kernel,
         architecture: Architecture,
         weight_files: WeightFiles,
         pool: ThreadPool,
         cancel: CancelToken,
     ) -> Self {
         let caches = Arc::new(Mutex::new(CacheTable { sequences: BTreeMap::new(), next_id: 0 }));
-        Self { backend, architecture, weight_files, pool, cancel, caches }
+        Self { backend, kernel, architecture, weight_files, pool, cancel, caches }
     }
 
     fn caches(&self) -> MutexGuard<'_, CacheTable<B::Cache>> {
@@ -264,7 +266,7 @@ impl<B: Adjoints + 'static> Model for OnBackend<B> {
     ) -> Result<()> {
         self.check(&batch)?;
         ensure!(batch.precisions == Precisions::F32, "gradients need f32");
-        let backward = Backward::new(&self.backend, &self.architecture, &self.cancel, &batch.rows)?;
+        let backward = Backward::new(&self.backend, self.kernel, &self.architecture, &self.cancel, &batch.rows)?;
         let outcome = self.pool.install(|| backward.run(losses, hooks, goals).and(self.backend.finish()));
         self.weight_files.check().and(outcome)
     }

@@ -72,6 +72,8 @@ pub struct Placement {
     /// The kernel does all arithmetic on [`Device::Cpu`], and on other devices the part that stays on the host.
     pub kernel: Kernel,
     pub threads: usize,
+    /// The rows in a batch, for whose activations a GPU keeps room.
+    pub batch_tokens: usize,
 }
 
 impl Placement {
@@ -85,14 +87,14 @@ impl Placement {
             (Device::CandleCpu, Some(program)) => Target::Emulator(Command::new(program)),
             (Device::Cpu | Device::CandleCpu, _) => {
                 if let (Device::CandleCpu, Some(free)) = (self.device, available_bytes()) {
-                    Residency::plan(tensors, &architecture, free).with_context(device)?;
+                    Residency::plan(tensors, &architecture, self.batch_tokens, free).with_context(device)?;
                 }
                 let backend = Cpu::new(tensors.clone(), self.kernel);
-                return Ok(Box::new(OnBackend::new(backend, architecture, files, pool, cancel)));
+                return Ok(Box::new(OnBackend::new(backend, self.kernel, architecture, files, pool, cancel)));
             }
         };
-        let backend = Gpu::new(target, tensors, &architecture, self.kernel).with_context(device)?;
-        Ok(Box::new(OnBackend::new(backend, architecture, files, pool, cancel)))
+        let backend = Gpu::new(target, tensors, &architecture, self.batch_tokens, self.kernel).with_context(device)?;
+        Ok(Box::new(OnBackend::new(backend, self.kernel, architecture, files, pool, cancel)))
     }
 
     fn pool(self) -> Result<ThreadPool> {

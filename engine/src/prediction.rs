@@ -1,7 +1,5 @@
 //! What a row of logits says about the token that really comes next.
 
-use crate::{Distribution, Kernel, argmax, largest};
-
 #[derive(Clone, Copy, Debug)]
 pub struct Prediction {
     pub gold: u32,
@@ -15,13 +13,6 @@ pub struct Prediction {
 }
 
 impl Prediction {
-    pub fn new(kernel: Kernel, logits: &[f32], gold: u32) -> Self {
-        let (best, at) = (argmax(logits), gold as usize);
-        let distribution = Distribution::new(kernel, logits, best);
-        let rival = if best == at { largest(&logits[..at]).max(largest(&logits[at + 1..])) } else { logits[best] };
-        Self::from_figures(gold, [logits[at], rival], best as u32, distribution.log_total)
-    }
-
     /// `logit` is the gold token's.
     pub(crate) fn from_figures(gold: u32, [logit, rival]: [f32; 2], argmax: u32, log_total: f64) -> Self {
         Self { gold, nll: log_total - f64::from(logit), rival, margin: logit - rival, argmax, log_total }

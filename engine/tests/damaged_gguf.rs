@@ -9,7 +9,7 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 
 /// Returns whether the model got through a few tokens. A damaged setting may make its values overflow.
 fn runs(checkpoint: &Checkpoint) -> bool {
-    let placement = Placement { device: Device::Cpu, kernel: Kernel::fastest(), threads: 1 };
+    let placement = Placement { device: Device::Cpu, kernel: Kernel::fastest(), threads: 1, batch_tokens: 512 };
     let model = placement.load(checkpoint, &CancelToken::default()).unwrap();
     let cache = model.open_cache();
     let row = |position| BatchRow {

@@ -43,7 +43,7 @@ pub struct ModelArguments {
     /// For --device cpu: avx512-bf16, avx512, avx2, neon or portable. In f32 all give the same bits [default: the fastest]
     #[arg(long, value_name = "NAME", env = KERNEL_VARIABLE, hide_env_values = true)]
     kernel: Option<String>,
-    /// The most tokens in one step of the forward pass. On --device cpu it changes no result [default: 512, and 2048 in a sweep]
+    /// The most tokens in one step of the forward pass. It changes no result [default: 512, and 2048 in a sweep]
     #[arg(long, value_name = "N", value_parser = count(1..=ModelPlan::MAX_BATCH_TOKENS as u64))]
     pub batch_tokens: Option<usize>,
     /// The memory for the key-value caches of the items in flight [default: half of what is free beside the weights]

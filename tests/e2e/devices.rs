@@ -15,6 +15,7 @@ fn jobs_give_the_tables_of_the_cpu_at_any_batch_size() {
         ("sweep --layers 1 --scope token --mode mask", "cells"),
         ("sweep --layers 1 --precision bf16 --kernel portable", "cells"),
         ("sweep --method gradient --mode swap --draws 2 --confirm 0 --audit 0", "cells"),
+        ("sweep --layers 1 --experts 2,3 --mode route-around", "cells"),
         ("score --probe ablate --set ablate.cells=1:2", "tokens"),
     ] {
         let [cpu, gpu] = ["cpu".into(), format!("{} --batch-tokens 29", gpu_device())].map(|device| {

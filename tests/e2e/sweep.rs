@@ -6,7 +6,6 @@ use crate::corpus::{ALL, DOMAINS, cell, corpus, spell};
 use crate::fixtures::{assert_near, index, list, number};
 
 also_on_gpu!(
-    each_mode_and_scope_matches_transformers,
     proxies_match_transformers_and_need_no_ablation,
     an_expert_that_no_token_reached_has_no_effect_figures,
     the_strongest_cells_are_confirmed_at_sequence_scope,

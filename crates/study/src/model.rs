@@ -41,7 +41,12 @@ pub(crate) fn kernel_named(name: Option<&str>) -> Result<Kernel> {
 
 fn placement(plan: &ModelPlan) -> Result<Placement> {
     let threads = plan.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-    Ok(Placement { device: plan.device, kernel: kernel_named(plan.kernel.as_deref())?, threads })
+    Ok(Placement {
+        device: plan.device,
+        kernel: kernel_named(plan.kernel.as_deref())?,
+        threads,
+        batch_tokens: plan.batch_tokens,
+    })
 }
 
 /// Finds a model's small files, and loads its tokenizer.
@@ -94,7 +99,9 @@ impl LoadedModel {
 
     /// Returns this model with the settings of `plan`, or `None` if that plan needs the weights to be loaded again.
     pub(crate) fn serving(&self, plan: &ModelPlan) -> Option<Self> {
-        let key = |placement: Placement| (placement.device, placement.kernel.name(), placement.threads);
+        let key = |Placement { device, kernel, threads, batch_tokens }| {
+            (device, kernel.name(), threads, (device != Device::Cpu).then_some(batch_tokens))
+        };
         let is_same = (&plan.name, plan.latent_norm_eps) == (&self.plan.name, self.plan.latent_norm_eps)
             && key(placement(plan).ok()?) == key(self.resident.placement);
         (is_same && self.check_weights().is_ok()).then(|| Self::new(self.resident.clone(), plan))
@@ -173,7 +180,7 @@ impl LoadedModel {
         if let Some(model) = plan.model_mut() {
             model.clone_from(&self.plan);
         }
-        let Placement { device, kernel, threads } = self.resident.placement;
+        let Placement { device, kernel, threads, .. } = self.resident.placement;
         RunRecord {
             model: Some(self.record()),
             kernel: Some(if let Device::Cuda(_) = device { "cuda" } else { kernel.name() }.into()),

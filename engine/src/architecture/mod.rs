@@ -214,20 +214,31 @@ impl Architecture {
     /// The number of weights that a token is multiplied by, from the start of `first_layer` to its logits.
     pub fn weights_per_token(&self, first_layer: usize) -> usize {
         let size = |linear: &Linear| self.tensors.size(&linear.weight);
-        let of_mlp = |mlp: &Mlp| mlp.parts().into_iter().map(size).sum::<usize>();
+        self.layers[first_layer..].iter().map(|layer| self.sum_over_projections(layer, size)).sum::<usize>()
+            + size(&self.head)
+    }
+
+    /// The most values that one token takes into and out of the projections of a layer.
+    pub fn activations_per_token(&self) -> usize {
+        let ends = |Linear { weight, .. }: &Linear| weight.rows.len() + self.tensors.size(weight) / weight.rows.len();
+        self.layers.iter().map(|layer| self.sum_over_projections(layer, ends)).max().unwrap_or(0)
+    }
+
+    /// Adds up `measure` over the projections that one token passes in a layer.
+    fn sum_over_projections(&self, layer: &Layer, measure: impl Fn(&Linear) -> usize + Copy) -> usize {
+        let of_mlp = |mlp: &Mlp| mlp.parts().into_iter().map(measure).sum::<usize>();
         let in_block = |block: &Block| match &block.operator {
-            Operator::Attention(attention) => attention.parts().into_iter().map(size).sum(),
-            Operator::Recurrent(mixer) => mixer.in_projections.iter().chain([&mixer.out_proj]).map(size).sum(),
+            Operator::Attention(attention) => attention.parts().into_iter().map(measure).sum(),
+            Operator::Recurrent(mixer) => mixer.in_projections.iter().chain([&mixer.out_proj]).map(measure).sum(),
             Operator::Dense(mlp) => of_mlp(mlp),
             Operator::Moe(moe) => {
-                size(&moe.router)
+                measure(&moe.router)
                     + self.info.top_k * of_mlp(&moe.experts.get(0))
                     + moe.shared.as_ref().map_or(0, of_mlp)
-                    + moe.around_experts.projections().map(size).sum::<usize>()
+                    + moe.around_experts.projections().map(measure).sum::<usize>()
             }
         };
-        self.layers[first_layer..].iter().flat_map(|layer| &layer.blocks).map(in_block).sum::<usize>()
-            + size(&self.head)
+        layer.blocks.iter().map(in_block).sum()
     }
 }
 

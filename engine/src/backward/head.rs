@@ -13,12 +13,13 @@ use crate::{Goal, Kernel, Loss, Matrix};
 /// Returns each loss's gradient for these rows of logits.
 pub(super) fn gradients(
     backend: &impl Adjoints,
+    kernel: Kernel,
     architecture: &Architecture,
     logits: &Matrix,
     goals: &[Goal],
     losses: &[Loss],
 ) -> Result<Vec<Matrix>> {
-    let (kernel, head, mut shares) = (backend.kernel(), &architecture.head, logits.clone());
+    let (head, mut shares) = (&architecture.head, logits.clone());
     each_row(&mut shares, F32, |_, row| softmax(kernel, row));
     // A soft cap's derivative follows from the capped logit.
     let slope = |logit: f32| architecture.logits_cap.map_or(1.0, |cap| 1.0 - (logit / cap) * (logit / cap));
@@ -122,7 +123,7 @@ mod tests {
         (architecture.head.weight, architecture.logits_cap) = (architecture.head.weight.slice(0, 2), Some(2.0));
         let (logits, cpu) = (Matrix::from_rows(2, [&[1.5, 0.5][..]].into_iter()), Cpu::new(tensors, Kernel::fastest()));
         let goal = Goal { gold: 1, uniforms: vec![[0.0, 0.0]], reference: Vec::new() };
-        let both = gradients(&cpu, &architecture, &logits, &[goal], &[Loss::Gold, Loss::Draw(0)]).unwrap();
+        let both = gradients(&cpu, cpu.kernel, &architecture, &logits, &[goal], &[Loss::Gold, Loss::Draw(0)]).unwrap();
         let share = 1.0 / (1.0 + (-1.0f32).exp());
         for (gold, drawn) in both[0].values().iter().zip(both[1].values()) {
             assert!((gold / share - drawn / (share * (1.0 - share)).sqrt()).abs() < 1e-6, "{gold}, {drawn}");

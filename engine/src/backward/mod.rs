@@ -17,8 +17,8 @@ use crate::backend::{Backend, CacheSlot, LayerCaches, Retention};
 
 use crate::forward::Step;
 use crate::{
-    Access, Batch, BatchRow, DeviceMatrix, Goal, Gradient, Hooks, LogitsSink, Loss, Matrix, NoHooks, Precisions,
-    Routing, Row, SavedState, Scores, Site, Stage, Variable,
+    Access, Batch, BatchRow, DeviceMatrix, Goal, Gradient, Hooks, Kernel, LogitsSink, Loss, Matrix, NoHooks,
+    Precisions, Routing, Row, SavedState, Scores, Site, Stage, Variable,
 };
 use tape::Tape;
 
@@ -30,6 +30,8 @@ pub type GoalSource<'a> = dyn FnMut(&[usize], &DeviceMatrix) -> Result<Vec<Goal>
 
 pub(crate) struct Backward<'a, B> {
     backend: &'a B,
+    /// This kernel runs the softmax of the logits, which stays on the host.
+    kernel: Kernel,
     architecture: &'a Architecture,
     cancel: &'a CancelToken,
     batch: &'a [BatchRow],
@@ -40,6 +42,7 @@ pub(crate) struct Backward<'a, B> {
 impl<'a, B: Adjoints> Backward<'a, B> {
     pub fn new(
         backend: &'a B,
+        kernel: Kernel,
         architecture: &'a Architecture,
         cancel: &'a CancelToken,
         batch: &'a [BatchRow],
@@ -52,7 +55,15 @@ impl<'a, B: Adjoints> Backward<'a, B> {
             );
             slots.extend((0..item.len()).map(|position| CacheSlot { cache, position, stored: true }));
         }
-        Ok(Self { backend, architecture, cancel, batch, rows: batch.iter().map(|entry| entry.row).collect(), slots })
+        Ok(Self {
+            backend,
+            kernel,
+            architecture,
+            cancel,
+            batch,
+            rows: batch.iter().map(|entry| entry.row).collect(),
+            slots,
+        })
     }
 
     /// Runs the forward pass with `hooks`, and then lends them the gradients of `losses` that they ask for.
@@ -94,8 +105,14 @@ impl<'a, B: Adjoints> Backward<'a, B> {
         let empty = |chunk: &[Loss]| Matrix::zeros(chunk.len() * count, B::width(&hidden));
         let mut normed: Vec<Matrix> = losses.chunks(LOSSES_AT_ONCE).map(empty).collect();
         self.step(self.backend, layers..layers, Some(state), None, hooks, &mut |rows, logits| {
-            let gradients =
-                head::gradients(backend, self.architecture, &*logits.to_host()?, &goals(rows, logits)?, losses)?;
+            let gradients = head::gradients(
+                backend,
+                self.kernel,
+                self.architecture,
+                &*logits.to_host()?,
+                &goals(rows, logits)?,
+                losses,
+            )?;
             for (loss, gradient) in gradients.iter().enumerate() {
                 for (row, values) in rows.iter().zip(gradient.rows()) {
                     normed[loss / LOSSES_AT_ONCE].row_mut(loss % LOSSES_AT_ONCE * count + row).copy_from_slice(values);

@@ -34,10 +34,6 @@ impl Adjoints for Gpu {
         tensor.width
     }
 
-    fn kernel(&self) -> crate::Kernel {
-        self.host.kernel
-    }
-
     fn scaled(&self, gradient: &Tensor, factor: f32) -> Result<Tensor> {
         self.queue.map(gradient, Step::new(Operation::Scale, [gradient]).factors([factor]))
     }
@@ -112,10 +108,10 @@ impl Adjoints for Gpu {
 
     fn trace_experts(&self, input: &Tensor, experts: &Experts, routing: &Routing) -> Result<(Tensor, ExpertsTrace)> {
         let (queue, groups, standby_groups) = (&*self.queue, routing.groups(), routing.standby_groups());
-        let (weighted, chosen) =
-            self.chosen_experts(experts, &groups)?.trace(queue, input, queue.term_weights(&groups)?)?;
+        let [chosen, standby] = self.chosen_experts(experts, [&groups, &standby_groups])?;
+        let (weighted, chosen) = chosen.trace(queue, input, queue.term_weights(&groups)?)?;
         let output = self.accumulate(input, &groups, chosen.mlps.split(&weighted), F32)?;
-        let standby = self.chosen_experts(experts, &standby_groups)?.run(queue, input, None, F32)?.1;
+        let standby = standby.run(queue, input, None, F32)?.1;
 
         let mut lists = vec![Vec::new(); input.rows];
         for (groups, outputs) in [(groups, &chosen.outputs), (standby_groups, &standby)] {

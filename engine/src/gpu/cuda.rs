@@ -7,7 +7,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::CudaDevice;
-use candle_core::cuda::cudarc::driver::sys::CUresult;
+use candle_core::cuda::cudarc::driver::result::{device, mem_pool};
+use candle_core::cuda::cudarc::driver::sys::{CUmemPool_attribute, CUresult};
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaSlice, DevicePtr, DriverError, LaunchConfig, PushKernelArg};
 
 use super::driver::Driver;
@@ -43,12 +44,30 @@ pub(super) fn open(ordinal: usize) -> Result<Cuda> {
     unsafe { device.disable_event_tracking() };
     let loaded = device.get_or_load_custom_func(Kernel::RunSteps.name(), MODULE, PTX);
     loaded.context("the driver cannot load this build's kernels: update it, or build with an older CUDA toolkit")?;
-    Ok(Cuda { device, allocations: Mutex::default() })
+    let cuda = Cuda { device, allocations: Mutex::default() };
+    cuda.reset_pool().map(|()| cuda)
 }
 
 impl Cuda {
     fn allocations(&self) -> MutexGuard<'_, HashMap<Address, CudaSlice<u8>>> {
         self.allocations.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Empties the device's pool of freed memory, so that what an earlier model used counts as free. From then on the
+    /// pool keeps what is freed. By default it gives that back at every wait, and each layer would map its memory anew.
+    fn reset_pool(&self) -> Result<()> {
+        let (stream, mut threshold) = (self.device.cuda_stream(), u64::MAX);
+        if !stream.context().has_async_alloc() {
+            return Ok(());
+        }
+        stream.context().synchronize()?;
+        // SAFETY: the context keeps the device and so its pool valid, and this attribute's value is one u64.
+        unsafe {
+            let pool = device::get_mem_pool(stream.context().cu_device())?;
+            mem_pool::trim_to(pool, 0)?;
+            let attribute = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+            Ok(mem_pool::set_attribute(pool, attribute, (&raw mut threshold).cast())?)
+        }
     }
 
     /// A batch may run on any thread, and CUDA keeps the current device for each.

@@ -1,5 +1,6 @@
 //! MLPs that run side by side on their own rows: the chosen experts of a layer, or a single MLP on all rows.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::Result;
@@ -38,26 +39,32 @@ pub(crate) struct MlpsTrace {
 pub(crate) type Mixture = Vec<Tensor>;
 
 impl Gpu {
-    fn member(&self, mlp: &Mlp, terms: Range<usize>) -> Result<(Vec<DeviceLinear>, Range<usize>)> {
-        Ok((
-            mlp.parts().into_iter().map(|linear| self.weights.linear(&self.queue, linear)).collect::<Result<_>>()?,
-            terms,
-        ))
+    fn projections(&self, mlp: &Mlp) -> Result<Vec<DeviceLinear>> {
+        mlp.parts().into_iter().map(|linear| self.weights.linear(&self.queue, linear)).collect()
     }
 
     pub(super) fn single_mlp(&self, mlp: &Mlp, rows: usize) -> Result<Mlps> {
-        Ok(Mlps { kind: mlp.clone(), members: vec![self.member(mlp, 0..rows)?], sources: None })
+        Ok(Mlps { kind: mlp.clone(), members: vec![(self.projections(mlp)?, 0..rows)], sources: None })
     }
 
-    /// Readies the experts of `groups`, and uploads those that are streamed.
-    pub(super) fn chosen_experts(&self, experts: &Experts, groups: &[ExpertGroup]) -> Result<Mlps> {
-        self.host.prefetch(experts, groups);
-        let (mut members, mut sources) = (Vec::new(), Vec::new());
-        for group in groups {
-            members.push(self.member(&experts.get(group.expert), sources.len()..sources.len() + group.rows.len())?);
-            sources.extend(group.rows.iter().map(|&row| row as u32));
-        }
-        Ok(Mlps { kind: experts.get(0), members, sources: Some(sources) })
+    /// Readies the experts of each list of groups. A streamed expert is uploaded once, even if several lists name it.
+    pub(super) fn chosen_experts<const N: usize>(
+        &self,
+        experts: &Experts,
+        lists: [&[ExpertGroup]; N],
+    ) -> Result<[Mlps; N]> {
+        lists.iter().for_each(|groups| self.host.prefetch(experts, groups));
+        let ids: BTreeSet<usize> = lists.iter().copied().flatten().map(|group| group.expert).collect();
+        let ready: BTreeMap<_, _> =
+            ids.into_iter().map(|id| Ok((id, self.projections(&experts.get(id))?))).collect::<Result<_>>()?;
+        Ok(lists.map(|groups| {
+            let (mut members, mut sources) = (Vec::new(), Vec::new());
+            for group in groups {
+                members.push((ready[&group.expert].clone(), sources.len()..sources.len() + group.rows.len()));
+                sources.extend(group.rows.iter().map(|&row| row as u32));
+            }
+            Mlps { kind: experts.get(0), members, sources: Some(sources) }
+        }))
     }
 }
 

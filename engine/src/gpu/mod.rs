@@ -85,13 +85,19 @@ pub(crate) struct Gpu {
 
 impl Gpu {
     /// Opens a device, and uploads the weights that stay on it.
-    pub fn new(target: Target, tensors: &[MappedTensor], architecture: &Architecture, kernel: Kernel) -> Result<Self> {
+    pub fn new(
+        target: Target,
+        tensors: &[MappedTensor],
+        architecture: &Architecture,
+        batch_tokens: usize,
+        kernel: Kernel,
+    ) -> Result<Self> {
         let driver: Arc<dyn Driver> = match target {
             Target::Cuda(ordinal) => Arc::new(cuda::open(ordinal)?),
             Target::Emulator(command) => Arc::new(emulator::Emulator::start(command)?),
         };
         let (residency, queue) =
-            (Residency::plan(tensors, architecture, driver.free_bytes()?)?, Arc::new(Queue::new(driver)));
+            (Residency::plan(tensors, architecture, batch_tokens, driver.free_bytes()?)?, Arc::new(Queue::new(driver)));
         let weights = Weights::upload(&queue, tensors, &residency).context("cannot upload the weights")?;
         Ok(Self {
             queue,
@@ -301,7 +307,7 @@ impl Backend for Gpu {
         groups: &[ExpertGroup],
         precision: Precision,
     ) -> Result<Mixture> {
-        let (chosen, weights) = (self.chosen_experts(experts, groups)?, self.queue.term_weights(groups)?);
+        let ([chosen], weights) = (self.chosen_experts(experts, [groups])?, self.queue.term_weights(groups)?);
         Ok(chosen.split(&chosen.run(&self.queue, input, Some(&weights), precision)?.1))
     }
 

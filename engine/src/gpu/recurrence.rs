@@ -152,18 +152,30 @@ impl Gpu {
         let (queue, shape, device_scan) = (&*self.queue, scan.shape, self.device_scan(scan)?);
         let (inputs, output) =
             (gather_inputs(queue, scan, projected)?, queue.allocate(rows.len(), shape.value_width())?);
-        let (input, taps) = (|row: usize| inputs.slice(row..row + 1), shape.taps);
+        let taps = shape.taps;
         let mut by_cache = vec![(Vec::new(), Vec::new()); caches.len()];
         for (row, slot) in rows.iter().enumerate() {
             let (stored, branches) = &mut by_cache[slot.cache];
             if slot.stored { stored } else { branches }.push((slot.position, row));
         }
 
+        // A cache without history keeps only its last inputs. They are copied, or they would keep the whole batch's alive.
+        let without_history =
+            caches.iter().zip(&by_cache).filter(|((_, retention), _)| !retention.keeps_history && !retention.closes);
+        let last_rows =
+            without_history.flat_map(|(_, (stored, _))| stored.iter().rev().take(taps - 1).map(|&(_, row)| row));
+        let (kept, mut input) =
+            (Vec::from_iter(last_rows), Vec::from_iter((0..rows.len()).map(|row| inputs.slice(row..row + 1))));
+        if (1..rows.len()).contains(&kept.len()) {
+            let copies = queue.gather(&Vec::from_iter(kept.iter().map(|&row| (&inputs, row))), inputs.width)?;
+            kept.into_iter().enumerate().for_each(|(index, row)| input[row] = copies.slice(index..index + 1));
+        }
+
         // Branches get a launch of their own, since they may start from a state that the stored rows leave.
         let (mut extending, mut branching) = (Turns::default(), Turns::default());
         for ((cache, retention), (stored, mut branches)) in caches.into_iter().zip(by_cache) {
             if let Some(&(first, _)) = stored.first() {
-                cache.append(stored.iter().map(|&(_, row)| input(row)));
+                cache.append(stored.iter().map(|&(_, row)| input[row].clone()));
                 extending.begin_run(&cache.latest);
                 let working = extending.new_state(queue, shape)?;
                 for position in cache.latest.positions..first + stored.len() {
@@ -196,7 +208,7 @@ impl Gpu {
                     branching.push(
                         taps,
                         cache.inputs_before(position, taps - 1),
-                        &input(row),
+                        &input[row],
                         Turn { output: output.at(row, 0), state: 0 },
                     );
                 }

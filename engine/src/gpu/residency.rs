@@ -5,13 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use kengine_base::ErrorKind;
-use kengine_base::setting::DEVICE;
+use kengine_base::setting::{BATCH_TOKENS, DEVICE};
 
 use crate::architecture::{Architecture, Layer, Moe};
 use crate::formats::MappedTensor;
 
-/// This much is kept free for activations and logits at the default batch sizes.
-pub(super) const WORKING_BYTES: usize = 1 << 30;
+/// This much is kept free for logits and for the kernels' tables, whatever the batch.
+pub(super) const FIXED_BYTES: usize = 1 << 30;
+
+/// A layer holds up to this many values for each that enters or leaves its projections, since norms, rotations and
+/// gradients make tensors of their own.
+const COPIES: usize = 2;
 
 pub(crate) struct Residency {
     /// Whether each of the checkpoint's tensors is uploaded once and for all.
@@ -22,7 +26,14 @@ pub(crate) struct Residency {
 
 impl Residency {
     /// Fails, with the memory that it needs, unless the model can run in `free` bytes.
-    pub fn plan(tensors: &[MappedTensor], architecture: &Architecture, free: usize) -> Result<Self> {
+    pub fn plan(
+        tensors: &[MappedTensor],
+        architecture: &Architecture,
+        batch_tokens: usize,
+        free: usize,
+    ) -> Result<Self> {
+        let row_bytes = COPIES * architecture.activations_per_token() * size_of::<f32>();
+        let working = FIXED_BYTES + batch_tokens.saturating_mul(row_bytes).min(usize::MAX / 2);
         let bytes = |indices: &BTreeSet<usize>| -> usize {
             let rows = indices.iter().map(|&index| tensors[index].all());
             let distinct: BTreeMap<_, usize> =
@@ -39,18 +50,19 @@ impl Residency {
         let mut stays: Vec<bool> = architecture.tensors.specs.iter().map(|spec| spec.shape.len() > 1).collect();
         let all = bytes(&(0..tensors.len()).collect());
         // With less than a tenth of its weights for caches, a large model could run few sequences at once.
-        if all + all / 10 + WORKING_BYTES <= free {
-            return Ok(Self { stays, spare_bytes: free - all - WORKING_BYTES });
+        if all + all / 10 + working <= free {
+            return Ok(Self { stays, spare_bytes: free - all - working });
         }
 
         let sizes: Vec<usize> = layers.iter().map(bytes).collect();
         let least = all - sizes.iter().sum::<usize>() + sizes.iter().max().unwrap_or(&0);
-        let needed = least + least / 10 + WORKING_BYTES;
+        let needed = least + least / 10 + working;
         if needed > free {
-            let [all, needed, free] = [all, needed, free].map(|bytes| bytes as f64 / 1e9);
+            let [all, needed, working, free] = [all, needed, working, free].map(|bytes| bytes as f64 / 1e9);
             return Err(ErrorKind::OutOfMemory.error(format!(
                 "the model has {all:.1} GB of weights, and needs {needed:.1} GB there even with its experts streamed, but \
-                 {free:.1} GB is free. {DEVICE} cpu reads weights from the disk, and has no such limit"
+                 {free:.1} GB is free. Of that, {working:.1} GB is to work in, which grows with {BATCH_TOKENS}. {DEVICE} cpu \
+                 reads weights from the disk, and has no such limit"
             )));
         }
         // Half of what is left goes to caches, since larger batches share each upload of the streamed experts.
@@ -62,6 +74,6 @@ impl Residency {
                 indices.iter().for_each(|&index| stays[index] = false);
             }
         }
-        Ok(Self { stays, spare_bytes: free - least - kept - WORKING_BYTES })
+        Ok(Self { stays, spare_bytes: free - least - kept - working })
     }
 }

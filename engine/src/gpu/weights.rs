@@ -1,6 +1,7 @@
 //! A checkpoint's weights on the device, in their stored formats.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
@@ -10,6 +11,7 @@ use super::records::{self, Format};
 use super::residency::Residency;
 use crate::architecture::Linear;
 use crate::formats::blocks::Quantisation;
+use crate::formats::fp8::Fp8Rows;
 use crate::formats::nibbles::NibbleKind;
 use crate::formats::{Encoding, MappedTensor, StoredRows, mxfp4};
 use crate::inventory::Weight;
@@ -23,6 +25,7 @@ pub(super) struct DeviceRows {
     pub memory: Arc<[Tensor]>,
 }
 
+#[derive(Clone)]
 pub(super) struct DeviceLinear {
     pub rows: DeviceRows,
     pub bias: Option<Tensor>,
@@ -94,10 +97,32 @@ fn describe(rows: StoredRows) -> records::Weights {
     records::Weights { format: format as u32, ..record }
 }
 
+/// The bytes that `rows` use of the scales, in the formats whose rows come with those of their whole tensor.
+fn own_scales(rows: StoredRows) -> Option<Range<usize>> {
+    let (first, last, row_bytes) = match rows {
+        StoredRows::Fp8(Fp8Rows { first_row, blocks, scales, .. }) => {
+            let last = blocks.scale_row(first_row + rows.count() - 1);
+            (blocks.scale_row(first_row), last, scales.width * scales.encoding.bytes())
+        }
+        StoredRows::Nibbles(own) => {
+            let bytes = if let NibbleKind::Int4(encoding) = own.layout.kind { encoding.bytes() } else { 1 };
+            (own.first_row, own.first_row + rows.count() - 1, own.groups() * bytes)
+        }
+        _ => return None,
+    };
+    Some(first * row_bytes..(last + 1) * row_bytes)
+}
+
 impl DeviceRows {
     pub fn upload(queue: &Queue, rows: StoredRows) -> Result<Self> {
-        let memory: Arc<[Tensor]> = rows.parts().map(|bytes| queue.upload(bytes)).collect::<Result<_>>()?;
+        let (mut parts, own_scales) = (Vec::from_iter(rows.parts()), own_scales(rows));
+        if let Some(range) = own_scales.clone() {
+            parts[1] = &parts[1][range];
+        }
+        let memory: Arc<[Tensor]> = parts.into_iter().map(|bytes| queue.upload(bytes)).collect::<Result<_>>()?;
         let [codes, scales, zero_points] = [0, 1, 2].map(|part| address_of(memory.get(part)));
+        // The kernels count scales from the start of the whole tensor.
+        let scales = scales.wrapping_sub(own_scales.map_or(0, |range| range.start as u64));
         Ok(Self {
             record: records::Weights { codes, scales, zero_points, ..describe(rows) },
             count: rows.count(),

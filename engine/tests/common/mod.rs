@@ -6,7 +6,9 @@ use kengine_engine::{BatchRow, Checkpoint, Context, Device, Kernel, Model, Place
 pub fn load(name: &str, device: Device) -> Box<dyn Model> {
     let checkpoint =
         Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models").join(name)).unwrap();
-    Placement { device, kernel: Kernel::fastest(), threads: 2 }.load(&checkpoint, &CancelToken::default()).unwrap()
+    Placement { device, kernel: Kernel::fastest(), threads: 2, batch_tokens: 512 }
+        .load(&checkpoint, &CancelToken::default())
+        .unwrap()
 }
 
 pub fn rows(positions: impl IntoIterator<Item = u32>, context: Context) -> Vec<BatchRow> {

@@ -39,7 +39,7 @@ enum ScopeName {
 enum MethodName {
     /// Run the model again for each cell
     Exact,
-    /// Estimate all cells at once, for a few plain runs, on the CPU
+    /// Estimate all cells at once, for a few plain runs
     Gradient,
 }
 

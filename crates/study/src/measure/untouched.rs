@@ -38,6 +38,11 @@ impl Untouched {
         })
     }
 
+    /// Keeps no logits on the GPU, as is right when another model computes them, which could not compare them there.
+    pub fn off_gpu(self) -> Self {
+        Self { gpu_budget: 0, ..self }
+    }
+
     pub fn clear(&mut self) {
         self.on_gpu.clear();
         self.predictions.clear();

@@ -154,6 +154,7 @@ fn walk(
     }
     let compares = writes || original.is_some() || losses.contains(&Loss::Kl);
     let untouched = compares.then(|| Untouched::new(folder.path(), &model)).transpose()?;
+    let untouched = if original.is_some() { untouched.map(Untouched::off_gpu) } else { untouched };
 
     reporter.task_begins("Scoring", Unit::Tokens, 0, portion.predictions);
     let sequences = corpus.items()?.flat_map(|item| match item.map(Rc::new) {

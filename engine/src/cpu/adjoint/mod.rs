@@ -14,7 +14,7 @@ use crate::adjoints::{Adjoints, AttentionTrace};
 use crate::architecture::{Activation, Experts, Mlp, Norm, Scan};
 use crate::backend::{Backend, CacheSlot};
 use crate::rope::Pairing;
-use crate::{Kernel, Matrix, Routing};
+use crate::{Matrix, Routing};
 use mlps::{MlpTrace, RoutedTrace};
 use recurrence::ScanTrace;
 
@@ -34,10 +34,6 @@ impl Adjoints for Cpu {
 
     fn width(tensor: &Matrix) -> usize {
         tensor.width()
-    }
-
-    fn kernel(&self) -> Kernel {
-        self.kernel
     }
 
     fn scaled(&self, gradient: &Matrix, factor: f32) -> Result<Matrix> {

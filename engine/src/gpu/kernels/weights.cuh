@@ -124,15 +124,14 @@ FUNCTION void widen_as(const Weights& weights, int row, int first, int count, fl
 
 // Writes `count` weights of a row, from column `first` on, `stride` apart.
 FUNCTION void widen(const Weights& weights, int row, int first, int count, float* out, int stride) {
-#define CASE(NAME)     \
-    case Format::NAME: \
-        return widen_as<Format::NAME>(weights, row, first, count, out, stride);
+    // clang-format off
+#define CASE(NAME) case Format::NAME: return widen_as<Format::NAME>(weights, row, first, count, out, stride);
     switch (weights.format) {
-        CASE(Bf16)
-        CASE(F16) CASE(F32) CASE(Fp8) CASE(Mxfp4) CASE(Int4) CASE(Nvfp4) CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1)
-            CASE(Q8_0) CASE(Q4K) CASE(Q5K) CASE(Q6K)
+        CASE(Bf16) CASE(F16) CASE(F32) CASE(Fp8) CASE(Mxfp4) CASE(Int4) CASE(Nvfp4)
+        CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q8_0) CASE(Q4K) CASE(Q5K) CASE(Q6K)
     }
 #undef CASE
+    // clang-format on
 }
 
 // Writes a whole stretch, with zeros wherever it lies outside the `rows` of the weights.

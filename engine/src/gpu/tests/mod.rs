@@ -42,7 +42,7 @@ fn portable() -> Kernel {
 }
 
 fn backends(target: Target, checkpoint: &Checkpoint) -> (Gpu, Cpu) {
-    let gpu = Gpu::new(target, &checkpoint.tensors, &checkpoint.architecture, portable()).unwrap();
+    let gpu = Gpu::new(target, &checkpoint.tensors, &checkpoint.architecture, 0, portable()).unwrap();
     (gpu, Cpu::new(checkpoint.tensors.clone(), portable()))
 }
 

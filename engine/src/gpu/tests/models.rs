@@ -8,7 +8,7 @@ use crate::adjoints::Adjoints;
 use crate::architecture::{Layer, Projections, ScanShape, Sparsity};
 use crate::backend::{CacheSlot, Retention};
 use crate::gpu::Gpu;
-use crate::gpu::residency::WORKING_BYTES;
+use crate::gpu::residency::FIXED_BYTES;
 use crate::model::OnBackend;
 use crate::{
     Access, Batch, BatchRow, Checkpoint, Context, Goal, Hooks, Loss, Matrix, Model, NoHooks, Precision, Precisions,
@@ -28,7 +28,14 @@ fn all_models() -> Vec<String> {
 
 fn load<B: Adjoints + 'static>(backend: B, checkpoint: &Checkpoint) -> Box<dyn Model> {
     let (pool, files) = (rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap(), checkpoint.weight_files());
-    Box::new(OnBackend::new(backend, checkpoint.architecture.clone(), files.clone(), pool, CancelToken::default()))
+    Box::new(OnBackend::new(
+        backend,
+        portable(),
+        checkpoint.architecture.clone(),
+        files.clone(),
+        pool,
+        CancelToken::default(),
+    ))
 }
 
 fn models(target: Target, checkpoint: &Checkpoint) -> [Box<dyn Model>; 2] {
@@ -224,9 +231,24 @@ fn any_other_tensor_crosses_only_for_its_subscriber() {
     }
 }
 
+#[test]
+fn a_cache_without_history_does_not_keep_its_batch_alive() {
+    let checkpoint = open("qwen3_next");
+    let (gpu, _) = backends(Target::Emulator(emulator(None)), &checkpoint);
+    let (driver, model) = (gpu.queue.driver.clone(), load(gpu, &checkpoint));
+    let held = [4, 4, 40].map(|length| {
+        let (cache, before) = (model.open_cache(), driver.free_bytes().unwrap());
+        let batch = Batch::new(rows(0..length, Context::Extend(cache.id()), 0), Precisions::F32);
+        model.forward(batch, &mut NoHooks, &mut |_, _| Ok(())).unwrap();
+        before - driver.free_bytes().unwrap()
+    });
+    // The first batch also uploads the small weights.
+    assert!(0 < held[1] && held[1] == held[2] && held[2] <= model.cache_bytes(40), "{held:?}");
+}
+
 fn small_device(bytes: usize) -> Target {
     let mut command = emulator(None);
-    command.env("KENGINE_EMULATOR_BYTES", (WORKING_BYTES + bytes).to_string());
+    command.env("KENGINE_EMULATOR_BYTES", (FIXED_BYTES + bytes).to_string());
     Target::Emulator(command)
 }
 
@@ -252,7 +274,9 @@ fn experts_that_do_not_fit_are_streamed_once_for_a_batch() {
 #[test]
 fn a_device_that_is_too_small_is_told_what_the_model_needs() {
     let Checkpoint { tensors, architecture, .. } = open("tiny");
-    let error = Gpu::new(small_device(1000), &tensors, &architecture, portable()).err().unwrap();
+    let open = |bytes, batch_tokens| Gpu::new(small_device(bytes), &tensors, &architecture, batch_tokens, portable());
+    let error = open(1000, 1).err().unwrap();
     assert!(error.to_string().contains("needs 1.1 GB there even with its experts streamed"), "{error}");
     assert_eq!(ErrorKind::of(&error), ErrorKind::OutOfMemory);
+    assert!(open(10 << 20, 512).is_ok() && open(10 << 20, 8192).is_err());
 }
