@@ -11,7 +11,6 @@ mod architecture;
 mod backend;
 mod backward;
 mod batch;
-
 mod checkpoint;
 mod cpu;
 mod device_matrix;
@@ -21,7 +20,6 @@ mod formats;
 mod forward;
 mod gpu;
 mod hooks;
-
 mod inventory;
 mod lens;
 mod matrix;

@@ -3,16 +3,16 @@
 mod common;
 
 use common::{load, rows};
-use kengine_engine::{Batch, BatchRow, Cache, Context, Device, Model, NoHooks, Precisions, SavedState};
+use kengine_engine::{Batch, BatchRow, Cache, Context, Model, NoHooks, Precisions, SavedState};
 
 fn model() -> Box<dyn Model> {
-    load("tiny", Device::Cpu)
+    load("tiny")
 }
 
 /// Calls `check` with a model that only attends, and with models of each kind of recurrent layer.
 fn each_mixer(check: impl Fn(&dyn Model)) {
     for name in ["tiny", "qwen3_5_moe", "qwen3_next", "nemotron_h", "granitemoehybrid"] {
-        check(&*load(name, Device::Cpu));
+        check(&*load(name));
     }
 }
 
@@ -119,7 +119,7 @@ fn a_cache_is_freed_on_drop_and_a_fork_outlives_its_source() {
 
 #[test]
 fn a_recurrent_cache_without_history_cannot_go_back() {
-    let model = &*load("qwen3_next", Device::Cpu);
+    let model = &*load("qwen3_next");
     let ((_, untouched), cache) = (plain(model, |context| rows(0..71, context)), model.open_cache());
     forward(model, batch(rows(0..70, Context::Extend(cache.id()))));
     assert_eq!(forward(model, batch(rows([70], Context::Branch(cache.id())))).0, untouched[70..]);

@@ -18,7 +18,6 @@ fn models() -> (Scratch, Vec<(String, Json)>) {
     scratch.write_lines("in.jsonl", &[json!({"input_ids": facts["input_ids"]})]);
     let models: Vec<_> = facts["models"].as_object().unwrap().clone().into_iter().collect();
     assert_eq!(models.len(), 30);
-
     models.iter().for_each(|(name, _)| scratch.add_model(name));
     (scratch, models)
 }

@@ -135,7 +135,6 @@ fn gradients_are_refused_where_they_would_never_come() {
     job("run").fails(&["gradients", "score"]);
     job("record").fails(&["gradients", "score"]);
     job("score --precision bf16").fails(&["--precision f32"]);
-
     assert!(!scratch.path("out").exists());
     job("score --set expert-gradients.mode=swap --set expert-gradients.swaps=99:1:2").fails(&["99:1:2"]);
     let rerouted = "score --probe ablate --set ablate.mode=route-around --set ablate.cells=0:0,0:1,0:2,0:3,0:4";

@@ -158,7 +158,6 @@ pub(crate) fn fingerprint(record: &RunRecord, model: &LoadedModel, design: Json)
         "precision": model.plan.precision,
         "device": model.plan.device,
         "kernel": is_rounded.then_some(&record.kernel),
-
         "design": design,
         "shard": record.shard,
         "probes": record.probes,

@@ -70,7 +70,6 @@ impl LoadedModel {
         let placement = placement(plan)?;
         placement.device.check()?;
         let (located, tokenizer) = without_weights(plan, reporter)?;
-
         let prepared = prepare(&Encoder::new(plan, located.info(), located.text(), tokenizer.as_ref()))?;
         let (revision, tokenizer) = (located.revision.clone(), tokenizer.map(Arc::new));
         let mut checkpoint = located.into_checkpoint().classify(ErrorKind::Model)?;

@@ -52,7 +52,6 @@ impl Norm {
 
 /// What a block computes from its normalised input.
 #[derive(Clone, Debug)]
-
 pub(crate) enum Operator {
     Attention(Attention),
     Recurrent(Recurrent),

@@ -6,7 +6,6 @@ use rayon::prelude::*;
 use crate::Precision::F32;
 use crate::adjoints::Adjoints;
 use crate::architecture::Architecture;
-
 use crate::cpu::each_row;
 use crate::{Goal, Kernel, Loss, Matrix};
 

@@ -14,7 +14,6 @@ use kengine_base::{CancelToken, ErrorKind};
 use crate::adjoints::Adjoints;
 use crate::architecture::Architecture;
 use crate::backend::{Backend, CacheSlot, LayerCaches, Retention};
-
 use crate::forward::Step;
 use crate::{
     Access, Batch, BatchRow, DeviceMatrix, Goal, Gradient, Hooks, Kernel, LogitsSink, Loss, Matrix, NoHooks,

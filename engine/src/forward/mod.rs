@@ -15,7 +15,6 @@ use kengine_base::{CancelToken, ErrorKind};
 use crate::architecture::{Architecture, Block, Layer, Operator};
 use crate::backend::{Backend, CacheSlot, LayerCaches, Retention};
 use crate::batch::Selection;
-
 use crate::{Batch, BatchRow, Hooks, LogitsSink, Precisions, Row, SavedState, Site, Stage};
 
 /// The head runs on this many rows at a time, because a row of logits is large.

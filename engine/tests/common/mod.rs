@@ -3,10 +3,10 @@ use std::path::Path;
 use kengine_base::CancelToken;
 use kengine_engine::{BatchRow, Checkpoint, Context, Device, Kernel, Model, Placement, Row};
 
-pub fn load(name: &str, device: Device) -> Box<dyn Model> {
+pub fn load(name: &str) -> Box<dyn Model> {
     let checkpoint =
         Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models").join(name)).unwrap();
-    Placement { device, kernel: Kernel::fastest(), threads: 2, batch_tokens: 512 }
+    Placement { device: Device::Cpu, kernel: Kernel::fastest(), threads: 2, batch_tokens: 512 }
         .load(&checkpoint, &CancelToken::default())
         .unwrap()
 }

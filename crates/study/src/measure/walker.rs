@@ -32,7 +32,6 @@ pub(crate) struct Walker<'a> {
     pub seed: u64,
     /// Whether the last token is fed. It predicts nothing, so it is fed only for the probes' sake.
     pub feeds_last: bool,
-
     /// The reporter is told the number of rows fed so far.
     pub reporter: &'a dyn Reporter,
 }

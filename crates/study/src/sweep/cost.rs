@@ -16,7 +16,6 @@ pub(super) struct Costs {
     /// The chance that a token chooses a given expert, if all are equally popular.
     chance: f64,
     top_k: usize,
-
     size: Size,
 }
 
@@ -25,13 +24,11 @@ impl Costs {
         let (overview, ModelInfo { top_k, experts, .. }) =
             (Overview::of_description(description, None)?, description.info());
         let share = |weights: usize| weights as f64 / overview.active_parameters as f64;
-
         Ok(Self {
             shares: overview.active_from_layer.iter().copied().map(share).collect(),
             expert_share: share(overview.expert_parameters * overview.expert_layers.len()),
             chance: *top_k as f64 / *experts as f64,
             top_k: *top_k,
-
             size,
         })
     }

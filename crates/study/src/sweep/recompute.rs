@@ -75,7 +75,6 @@ pub(super) struct Recomputation<'a> {
     model: &'a LoadedModel,
     baseline: &'a Baseline,
     untouched: &'a Untouched,
-
     pub ablator: &'a mut ProbeSet,
     tasks: VecDeque<Task>,
     open: VecDeque<OpenTarget>,
@@ -88,7 +87,6 @@ impl<'a> Recomputation<'a> {
         model: &'a LoadedModel,
         baseline: &'a Baseline,
         untouched: &'a Untouched,
-
         ablator: &'a mut ProbeSet,
     ) -> Self {
         let (tasks, open, long_forks) = Default::default();
@@ -246,7 +244,6 @@ impl<'a> Recomputation<'a> {
                 let effect = &mut open.effects[token.member];
                 effect.delta_nll += delta_nll;
                 effect.kl += kl;
-
                 effect.flips += flips as f64;
                 if kl > effect.peak_kl {
                     (effect.peak_position, effect.peak_kl) = (token.row.position.into(), kl);

@@ -9,7 +9,6 @@ use rayon::prelude::*;
 
 use crate::Matrix;
 use crate::architecture::Heads;
-
 use crate::cpu::kernels::{SUMS, Strided};
 use crate::cpu::{Cpu, Kernel, add};
 
