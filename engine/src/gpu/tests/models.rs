@@ -265,7 +265,9 @@ fn experts_that_do_not_fit_are_streamed_once_for_a_batch() {
             traffic_by_layer(model, [3, 9], &mut NoHooks).iter().map(|traffic| traffic.bytes_to_device).sum::<usize>()
         };
         let streamed = uploads(&*streaming[0]) - uploads(&*resident);
-        assert!(0 < streamed && streamed <= skipped, "{name}: {streamed} of {skipped} bytes");
+        // A row of scales goes with both halves of a fused tensor if its block spans them.
+        let shared_scales = if name.ends_with("fused-fp8") { skipped / 50 } else { 0 };
+        assert!(0 < streamed && streamed <= skipped + shared_scales, "{name}: {streamed} of {skipped} bytes");
         assert_same_results(streaming.each_ref().map(|model| forward(&**model, 5, Precision::F32)), name);
         assert_same_results(streaming.map(|model| backward(&*model, [3, 2])), name);
     }
