@@ -57,7 +57,7 @@ JOBS = {
     "gradients": (f"score {DUMP}grad.embed", PASS),
 }
 SWEEPS = {
-    f"a sweep at {scope} scope": (f"sweep --layers 1 --experts 0-3 --scope {scope} --format csv", "cells.csv")
+    f"a sweep at {scope} scope": (f"sweep --layers 1 --experts 0-2 --scope {scope} --format csv", "cells.csv")
     for scope in ["sequence", "token"]
 }
 
