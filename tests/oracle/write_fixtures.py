@@ -12,6 +12,7 @@ import chats
 import families
 import generation
 import gradients
+import head_sizes
 import llama_cpp
 import measurement
 import precision
@@ -33,7 +34,7 @@ PARTS = {
     "long": families.write_long,
     "formats": families.write_formats,
     "published": published.write_published,
-    "head_sizes": published.write_head_sizes,
+    "head_sizes": head_sizes.write_head_sizes,
     "tiktoken": tiktoken_file.write_tiktoken,
     "gguf": llama_cpp.write_gguf,
     "smol": families.write_smol,
