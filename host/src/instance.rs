@@ -1,30 +1,50 @@
 //! One running probe, and the calls to its hooks.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use kengine_base::{Classify, ErrorKind};
 use kengine_engine::{Access, Row};
-use wasmtime::component::Resource;
-use wasmtime::format_err;
 
+use crate::call::Call;
+use crate::in_process::{InProcess, SharedState};
+use crate::limits::Deadline;
+use crate::probe::Code;
 use crate::sandbox::{Exports, Sandbox};
 use crate::state::{Lent, State};
 use crate::subscriptions::{Place, Subscriptions};
-use crate::{ModelView, Outputs, Pass, Probe};
+use crate::{Limits, ModelView, Outputs, Pass, Probe};
 
-/// The handle of whatever is lent.
-fn borrow<T: 'static>() -> Resource<T> {
-    Resource::new_borrow(0)
+enum Guest {
+    Sandboxed(Sandbox, Box<Exports>),
+    InProcess(Arc<dyn InProcess>, SharedState),
 }
 
-fn exported<T>(hook: &Option<T>) -> wasmtime::Result<&T> {
-    hook.as_ref().ok_or_else(|| format_err!("it does not export the hook"))
+impl Guest {
+    fn with_state<T>(&mut self, work: impl FnOnce(&mut State) -> T) -> T {
+        match self {
+            Self::Sandboxed(sandbox, _) => work(sandbox.store.data_mut()),
+            Self::InProcess(_, state) => work(&mut state.lock()),
+        }
+    }
+
+    fn call(&mut self, call: &Call) -> Result<()> {
+        match self {
+            Self::Sandboxed(sandbox, exports) => sandbox.call(|store| exports.call(store, call)),
+            Self::InProcess(code, state) => {
+                state.lock().deadline = Deadline::after(Limits::LIFTED.time);
+                code.call(call, state).classify(ErrorKind::Probe)
+            }
+        }
+    }
 }
 
 pub(crate) struct Instance {
-    sandbox: Sandbox,
-    exports: Exports,
+    pub name: String,
+    pub subscriptions: Subscriptions,
     pub spent: Duration,
+    guest: Guest,
 }
 
 impl Instance {
@@ -34,87 +54,52 @@ impl Instance {
         for (key, open) in &probe.settings.recordings {
             state.recordings.insert(key.clone(), open(&model.info).with_context(|| format!("{}.{key}", probe.name()))?);
         }
-        let (mut sandbox, exports) =
-            Sandbox::start(&probe.component, probe.limits, state).with_context(|| format!("probe {}", probe.name()))?;
-
-        sandbox
-            .call(|store| exports.lifecycle.call_configure(store, borrow()))
-            .with_context(|| format!("probe {}", probe.name()))?;
-        let state = sandbox.store.data_mut();
-        if state.subscriptions.is_empty() {
-            state.outputs.sink.log("it subscribed to nothing, so none of its hooks will be called")?;
+        let named = || format!("probe {}", probe.name());
+        let guest = match &probe.code {
+            Code::Component(component) => {
+                let (sandbox, exports) = Sandbox::start(component, probe.limits, state).with_context(named)?;
+                Guest::Sandboxed(sandbox, Box::new(exports))
+            }
+            Code::InProcess(code) => Guest::InProcess(code.clone(), SharedState::new(state)),
+        };
+        let mut instance =
+            Self { name: probe.name().into(), subscriptions: Subscriptions::default(), spent: Duration::ZERO, guest };
+        instance.guest.call(&Call::Configure).with_context(named)?;
+        instance.subscriptions = instance.guest.with_state(|state| std::mem::take(&mut state.subscriptions));
+        if instance.subscriptions.is_empty() {
+            let warning = "it subscribed to nothing, so none of its hooks will be called";
+            instance.guest.with_state(|state| state.outputs.sink.log(warning))?;
         }
-        Ok(Self { sandbox, exports, spent: Duration::ZERO })
+        Ok(instance)
     }
 
-    fn state(&self) -> &State {
-        self.sandbox.store.data()
-    }
-
-    pub fn name(&self) -> &str {
-        &self.state().settings.name
-    }
-
-    pub fn subscriptions(&self) -> &Subscriptions {
-        &self.state().subscriptions
-    }
-
-    pub fn access(&self, place: Place) -> Option<Access> {
-        self.state().subscriptions.access(place)
-    }
-
-    pub fn pass(&mut self, pass: &Pass, begins: bool) -> Result<()> {
-        self.state().settings.check_required(Some(pass))?;
-        if self.access(Place::Passes).is_none() {
+    pub fn pass(&mut self, pass: &Pass, call: &Call) -> Result<()> {
+        self.guest.with_state(|state| state.settings.check_required(Some(pass)))?;
+        if self.subscriptions.access(Place::Passes).is_none() {
             return Ok(());
         }
-        let hook = exported(&self.exports.pass)?;
-        self.sandbox.store.data_mut().lent = Lent::Pass(pass.clone());
-        (self.sandbox)
-            .call(
-                |store| {
-                    if begins { hook.call_begin_pass(store, borrow()) } else { hook.call_end_pass(store, borrow()) }
-                },
-            )
-            .with_context(|| format!("probe {}, in the pass hook, item {}", self.name(), pass.item))
+        self.guest.with_state(|state| (state.lent, state.access) = (Lent::Pass(pass.clone()), Access::Read));
+        self.guest.call(call).with_context(|| format!("probe {}, in the pass hook, item {}", self.name, pass.item))
     }
 
     /// Calls the hook for `place` if the probe subscribed to it. `lent` comes back even after an error.
     pub fn lend(&mut self, place: Place, rows: &[Row], lent: &mut Lent) -> Result<()> {
-        let Some(access) = self.access(place) else { return Ok(()) };
-        let state = self.sandbox.store.data_mut();
-        (state.lent, state.access) = (std::mem::take(lent), access);
-        rows.clone_into(&mut state.rows);
-        let (exports, start) = (&self.exports, Instant::now());
-        let outcome = self.sandbox.call(|store| match place {
-            Place::Scores { layer } => {
-                exported(&exports.scores)?.call_on_scores(store, layer as u32, borrow(), borrow())
-            }
-            Place::Routing { layer } => exported(&exports.routing)?.call_on_routing(store, layer as u32, borrow()),
-            Place::Contribution { layer, expert: Some(expert) } => {
-                exported(&exports.contribution)?.call_on_contribution(store, layer as u32, expert as u32, borrow())
-            }
-            Place::Stage { stage, layer } => {
-                exported(&exports.stage)?.call_on_stage(store, stage.name(), layer.map(|layer| layer as u32), borrow())
-            }
-            Place::Gradient { gradient, layer } => exported(&exports.stage)?.call_on_stage(
-                store,
-                &gradient.to_string(),
-                layer.map(|layer| layer as u32),
-                borrow(),
-            ),
-            Place::Logits => exported(&exports.logits)?.call_on_logits(store, borrow()),
-            Place::Passes | Place::Contribution { .. } => Err(format_err!("no rows are lent there")),
+        let Some(access) = self.subscriptions.access(place) else { return Ok(()) };
+        let (call, start) = (place.call().context("no rows are lent there")?, Instant::now());
+        self.guest.with_state(|state| {
+            (state.lent, state.access) = (std::mem::take(lent), access);
+            rows.clone_into(&mut state.rows);
         });
+        let outcome = self.guest.call(&call);
+        *lent = self.guest.with_state(|state| std::mem::take(&mut state.lent));
         self.spent += start.elapsed();
-        *lent = std::mem::take(&mut self.sandbox.store.data_mut().lent);
-        outcome.with_context(|| format!("probe {}, in {}, {}", self.name(), place.describe(), span(rows)))
+        outcome.with_context(|| format!("probe {}, in {}, {}", self.name, place.describe(), span(rows)))
     }
 
     pub fn finish(&mut self) -> Result<()> {
-        (self.sandbox.call(|store| self.exports.lifecycle.call_finish(store)))
-            .and_then(|()| self.sandbox.store.data_mut().outputs.close())
-            .with_context(|| format!("probe {}, in finish", self.name()))
+        (self.guest.call(&Call::Finish))
+            .and_then(|()| self.guest.with_state(|state| state.outputs.close()))
+            .with_context(|| format!("probe {}, in finish", self.name))
     }
 }
 
@@ -122,7 +107,7 @@ impl Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         // Either `finish` has closed everything, or another error is on its way to the user.
-        let _ = self.sandbox.store.data_mut().outputs.close();
+        let _ = self.guest.with_state(|state| state.outputs.close());
     }
 }
 

@@ -6,8 +6,10 @@
 
 mod api;
 mod bindings;
+mod call;
 mod component_cache;
 mod digest;
+pub mod in_process;
 mod instance;
 mod limits;
 mod log;
@@ -22,6 +24,7 @@ mod probe_set;
 mod recording;
 mod runtime;
 mod sandbox;
+mod script;
 mod settings;
 mod source;
 mod state;
@@ -41,4 +44,5 @@ pub use probe::Probe;
 pub use probe_set::ProbeSet;
 pub use recording::{Recorded, Recording, RecordingOpener};
 pub use runtime::Runtime;
+pub use script::attach_script;
 pub use source::{Source, built_in_names, read_limited};

@@ -71,6 +71,10 @@ impl Quota {
         Self { used: 0, limit_mib: limits.log_mib, what: "log", setting: PROBE_LOG_MIB }
     }
 
+    pub fn refund(&mut self, bytes: usize) {
+        self.used -= bytes as u64;
+    }
+
     pub fn spend(&mut self, bytes: usize) -> Result<()> {
         let Self { limit_mib, what, setting, .. } = *self;
         self.used = self.used.saturating_add(bytes as u64);

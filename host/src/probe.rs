@@ -11,11 +11,17 @@ use kengine_base::{Classify, ErrorKind, sha256};
 use serde_json::{Map, Value as Json, json};
 use wasmtime::component::InstancePre;
 
+use crate::in_process::InProcess;
 use crate::manifest::check_probe_name;
-use crate::sandbox;
 use crate::settings::Settings;
 use crate::state::State;
 use crate::{Limits, Manifest, Pass, PassOption, RecordingOpener, Runtime, Source, Value};
+use crate::{sandbox, script};
+
+pub(crate) enum Code {
+    Component(InstancePre<State>),
+    InProcess(Arc<dyn InProcess>),
+}
 
 pub struct Probe {
     /// The path as the user gave it, or `None` for a built-in probe.
@@ -24,7 +30,7 @@ pub struct Probe {
     pub wasm: Cow<'static, [u8]>,
     /// By option.
     pub recording_paths: BTreeMap<String, PathBuf>,
-    pub(crate) component: InstancePre<State>,
+    pub(crate) code: Code,
     pub(crate) limits: Limits,
     pub(crate) settings: Settings,
 }
@@ -33,19 +39,41 @@ impl Probe {
     pub fn load(runtime: &Runtime, source: Source, alias: Option<&str>) -> Result<Self> {
         alias.map_or(Ok(()), check_probe_name)?;
         let sha256 = sha256(&source.wasm);
-        let component = runtime.compile(&source.wasm, &sha256).classify(ErrorKind::Probe)?;
-        let manifest = sandbox::describe(&component, runtime.limits)?;
-        let name = alias.unwrap_or(&manifest.name).to_owned();
-        let settings = Settings { name, manifest, ..Settings::default() };
+        let (component, script) = match script::detach(&source.wasm) {
+            Some((interpreter, script)) => (runtime.compile(interpreter, &kengine_base::sha256(interpreter)), script),
+            None => (runtime.compile(&source.wasm, &sha256), &[][..]),
+        };
+        let component = component.classify(ErrorKind::Probe)?;
+        let settings = Settings { stdin: script.to_vec().into(), ..Settings::default() };
+        let manifest = sandbox::describe(&component, runtime.limits, settings.clone())?;
+        let settings = Settings { name: alias.unwrap_or(&manifest.name).to_owned(), manifest, ..settings };
         Ok(Self {
             file: source.file,
             sha256,
             wasm: source.wasm,
             recording_paths: BTreeMap::new(),
-            component,
+            code: Code::Component(component),
             limits: runtime.limits,
             settings,
         })
+    }
+
+    /// Wraps a probe that has no sandbox and no limits. `origin` stands in its record where a file's name would.
+    pub fn in_process(code: Arc<dyn InProcess>, origin: &str) -> Result<Self> {
+        let manifest = Manifest::check(code.describe()?).context("its manifest is wrong")?;
+        Ok(Self {
+            file: Some(origin.into()),
+            sha256: String::new(),
+            wasm: Cow::default(),
+            recording_paths: BTreeMap::new(),
+            code: Code::InProcess(code),
+            limits: Limits::LIFTED,
+            settings: Settings { name: manifest.name.clone(), manifest, ..Settings::default() },
+        })
+    }
+
+    pub fn is_in_process(&self) -> bool {
+        matches!(self.code, Code::InProcess(_))
     }
 
     /// Loads one of kengine's own probes, and never a file, whatever lies in the working folder.

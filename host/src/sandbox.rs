@@ -2,12 +2,13 @@
 
 use anyhow::{Context, Result, anyhow, bail};
 use kengine_base::{Classify, ErrorKind};
-use wasmtime::component::InstancePre;
+use wasmtime::component::{InstancePre, Resource};
 use wasmtime::{Store, Trap, format_err};
 
 use crate::bindings::hooks::{
     contribution_hook, lifecycle, logits_hook, pass_hook, routing_hook, scores_hook, stage_hook,
 };
+use crate::call::Call;
 use crate::limits::Deadline;
 use crate::runtime::TICK;
 use crate::settings::Settings;
@@ -20,14 +21,23 @@ const QUOTED_CHARACTERS: usize = 600;
 /// What a probe's exported function returns, unless it traps.
 type Reply<T = ()> = wasmtime::Result<Result<T, String>>;
 
+/// The handle of whatever is lent.
+fn borrow<T: 'static>() -> Resource<T> {
+    Resource::new_borrow(0)
+}
+
+fn exported<T>(hook: &Option<T>) -> wasmtime::Result<&T> {
+    hook.as_ref().ok_or_else(|| format_err!("it does not export the hook"))
+}
+
 pub(crate) struct Exports {
-    pub lifecycle: lifecycle::Guest,
-    pub pass: Option<pass_hook::Guest>,
-    pub scores: Option<scores_hook::Guest>,
-    pub routing: Option<routing_hook::Guest>,
-    pub contribution: Option<contribution_hook::Guest>,
-    pub stage: Option<stage_hook::Guest>,
-    pub logits: Option<logits_hook::Guest>,
+    lifecycle: lifecycle::Guest,
+    pass: Option<pass_hook::Guest>,
+    scores: Option<scores_hook::Guest>,
+    routing: Option<routing_hook::Guest>,
+    contribution: Option<contribution_hook::Guest>,
+    stage: Option<stage_hook::Guest>,
+    logits: Option<logits_hook::Guest>,
 }
 
 impl Exports {
@@ -51,6 +61,22 @@ impl Exports {
             stage: load!(stage_hook),
             logits: load!(logits_hook),
         })
+    }
+
+    pub fn call(&self, store: &mut Store<State>, call: &Call) -> Reply {
+        match *call {
+            Call::Configure => self.lifecycle.call_configure(store, borrow()),
+            Call::BeginPass => exported(&self.pass)?.call_begin_pass(store, borrow()),
+            Call::EndPass => exported(&self.pass)?.call_end_pass(store, borrow()),
+            Call::Scores { layer } => exported(&self.scores)?.call_on_scores(store, layer, borrow(), borrow()),
+            Call::Routing { layer } => exported(&self.routing)?.call_on_routing(store, layer, borrow()),
+            Call::Contribution { layer, expert } => {
+                exported(&self.contribution)?.call_on_contribution(store, layer, expert, borrow())
+            }
+            Call::Stage { ref stage, layer } => exported(&self.stage)?.call_on_stage(store, stage, layer, borrow()),
+            Call::Logits => exported(&self.logits)?.call_on_logits(store, borrow()),
+            Call::Finish => self.lifecycle.call_finish(store),
+        }
     }
 
     fn has(&self, hook: Hook) -> bool {
@@ -102,12 +128,27 @@ impl Sandbox {
             Some(Trap::StackOverflow) => anyhow!("it overflowed its stack"),
             // A panic's message is only in what the probe printed.
             Some(trap) => anyhow!("it crashed ({trap}) {}", last_words(printed)),
+            // An interpreter that cannot load its script says why in one line.
+            None if error.is::<wasmtime_wasi::I32Exit>() && !self.store.data().settings.stdin.is_empty() => {
+                anyhow!(
+                    printed
+                        .lines()
+                        .last()
+                        .unwrap_or("it called exit")
+                        .chars()
+                        .take(QUOTED_CHARACTERS)
+                        .collect::<String>()
+                )
+            }
             None if error.is::<wasmtime_wasi::I32Exit>() => anyhow!("it called exit {}", last_words(printed)),
             None if format!("{error:#}").contains("handle index") => {
                 anyhow!("it used a handle after the call that lent it, or after dropping it")
             }
             None if format!("{error:#}").contains("borrow handles still remain") => {
                 anyhow!("it kept a handle past the call that lent it")
+            }
+            None if format!("{error:#}").contains("fuel") => {
+                anyhow!("it passed more than 128 MiB to the engine in one call: split the rows over several")
             }
             None => error.into(),
         }
@@ -125,10 +166,12 @@ fn last_words(printed: &str) -> String {
 }
 
 /// Asks a throwaway instance of the probe for its manifest.
-pub(crate) fn describe(component: &InstancePre<State>, limits: Limits) -> Result<Manifest> {
-    let state = State::new(limits, Settings::default(), None, Box::new(Discard));
+pub(crate) fn describe(component: &InstancePre<State>, limits: Limits, settings: Settings) -> Result<Manifest> {
+    let is_script = !settings.stdin.is_empty();
+    let state = State::new(limits, settings, None, Box::new(Discard));
     let (mut sandbox, exports) = Sandbox::start(component, limits, state)?;
-    let declared = sandbox.call(|store| exports.lifecycle.call_describe(store).map(Ok)).context("in describe")?;
+    let declared = sandbox.call(|store| exports.lifecycle.call_describe(store).map(Ok));
+    let declared = if is_script { declared } else { declared.context("in describe") }?;
     let manifest = Manifest::check(declared).context("its manifest is wrong")?;
     if let Some(hook) = manifest.hooks.keys().find(|&&hook| !exports.has(hook)) {
         bail!("its manifest names the {0} hook, but it does not export kengine:probe/{0}-hook", hook.name());

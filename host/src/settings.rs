@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use bytes::Bytes;
 use kengine_base::setting::SET;
 
 use crate::{Manifest, Pass, RecordingOpener, Value};
@@ -19,6 +20,8 @@ pub(crate) struct Settings {
     pub recordings: BTreeMap<String, RecordingOpener>,
     /// The options that some pass sets.
     pub varying: BTreeSet<String>,
+    /// The script that is attached to the component, which an interpreter reads from here.
+    pub stdin: Bytes,
 }
 
 impl Settings {

@@ -19,6 +19,7 @@ const BUILT_IN: &[(&str, &[u8])] = built_in!(
     "expert-atlas",
     "expert-gradients",
     "expert-stats",
+    "patch",
     "route-dump",
     "route-replay",
     "stage-dump",

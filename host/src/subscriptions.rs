@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use kengine_engine::{Access, Gradient, Loss, Site, Stage};
 
 use crate::Hook;
+use crate::call::Call;
 
 /// A hook at one place in the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,6 +54,20 @@ impl Place {
             Self::Stage { .. } | Self::Gradient { .. } => Hook::Stage,
             Self::Logits => Hook::Logits,
         }
+    }
+
+    /// The call that lends rows here, unless this place stands for many.
+    pub fn call(self) -> Option<Call> {
+        let stage = |stage: String, layer: Option<usize>| Call::Stage { stage, layer: layer.map(|layer| layer as u32) };
+        Some(match self {
+            Self::Scores { layer } => Call::Scores { layer: layer as u32 },
+            Self::Routing { layer } => Call::Routing { layer: layer as u32 },
+            Self::Contribution { layer, expert } => Call::Contribution { layer: layer as u32, expert: expert? as u32 },
+            Self::Stage { stage: own, layer } => stage(own.name().into(), layer),
+            Self::Gradient { gradient, layer } => stage(gradient.to_string(), layer),
+            Self::Logits => Call::Logits,
+            Self::Passes => return None,
+        })
     }
 
     pub fn describe(self) -> String {

@@ -3,14 +3,17 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::SeedableRng;
+use wasmtime_wasi::p2::pipe::MemoryInputPipe;
 use wasmtime_wasi::{HostWallClock, WasiCtx};
 
 use crate::log::Log;
 
-pub(crate) fn context(log: &Log) -> WasiCtx {
+pub(crate) fn context(log: &Log, stdin: &Bytes) -> WasiCtx {
     WasiCtx::builder()
+        .stdin(MemoryInputPipe::new(stdin.clone()))
         .stdout(log.clone())
         .stderr(log.clone())
         .wall_clock(StoppedClock)

@@ -1,24 +1,44 @@
-"""Opens kengine's run folders as data frames, and records transformers models in its format."""
+"""Runs Mixture-of-Experts models with probes, opens run folders as data frames, and records transformers models."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from kengine._run import Run, open_run
+from kengine._errors import Error, InputError, ModelError, OutOfMemoryError, OutputError, ProbeError
+from kengine._run import Generation, Run, open_run
 
 if TYPE_CHECKING:
+    from kengine._model import Model as Model
+    from kengine._model import compare as compare
+    from kengine._model import load as load
+    from kengine._model import merge as merge
+    from kengine._model import rerun as rerun
     from kengine._recorder import record as record
+    from kengine._trace import Trace as Trace
 else:
+    _NEED_ENGINE = ["Model", "Trace", "compare", "load", "merge", "rerun"]
 
     def __getattr__(name: str) -> object:
-        """PyTorch is optional and takes seconds to import, so the recorder is loaded when it is asked for."""
-        if name != "record":
-            raise AttributeError(f"module 'kengine' has no attribute '{name}'")
-        from kengine._extras import require
+        """PyTorch and the engine are optional and take time to import, so each is loaded when it is asked for."""
+        from kengine._extras import require, require_engine
 
-        require("record")
-        from kengine._recorder import record
+        if name == "record":
+            require("record")
+            return import_module("kengine._recorder").record
+        if name in _NEED_ENGINE:
+            require_engine()
+            return getattr(import_module("kengine._model"), name)
+        raise AttributeError(f"module 'kengine' has no attribute '{name}'")
 
-        return record
 
-
-# Without `record`, so that `import *` needs no extra.
-__all__ = ["Run", "open_run"]
+# Without the names above, so that `import *` works in every installation.
+__all__ = [
+    "Error",
+    "Generation",
+    "InputError",
+    "ModelError",
+    "OutOfMemoryError",
+    "OutputError",
+    "ProbeError",
+    "Run",
+    "open_run",
+]

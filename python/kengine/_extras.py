@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-_MODULES = {"record": ("torch", "transformers", "safetensors"), "ray": ("ray",)}
+_MODULES = {"record": ("torch", "transformers", "safetensors"), "ray": ("ray",), "lm-eval": ("lm_eval",)}
 
 
 def require(extra: str) -> None:
@@ -10,4 +10,12 @@ def require(extra: str) -> None:
         raise ModuleNotFoundError(
             f"cannot import {', '.join(missing)}: install the package again with its extra, as kengine[{extra}]",
             name=missing[0],
+        )
+
+
+def require_engine() -> None:
+    if find_spec("kengine._native") is None:
+        raise ModuleNotFoundError(
+            "this installation has no engine: run `pip install .` at the top of the checkout, which needs Rust",
+            name="kengine._native",
         )

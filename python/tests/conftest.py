@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,11 @@ from kengine._recorder import load
 ROOT = Path(__file__).parents[2]
 MODELS = ROOT / "tests/fixtures/models"
 BINARY = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve() / "release/kengine"
+TINY = MODELS / "tiny"
+# The oracle's hooks on transformers are the reference for interventions.
+sys.path.append(str(ROOT / "tests/oracle"))
+os.environ["KENGINE_CACHE"] = str(BINARY.parents[1] / "tmp/cache")
+os.environ["PATH"] = f"{BINARY.parent}:{ROOT}/.tools/probes/bin:{os.environ['PATH']}"
 # Longer than every window, and than the indexer's top-k.
 PROMPTS = [torch.randint(53, (length,), generator=torch.Generator().manual_seed(6)).tolist() for length in (80, 9)]
 
@@ -25,8 +31,7 @@ class Bench:
         self.run(f"record --model {self.checkpoint} --input in.jsonl --max-tokens 8 --ignore-eos --out reference")
 
     def run(self, line, code=0):
-        environment = os.environ | {"KENGINE_CACHE": str(BINARY.parents[1] / "tmp/cache")}
-        done = subprocess.run([BINARY, *line.split(), "--json"], cwd=self.folder, capture_output=True, env=environment)
+        done = subprocess.run([BINARY, *line.split(), "--json"], cwd=self.folder, capture_output=True)
         assert done.returncode == code, done.stderr.decode()
         return json.loads(done.stdout)
 
@@ -44,3 +49,14 @@ class Bench:
 @pytest.fixture
 def bench(tmp_path):
     return lambda name: Bench(tmp_path, name)
+
+
+@pytest.fixture(scope="session")
+def model():
+    return kengine.load(TINY)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The same model in transformers."""
+    return load(TINY, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager")

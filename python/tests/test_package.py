@@ -41,5 +41,5 @@ def test_the_two_builds_describe_the_same_package():
         return sorted(path.relative_to(ROOT / "python") for path in (ROOT / "python").glob(pattern))
 
     listed = alone["tool"]["setuptools"]
-    assert listed["packages"] == [".".join(path.parent.parts) for path in found("kengine/**/__init__.py")]
-    assert listed["script-files"] == [path.as_posix() for path in found("commands/scripts/*")]
+    assert listed["packages"] == [".".join(path.parent.parts) for path in found("kengine*/**/__init__.py")]
+    assert whole["project"]["scripts"] == {"kengine": "kengine._command:main"} | alone["project"]["scripts"]

@@ -82,7 +82,7 @@ struct ReadingArguments {
     /// How to read the files [default: by the file's name, or else jsonl]
     #[arg(long, value_enum, value_name = "FORMAT")]
     input_format: Option<FormatName>,
-    /// Take id, text, prompt, continuation, messages, choices, choice_labels, answer, tools or documents from a column or a dotted path. Repeat it for more
+    /// Take id, text, prompt, continuation, messages, choices, choice_labels, answer, tools, documents, donor, target, contrast or positions from a column or a dotted path. Repeat it for more
     #[arg(long, value_name = "ROLE=COLUMN")]
     field: Vec<Field>,
     /// The column that holds the text, or the prompt if the item has a continuation or choices

@@ -1,5 +1,7 @@
 //! What every command is given, and what it returns.
 
+use std::path::PathBuf;
+
 use kengine_study::Session;
 
 use crate::invocation::Invocation;
@@ -9,6 +11,8 @@ pub struct Context {
     pub session: Session,
     pub terminal: Terminal,
     pub invocation: Invocation,
+    /// The Python extension that holds this program, if it is no binary.
+    pub library: Option<PathBuf>,
 }
 
 /// The exit code of a command that ran to its end.

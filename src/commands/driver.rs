@@ -35,6 +35,7 @@ struct Planned {
     destination: Destination,
     json: bool,
     probe_files: Vec<ProbeFile>,
+    library: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -46,7 +47,7 @@ struct Order {
 pub fn plan(PlanArguments { words }: PlanArguments, context: &Context) -> Result<()> {
     let job::ParsedJob { mut plan, destination, json } = job::parse(&[vec!["kengine".into()], words].concat())?;
     let probe_files = plan.probes_mut().map_or(Ok(Vec::new()), |probes| probe_files(&context.session, probes))?;
-    context.terminal.print_json(&Planned { plan, destination, json, probe_files })
+    context.terminal.print_json(&Planned { plan, destination, json, probe_files, library: context.library.clone() })
 }
 
 pub fn exec(ExecArguments { file, shard, threads }: ExecArguments, context: &Context) -> Result<()> {

@@ -41,7 +41,7 @@ impl Arguments {
     }
 }
 
-pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+pub fn run(arguments: Arguments, Context { session, terminal, invocation, .. }: &Context) -> Result<()> {
     let (folder, plan) = (arguments.folder(), arguments.settle());
     let summary = explain::explain(session, &plan, &folder.destination(invocation))?;
     if folder.json {

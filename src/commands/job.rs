@@ -5,7 +5,7 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use kengine_store::Destination;
 use kengine_store::plan::Plan;
 
-use super::{compare, explain, prune, record, run, score, sweep};
+use super::{compare, explain, patch, prune, record, run, score, sweep};
 use crate::invocation::Invocation;
 
 /// The commands that write a run folder. They take the very flags that they take at the top level.
@@ -19,6 +19,7 @@ enum Job {
     Compare(compare::Arguments),
     Explain(explain::Arguments),
     Prune(prune::Arguments),
+    Patch(patch::Arguments),
 }
 
 pub struct ParsedJob {
@@ -47,6 +48,7 @@ pub fn parse(words: &[String]) -> Result<ParsedJob> {
             (arguments.folder(), Plan::Sweep(arguments.settle()?), restart)
         }
         Job::Record(arguments) => (arguments.folder(), Plan::Record(arguments.settle()), false),
+        Job::Patch(arguments) => (arguments.folder(), Plan::Patch(arguments.settle()?), false),
         Job::Compare(arguments) => (arguments.folder(), Plan::Compare(arguments.settle()), false),
         Job::Explain(arguments) => (arguments.folder(), Plan::Explain(Box::new(arguments.settle())), false),
         Job::Prune(arguments @ prune::Arguments { restart, .. }) => {

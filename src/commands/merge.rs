@@ -20,7 +20,7 @@ pub struct Arguments {
 
 pub fn run(
     Arguments { shards, model, folder }: Arguments,
-    Context { session, terminal, invocation }: &Context,
+    Context { session, terminal, invocation, .. }: &Context,
 ) -> Result<()> {
     let shards: Vec<_> = shards.iter().map(|shard| stored::open(shard)).collect::<Result<_>>()?;
     match merge(session, &shards, model.as_deref(), &folder.destination(invocation))? {

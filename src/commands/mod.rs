@@ -8,6 +8,7 @@ mod explain;
 mod job;
 mod merge;
 mod model;
+mod patch;
 mod probe;
 mod prune;
 mod record;
@@ -24,7 +25,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 pub use ablate::is_asked_for as colibri_is_asked_for;
 pub use context::{Context, Outcome};
-pub use job::one_line;
+pub use job::{ParsedJob, one_line, parse as parse_job};
+pub use stored::open as open_run;
 
 /// Runs Mixture-of-Experts language models with sandboxed WASM probes.
 #[derive(Parser)]
@@ -44,6 +46,8 @@ pub enum Command {
     Ablate(ablate::Arguments),
     /// Map what each expert causes over a corpus
     Sweep(sweep::Arguments),
+    /// Find where a model carries a fact, by patching a prompt's activations with a donor's
+    Patch(patch::Arguments),
     /// Put the shards of a sweep or a score together
     Merge(merge::Arguments),
     /// Write a smaller checkpoint, without the experts that a sweep ranks lowest
@@ -80,6 +84,7 @@ pub fn dispatch(command: Command, context: &Context) -> Result<Outcome> {
         Command::Score(arguments) => score::run(arguments, context)?,
         Command::Ablate(arguments) => ablate::run(arguments, context)?,
         Command::Sweep(arguments) => sweep::run(arguments, context)?,
+        Command::Patch(arguments) => patch::run(arguments, context)?,
         Command::Merge(arguments) => merge::run(arguments, context)?,
         Command::Prune(arguments) => prune::run(arguments, context)?,
         Command::Record(arguments) => record::run(arguments, context)?,

@@ -95,7 +95,7 @@ impl Arguments {
     }
 }
 
-pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<()> {
+pub fn run(arguments: Arguments, Context { session, terminal, invocation, .. }: &Context) -> Result<()> {
     let folder = arguments.folder();
     let destination = Destination { restart: arguments.restart, ..folder.destination(invocation) };
     let summary = prune::prune(session, &arguments.settle()?, &destination)?;

@@ -63,7 +63,7 @@ impl Arguments {
     }
 }
 
-pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation }: &Context) -> Result<()> {
+pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation, .. }: &Context) -> Result<()> {
     if arguments.prompts.show_tokens {
         let json = arguments.folder().json;
         return super::tokens::show(&Plan::Record(arguments.settle()), json, context);

@@ -10,7 +10,7 @@ use crate::arguments::{FolderArguments, LimitArguments, kernel_from_environment}
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The folder of a run, score, sweep or record
+    /// The folder of a run, score, sweep, patch or record
     folder: PathBuf,
     /// Where the run's model is now [default: where it was]
     #[arg(long)]
@@ -23,7 +23,7 @@ pub struct Arguments {
 
 pub fn run(
     Arguments { folder, model, output, limits }: Arguments,
-    Context { session, terminal, invocation }: &Context,
+    Context { session, terminal, invocation, .. }: &Context,
 ) -> Result<Outcome> {
     let earlier = stored::open(&folder)?;
     rerun::check(&earlier)?;

@@ -19,6 +19,9 @@ pub struct Arguments {
     /// Go on past an end token
     #[arg(long)]
     ignore_eos: bool,
+    /// Stop an item once its answer holds this text. Repeat it for more
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
     #[command(flatten)]
     prompts: InputArguments,
     /// Sample at this temperature; 0 is greedy
@@ -43,11 +46,21 @@ impl Arguments {
     }
 
     pub fn settle(self) -> RunPlan {
-        let Self { prompts, max_tokens, ignore_eos, temperature, top_k, top_p, seed, job } = self;
+        let Self { prompts, max_tokens, ignore_eos, stop, temperature, top_k, top_p, seed, job } = self;
         let sampling = Sampling { temperature, top_k, top_p, seed };
         let (model, probes, format) = job.settle();
         let (needs_room, max_tokens) = (max_tokens.is_some(), max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
-        RunPlan { model, input: prompts.settle(seed), probes, format, max_tokens, needs_room, ignore_eos, sampling }
+        RunPlan {
+            model,
+            input: prompts.settle(seed),
+            probes,
+            format,
+            max_tokens,
+            needs_room,
+            ignore_eos,
+            sampling,
+            stop,
+        }
     }
 }
 
@@ -63,7 +76,7 @@ impl TextSink for Answers<'_> {
     }
 }
 
-pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation }: &Context) -> Result<()> {
+pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation, .. }: &Context) -> Result<()> {
     if arguments.prompts.show_tokens {
         let json = arguments.folder().json;
         return super::tokens::show(&Plan::Run(arguments.settle()), json, context);

@@ -12,6 +12,9 @@ pub struct Arguments {
     /// Compare with this model, which must have the same vocabulary: the paired change in NLL, and KL(this ‖ --model)
     #[arg(long, value_name = "MODEL")]
     against: Option<String>,
+    /// Do not run the untouched model beside probes that write. It halves the time, and gives no KL
+    #[arg(long, conflicts_with = "against")]
+    probed_only: bool,
     #[command(flatten)]
     corpus: CorpusArguments,
     #[command(flatten)]
@@ -26,11 +29,21 @@ impl Arguments {
     pub fn settle(self) -> Result<ScorePlan> {
         let (input, (model, probes, format)) = (self.corpus.input()?, self.job.settle());
         let CorpusArguments { by, seed, shard, .. } = self.corpus;
-        Ok(ScorePlan { model, input, probes, format, by, seed, shard, against: self.against })
+        Ok(ScorePlan {
+            model,
+            input,
+            probes,
+            format,
+            by,
+            seed,
+            shard,
+            against: self.against,
+            probed_only: self.probed_only,
+        })
     }
 }
 
-pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation }: &Context) -> Result<()> {
+pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation, .. }: &Context) -> Result<()> {
     if arguments.corpus.items.show_tokens {
         let json = arguments.folder().json;
         return super::tokens::show(&Plan::Score(arguments.settle()?), json, context);

@@ -50,7 +50,7 @@ fn upgrade(run: &mut StoredRun) -> Result<()> {
         Plan::Explain(plan) => {
             (plan.comparison.format, plan.comparison.rule) = (format, record.rule.clone().context(damaged)?)
         }
-        Plan::Prune(_) => {}
+        Plan::Prune(_) | Plan::Patch(_) => {}
     }
     (record.plan, record.recipe) = (Some(plan), Some(destination.recipe));
     Ok(())

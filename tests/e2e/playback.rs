@@ -121,3 +121,20 @@ fn a_row_that_repeats_an_expert_is_refused_unless_it_is_meant() {
     let summary = scratch.kengine("explain ref port").summary();
     assert_eq!(pick(&summary["suspects"][0], "layer"), json!([1]));
 }
+
+#[test]
+fn a_patch_of_only_the_common_prefix_says_that_it_changed_nothing() {
+    let scratch = Scratch::new();
+    scratch.write("donor.jsonl", r#"{"input_ids": [5, 6, 7, 8]}"#);
+    scratch.write("other.jsonl", r#"{"input_ids": [5, 6, 9, 8]}"#);
+    scratch.kengine("record --model tiny --input donor.jsonl --max-tokens 1 --out donor").succeeds();
+    let patch =
+        "score --input other.jsonl --probe stage-patch --set stage-patch.from=donor --set stage-patch.missing=skip";
+    let stderr = scratch.job(patch).succeeds().stderr;
+    assert!(stderr.contains("changed no value") && stderr.contains("from position 2 on"), "{stderr}");
+    let stderr = scratch
+        .job(&patch.replace("score", "score --probe ablate --set ablate.cells=0:0,0:1,0:2,0:3,0:4"))
+        .succeeds()
+        .stderr;
+    assert!(!stderr.contains("changed no value"), "{stderr}");
+}

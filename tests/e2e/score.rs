@@ -163,7 +163,7 @@ fn an_item_with_nothing_to_score_is_refused() {
         (json!({"input_ids": [5]}), "2 tokens or more"),
         (json!({"text": ""}), "2 tokens or more"),
         (json!({"input_ids": [5, 301]}), "token 301 is out of range"),
-        (json!({"input_ids": vec![5; 401]}), "too long"),
+        (json!({"input_ids": vec![5; 402]}), "too long"),
         (json!({"prompt": "a"}), "a prompt alone"),
         (json!({"prompt": "a", "continuation": ""}), "the continuation: it has no tokens"),
         (json!({"prompt": "a", "choices": ["b", ""], "answer": 0}), "choice 1: it has no tokens"),

@@ -6,7 +6,7 @@ use anyhow::Result;
 use kengine_base::{CancelToken, ErrorKind, Reporter, Silent, Unit};
 use kengine_store::Destination;
 use kengine_store::plan::{InputSource, Plan};
-use kengine_study::{Session, compare, explain, prune, record, run, score, sweep};
+use kengine_study::{Session, compare, explain, patch, prune, record, run, score, sweep};
 use serde_json::{Value as Json, json};
 
 use crate::scratch::{Launch, Scratch};
@@ -32,6 +32,7 @@ impl Scratch {
             Plan::Record(plan) => record::record(session, plan, out).map(drop),
             Plan::Compare(plan) => compare::compare(session, plan, out).map(drop),
             Plan::Explain(plan) => explain::explain(session, plan, out).map(drop),
+            Plan::Patch(plan) => patch::patch(session, plan, out).map(drop),
             Plan::Prune(plan) => prune::prune(session, plan, out).map(drop),
         }
     }

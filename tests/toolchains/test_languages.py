@@ -139,3 +139,50 @@ def test_a_python_file_is_cached_confined_and_named_when_it_fails(folder):
 
     folder.write("faulty.py", FAULTY.replace("def routing", "def on_routing").replace("writes =", "other ="))
     assert "name it routing" in folder.kengine(job("--probe faulty.py"), code=2).stderr
+
+
+NEIGHBOURLY = """
+import calendar, helper
+from kit.inner import SIZE
+from kengine_probe import Probe, Table, Vector
+
+class Neighbourly(Probe):
+    def begin_pass(self, walk):
+        Table("seen", total=int).add(helper.VALUE + SIZE + calendar.isleap(2024))
+        ACT
+"""
+
+
+def test_a_python_file_takes_its_neighbours_and_an_edit_builds_nothing(folder):
+    folder.write("kit/__init__.py", "")
+    folder.write("kit/inner.py", "from .other import SIZE")
+    folder.write("kit/other.py", "SIZE = 10")
+    folder.write("private.py", "SECRET = 1")
+    folder.write("probe.py", NEIGHBOURLY.replace("ACT", "pass"))
+    for value in (100, 200):
+        (folder.path / "helper.py").write_bytes(f"\ufeff# é\r\nVALUE = {value}\r\n".encode())
+        assert ("Building" in folder.kengine(job("--probe probe.py")).stderr) == (value == 100)
+        assert folder.table("probe/seen") == [{"total": value + 11}]
+    assert len([*(folder.path / "cache/components").iterdir()]) == 1
+    assert b"private" not in (folder.path / "out/_inputs/probe.wasm").read_bytes()[-4000:]
+
+    for act, cause in [
+        ("import numpy", "No module named 'numpy'"),
+        (")", "SyntaxError"),
+        ("self.all = [Vector.zeros(1 << 22) for _ in range(9)]", "memory limit"),
+        ("[Vector.zeros(1 << 22).read is None for _ in range(9)]; raise ValueError('freed')", "freed"),
+    ]:
+        folder.write("probe.py", NEIGHBOURLY.replace("ACT", act))
+        assert cause in folder.error(job("--probe probe.py --probe-memory-mib 200"))
+
+    folder.write("probe.py", NEIGHBOURLY.replace("ACT", "pass"))
+    folder.kengine("probe build . --out whole.wasm")
+    folder.kengine(job("--probe probe=whole.wasm"))
+    assert folder.table("probe/seen") == [{"total": 211}]
+
+
+def test_numpy_is_refused_in_one_line_before_any_build(folder):
+    folder.write("mine/probe.py", "import numpy as np\n")
+    for line in [job("--probe mine/probe.py"), "probe build mine"]:
+        (message,) = folder.kengine(line, code=2).stderr.splitlines()
+        assert "the sandbox has no numpy" in message

@@ -30,6 +30,11 @@ pub trait Reporter: Send + Sync {
     fn task_needs(&self, _left: Option<Duration>) {}
 
     fn task_ends(&self) {}
+
+    /// Fails if the user has asked to stop. A download looks here, since it has no cancel token.
+    fn check_wanted(&self) -> anyhow::Result<()> {
+        Ok(())
+    }
 }
 
 /// A reporter that shows nothing.

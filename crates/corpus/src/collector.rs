@@ -9,6 +9,7 @@ use kengine_store::plan::Input;
 use serde_json::{Map, Value as Json};
 
 use crate::fields::Fields;
+use crate::patching::Patching;
 use crate::remarks::Remarks;
 use crate::tokenise::Tokeniser;
 use crate::{Corpus, Encoder, Item, Purpose};
@@ -67,13 +68,19 @@ impl<'a> Collector<'a> {
             fields.entry("id").or_insert(position.into());
         }
         let line = serde_json::to_string(&fields)?;
+        let patching = (self.purpose == Purpose::Patch).then(|| Patching::take(&mut fields)).transpose()?;
         let Fields { id, content, is_chat, variables, labels, options } =
             Fields::sort(fields, self.purpose, prompting.chat, self.probes, &mut self.remarks)?;
         let variables = prompting.template_variables.clone().into_iter().chain(variables).collect();
         let tokeniser = Tokeniser { encoder: self.encoder, prompting, is_chat, variables, remarks: &mut self.remarks };
-        let (sequences, answer) = tokeniser.tokenise(content, self.purpose)?;
+        let ((sequences, answer), alignment) = match patching {
+            Some(patching) => {
+                patching.tokenise(content, tokeniser).map(|(sides, alignment)| ((sides, None), alignment))?
+            }
+            None => (tokeniser.tokenise(content, self.purpose)?, Vec::new()),
+        };
         let place = (!self.input.is_lone_prompt()).then(|| place.to_owned());
-        Ok((Item { index, place, id: id.unwrap_or(index.into()), labels, options, sequences, answer }, line))
+        Ok((Item { index, place, id: id.unwrap_or(index.into()), labels, options, sequences, answer, alignment }, line))
     }
 
     /// Fails if the source `name` has added nothing to the `earlier` items.

@@ -26,6 +26,10 @@ pub struct Item {
     pub sequences: Vec<Sequence>,
     /// The index of the right choice, if the item is a multiple-choice question.
     pub answer: Option<usize>,
+    /// For activation patching, pairs of a position in the prompt and one in the donor. The item then has two
+    /// sequences: the prompt followed by the target, and the donor followed by the contrast.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub alignment: Vec<[usize; 2]>,
 }
 
 impl Item {

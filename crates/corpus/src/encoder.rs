@@ -61,7 +61,7 @@ impl<'a> Encoder<'a> {
         Ok(self.template.get_or_init(|| template).as_ref())
     }
 
-    pub(crate) fn template(&self) -> Result<&ChatTemplate> {
+    pub fn template(&self) -> Result<&ChatTemplate> {
         self.template_if_any()?.with_context(|| format!("{} has no chat template", self.plan.name))
     }
 }

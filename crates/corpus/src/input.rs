@@ -106,7 +106,7 @@ impl OpenInput {
         let mut collector = Collector::new(&input, encoder, purpose, probes)?;
         let (mut file_notes, mut fitted, mut position, mut has_windows) = (BTreeSet::new(), Vec::new(), 0, false);
         for ((name, contents), source) in sources.into_iter().zip(&input.sources) {
-            let (label, mapping) = (source.label.as_ref(), &Mapping::new(reading, source.label.as_ref()));
+            let (label, mapping) = (source.label.as_ref(), &Mapping::new(reading, source.label.as_ref(), purpose));
             let mut reader = SourceReader::new(&mut collector, label, window, position);
             contents.read(&mut Sink::new(reading, mapping, &mut file_notes, name.clone(), &mut |record| {
                 reader.take(record)

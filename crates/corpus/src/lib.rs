@@ -15,6 +15,7 @@ mod labels;
 mod mapping;
 mod names;
 mod original;
+mod patching;
 mod purpose;
 mod remarks;
 mod sample;

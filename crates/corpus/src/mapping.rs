@@ -5,6 +5,7 @@ use kengine_base::setting::{FIELD, TEXT_FIELD};
 use kengine_store::plan::{Field, Reading, Role};
 use serde_json::{Map, Value as Json};
 
+use crate::Purpose;
 use crate::names::{self, CONTENT, listed, plain};
 use crate::values::unquoted;
 
@@ -15,6 +16,8 @@ pub(crate) struct Mapping<'a> {
     pub text_field: Option<&'a str>,
     /// Whether the job has other sources, for which some of these columns may be meant.
     pub is_shared: bool,
+    /// Whether the items have the parts that activation patching needs.
+    pub is_patching: bool,
 }
 
 fn is_content(role: Role) -> bool {
@@ -26,11 +29,16 @@ fn follows_prompt(role: Role) -> bool {
 }
 
 impl<'a> Mapping<'a> {
-    pub fn new(reading: &'a Reading, label: Option<&String>) -> Self {
+    pub fn new(reading: &'a Reading, label: Option<&String>, purpose: Purpose) -> Self {
         // The fields for this very source come first, so that they win over those for any source.
         let own = reading.fields.iter().filter(|field| label.is_some() && field.source.as_ref() == label);
         let fields = own.chain(reading.fields.iter().filter(|field| field.source.is_none())).collect();
-        Self { fields, text_field: reading.text_field.as_deref(), is_shared: label.is_some() }
+        Self {
+            fields,
+            text_field: reading.text_field.as_deref(),
+            is_shared: label.is_some(),
+            is_patching: purpose == Purpose::Patch,
+        }
     }
 
     /// The names that the column with a table's content may have.
@@ -52,8 +60,15 @@ impl<'a> Mapping<'a> {
     }
 
     /// Whether a table's column of this name has a role, either by that name or by the user's word.
-    pub fn has_role(&self, name: &str, role: Role) -> bool {
+    fn has_role(&self, name: &str, role: Role) -> bool {
         name == role.name() || self.fields.iter().any(|field| field.role == role && plain(&field.column) == name)
+    }
+
+    /// Whether a table's column of this name holds text beside the prompt, in which a leading space counts.
+    pub fn is_verbatim(&self, name: &str) -> bool {
+        let roles: &[Role] =
+            if self.is_patching { &[Role::Donor, Role::Target, Role::Contrast] } else { &[Role::Continuation] };
+        roles.iter().any(|&role| self.has_role(name, role))
     }
 
     /// Keeps the columns that a source's first item has. They then hold for all its items, so that no item is silently
@@ -91,7 +106,7 @@ impl<'a> Mapping<'a> {
         if let Some((field, name)) = fields.iter().find(|field| is_content(field.role)).zip(text_field) {
             bail!("{FIELD} {field} and {TEXT_FIELD} {name} both name the item's text");
         }
-        Ok(Self { fields, text_field, is_shared: self.is_shared })
+        Ok(Self { fields, text_field, ..*self })
     }
 
     /// Renames an item's fields, and drops the null ones. A field whose name another now has becomes a label.
@@ -99,7 +114,8 @@ impl<'a> Mapping<'a> {
         let mut taken = Map::new();
         for field in &self.fields {
             let value = column(&item, &field.column).unwrap_or_default();
-            let is_optional = matches!(field.role, Role::Id | Role::Answer | Role::Tools | Role::Documents);
+            let is_optional =
+                matches!(field.role, Role::Id | Role::Answer | Role::Tools | Role::Documents | Role::Positions);
             ensure!(is_optional || !value.is_null(), missing(field, &item));
             taken.insert(field.role.name().into(), value);
         }

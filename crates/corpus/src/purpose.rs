@@ -7,4 +7,6 @@ pub enum Purpose {
         room: usize,
     },
     Score,
+    /// The item is a prompt with a donor, a target and a contrast.
+    Patch,
 }

@@ -41,7 +41,7 @@ impl<'a, 'c> SourceReader<'a, 'c> {
     pub fn new(collector: &'c mut Collector<'a>, label: Option<&'a String>, window: usize, position: u64) -> Self {
         let (reading, earlier) = (&collector.input.reading, collector.count());
         let sample = reading.limit.zip(reading.shuffle_seed).map(|(size, seed)| Sample::new(size, seed));
-        let mapping = Mapping::new(reading, label);
+        let mapping = Mapping::new(reading, label, collector.purpose);
         Self { collector, label, window, mapping, fitted: None, sample, earlier, position, has_windows: false }
     }
 

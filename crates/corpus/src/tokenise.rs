@@ -37,7 +37,8 @@ impl<'a> Tokeniser<'a> {
     pub fn tokenise(mut self, content: Content, purpose: Purpose) -> Result<(Vec<Sequence>, Option<usize>)> {
         let Purpose::Generate { room } = purpose else {
             let (sequences, answer) = self.scored(content)?;
-            sequences.iter().try_for_each(|sequence| self.check(&sequence.tokens, 0))?;
+            // The last token is only predicted, so it needs no place in the context.
+            sequences.iter().try_for_each(|sequence| self.check_fitting(&sequence.tokens, 0, 1))?;
             return Ok((sequences, answer));
         };
         let tokens = self.prompt(content)?;
@@ -47,7 +48,7 @@ impl<'a> Tokeniser<'a> {
         Ok((vec![Sequence { prompt_length: tokens.len(), tokens }], None))
     }
 
-    fn prompt(&mut self, content: Content) -> Result<Vec<u32>> {
+    pub fn prompt(&mut self, content: Content) -> Result<Vec<u32>> {
         let text = match content {
             Content::Tokens { ids, prompt_length } => {
                 return self.given_tokens(&ids[..prompt_length.unwrap_or(ids.len())]);
@@ -107,9 +108,8 @@ impl<'a> Tokeniser<'a> {
         Ok([before, self.tokenizer_for(text)?.encode_bare(text)?, after].concat())
     }
 
-    /// Tokenises a prompt and its ending as one text. White space at the end of the join is scored with the ending. Some endings
-    /// share a token with it and others do not, and they could otherwise not be compared.
-    fn continued(&mut self, prompt: &str, ending: &str) -> Result<Sequence> {
+    /// Returns the text between a prompt and its ending, and notes if there is none between two words.
+    pub fn join(&mut self, prompt: &str, ending: &str) -> &'a str {
         let ends_word = prompt.ends_with(|last: char| is_spaced_letter(last) || ".,:;?!)".contains(last));
         if self.prompting.join.is_none() && ends_word && ending.starts_with(is_spaced_letter) {
             let last_word = prompt.split_whitespace().next_back().unwrap_or_default();
@@ -117,7 +117,13 @@ impl<'a> Tokeniser<'a> {
                 .glued
                 .get_or_insert_with(|| format!("{last_word}{}", ending.split_whitespace().next().unwrap_or_default()));
         }
-        let join = self.prompting.join.as_deref().unwrap_or_default();
+        self.prompting.join.as_deref().unwrap_or_default()
+    }
+
+    /// Tokenises a prompt and its ending as one text. White space at the end of the join is scored with the ending. Some endings
+    /// share a token with it and others do not, and they could otherwise not be compared.
+    fn continued(&mut self, prompt: &str, ending: &str) -> Result<Sequence> {
+        let join = self.join(prompt, ending);
         let frame = frame(self.encoder, self.prompting, self.remarks)?;
         self.split(&format!("{prompt}{join}{ending}"), prompt.len() + join.trim_end().len(), frame)
     }
@@ -182,7 +188,7 @@ impl<'a> Tokeniser<'a> {
     }
 
     /// Returns the tokenizer, unless the text is so long that tokenising it would only waste memory.
-    fn tokenizer_for(&mut self, text: &str) -> Result<&'a Tokenizer> {
+    pub fn tokenizer_for(&mut self, text: &str) -> Result<&'a Tokenizer> {
         let (tokenizer, context) = (self.encoder.tokenizer()?, self.encoder.info.context_length);
         ensure!(
             text.len() <= context * MAX_BYTES_PER_POSITION,
@@ -196,10 +202,14 @@ impl<'a> Tokeniser<'a> {
 
     /// Checks that the tokens fit the context with `room` to spare, and are in the model's vocabulary, which may be
     /// smaller than the tokenizer's.
-    fn check(&self, tokens: &[u32], room: usize) -> Result<()> {
+    pub fn check(&self, tokens: &[u32], room: usize) -> Result<()> {
+        self.check_fitting(tokens, room, 0)
+    }
+
+    fn check_fitting(&self, tokens: &[u32], room: usize, unfed: usize) -> Result<()> {
         let (count, context) = (tokens.len(), self.encoder.info.context_length);
-        ensure!(count <= context, "{count} tokens are too long for the model's context of {context}");
-        if room > context - count {
+        ensure!(count <= context + unfed, "{count} tokens are too long for the model's context of {context}");
+        if room > context.saturating_sub(count) {
             bail!(
                 "{count} tokens and {room} to generate are too long for the model's context of {context}: \
                  set {MAX_TOKENS} to {} or less",

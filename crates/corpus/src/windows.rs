@@ -14,7 +14,7 @@ const DEFAULT_WINDOW: usize = 512;
 pub(crate) fn default_window(encoder: &Encoder, purpose: Purpose) -> usize {
     let room = match purpose {
         Purpose::Generate { room } => room,
-        Purpose::Score => 0,
+        Purpose::Score | Purpose::Patch => 0,
     };
     DEFAULT_WINDOW.min(encoder.info.context_length.saturating_sub(room).max(2))
 }

@@ -34,6 +34,7 @@ pub(crate) fn download(client: &Client, remote: &RemoteFile, blob: &Path, report
             Err(error) if error.is::<ureq::Error>() => Err(error),
             Err(error) => return Err(error),
         };
+        reporter.check_wanted()?;
         let length = file.metadata()?.len();
         fruitless = if length > furthest { 0 } else { fruitless + 1 };
         furthest = furthest.max(length);
@@ -58,7 +59,7 @@ fn append(body: Body, mut length: u64, remote: &RemoteFile, file: &mut File, rep
         file.write_all(chunk).context("cannot write to the model cache")?;
         length += chunk.len() as u64;
         reporter.task_reaches(length);
-        Ok(())
+        reporter.check_wanted()
     })
 }
 

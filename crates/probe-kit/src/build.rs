@@ -1,19 +1,19 @@
-//! `kengine probe build`, and `--probe FILE.py`: runs a language's toolchain.
+//! `kengine probe build`: runs a language's toolchain.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use kengine_base::{Reporter, cache_folder, sha256};
+use kengine_base::Reporter;
 use kengine_host::{Probe, Runtime, Source, read_limited};
-use kengine_store::{Guard, OutputFile, write_atomically};
+use kengine_store::{Guard, OutputFile};
 use serde_json::Value as Json;
 
 use crate::bundle::MAX_MIB;
-use crate::c_build;
-use crate::scaffold::{Language, PYTHON_SDK, WIT, folder_name, probe_name, write_all};
+use crate::scaffold::{Language, folder_name};
 use crate::tool::run;
+use crate::{c_build, python};
 
 const RUST_TARGET: &str = "wasm32-wasip2";
 
@@ -21,26 +21,36 @@ pub(crate) fn component_path(folder: &Path) -> Result<PathBuf> {
     Ok(folder.join(format!("{}.wasm", folder_name(folder)?)))
 }
 
-/// Builds the probe in `folder`, and returns the path of its component.
-pub fn build(folder: &Path, runtime: &Runtime, reporter: &dyn Reporter) -> Result<PathBuf> {
-    ensure!(folder.is_dir(), "{} is not a folder: `kengine probe new` makes one", folder.display());
-    let (out, scratch) = (component_path(folder)?, tempfile::tempdir()?);
+/// Builds the probe in a folder or a Python file, and returns the path of its component. By default the component lies
+/// beside the source.
+pub fn build(source: &Path, out: Option<&Path>, runtime: &Runtime, reporter: &dyn Reporter) -> Result<PathBuf> {
+    let is_script = python::is_script(source);
+    ensure!(is_script || source.is_dir(), "{} is not a folder: `kengine probe new` makes one", source.display());
+    let beside = if is_script { source.with_extension("wasm") } else { component_path(source)? };
+    let (out, guard) = (out.map_or(beside, Path::to_owned), Guard::default());
+    let sources =
+        if is_script { vec![source.into()] } else { Language::ALL.map(|own| source.join(own.source())).into() };
+    sources.iter().try_for_each(|source| guard.reads("source", source))?;
+    // An existing file of this name is an earlier build, and may be replaced.
+    ensure!(out.extension().is_some_and(|end| end == "wasm"), "a component's name ends in .wasm");
+    let component = OutputFile::claim(&guard, "component", &out, |_| Ok(()))?;
+    let wasm = if is_script { python::script(source, reporter) } else { in_folder(source, reporter) }?;
+    let probe = Probe::load(runtime, Source { file: None, wasm: wasm.into() }, None).context("what was built")?;
+    component.publish_bytes(&probe.wasm).map(|()| out)
+}
+
+fn in_folder(folder: &Path, reporter: &dyn Reporter) -> Result<Vec<u8>> {
+    let scratch = tempfile::tempdir()?;
     let (folder, scratch) = (&folder.canonicalize()?, scratch.path());
     let found: Vec<Language> =
         Language::ALL.into_iter().filter(|language| folder.join(language.source()).is_file()).collect();
-    let guard = Guard::default();
-    found.iter().try_for_each(|language| guard.reads("source", &folder.join(language.source())))?;
-    // The component's name is fixed, so an existing file of that name is an earlier build and may be replaced.
-    let component = OutputFile::claim(&guard, "component", &out, |_| Ok(()))?;
-    let wasm = match found[..] {
-        [Language::Rust] => rust(folder, reporter)?,
-        [Language::Python] => python(folder, "probe", &probe_name(&folder_name(folder)?)?, reporter)?,
-        [Language::JavaScript] => javascript(folder, scratch, reporter)?,
-        [Language::C] => c_build::build(folder, scratch, reporter)?,
+    match found[..] {
+        [Language::Rust] => rust(folder, reporter),
+        [Language::Python] => python::folder(folder, reporter),
+        [Language::JavaScript] => javascript(folder, scratch, reporter),
+        [Language::C] => c_build::build(folder, scratch, reporter),
         _ => bail!("{} needs exactly one of {}", folder.display(), Language::ALL.map(Language::source).join(", ")),
-    };
-    let probe = Probe::load(runtime, Source { file: None, wasm: wasm.into() }, None).context("what was built")?;
-    component.publish_bytes(&probe.wasm).map(|()| out)
+    }
 }
 
 fn rust(folder: &Path, reporter: &dyn Reporter) -> Result<Vec<u8>> {
@@ -94,61 +104,4 @@ fn javascript(folder: &Path, scratch: &Path, reporter: &dyn Reporter) -> Result<
     jco.current_dir(folder).arg("componentize").arg(entry.path()).args(["--wit", "wit", "--world-name", "probe"]);
     run(jco.args(["--disable", "all", "--enable", "stdio", "--out"]).arg(&out), INSTALL, reporter)?;
     read_limited(&out, MAX_MIB)
-}
-
-/// Builds a Python probe against this kengine's own SDK and WIT. A scaffold's copies are only for editors.
-fn python(folder: &Path, module: &str, name: &str, reporter: &dyn Reporter) -> Result<Vec<u8>> {
-    reporter.note("Building with componentize-py");
-    let scratch = tempfile::tempdir()?;
-    let app = format!(
-        "import importlib\nfrom kengine_probe._glue import exports\n\
-         globals().update(exports(importlib.import_module({}), {}))\n",
-        Json::from(module),
-        Json::from(name)
-    );
-    let (own, out) = (scratch.path().join("own"), scratch.path().join("probe.wasm"));
-    write_all(&own, &[PYTHON_SDK, &[("_kengine_app.py", &app), ("wit/probe.wit", WIT[0].1)]].concat(), str::to_owned)?;
-    let mut tool = Command::new("componentize-py");
-    tool.current_dir(&own).args([
-        "--wit-path",
-        "wit",
-        "--world",
-        "full",
-        "componentize",
-        "_kengine_app",
-        "-p",
-        ".",
-        "-p",
-    ]);
-    // componentize-py would bundle an active virtual environment's packages, which the cache key does not cover.
-    tool.arg(folder).arg("-o").arg(&out).env_remove("VIRTUAL_ENV");
-    run(&mut tool, "pip install 'componentize-py==0.25.*'", reporter)?;
-    read_limited(&out, MAX_MIB)
-}
-
-/// Builds a single Python file, or takes its component from the cache. The file is built alone, without its neighbours,
-/// so that the cache cannot miss an edit to one of them.
-pub(crate) fn python_file(path: &Path, reporter: &dyn Reporter) -> Result<Vec<u8>> {
-    let (source, stem) = (read_limited(path, 64)?, path.file_stem().unwrap_or_default().to_string_lossy());
-    let name = probe_name(&stem).context("rename the file")?;
-    let own = [WIT, PYTHON_SDK].concat().into_iter().map(|(_, text)| text).collect::<String>();
-    let key = sha256(&[own.as_bytes(), name.as_bytes(), &[0], &source].concat());
-    let entry = cache_folder("python").map(|folder| folder.join(key));
-    // A cache entry is the component's SHA-256 followed by the component.
-    if let Some(mut bytes) = entry.as_ref().and_then(|entry| fs::read(entry).ok())
-        && bytes.split_at_checked(64).is_some_and(|(digest, wasm)| digest == sha256(wasm).as_bytes())
-    {
-        return Ok(bytes.split_off(64));
-    }
-
-    // The space in the module's name keeps it from shadowing any of Python's modules.
-    let (folder, module) = (tempfile::tempdir()?, format!("probe {name}"));
-    fs::write(folder.path().join(format!("{module}.py")), source)?;
-    let wasm = python(folder.path(), &module, &name, reporter)?;
-    if let Some(entry) = entry {
-        // The cache only saves time, so a failure to write it is ignored.
-        let _ = fs::create_dir_all(entry.with_file_name(""));
-        let _ = write_atomically(&entry, &[sha256(&wasm).as_bytes(), &wasm].concat()[..]);
-    }
-    Ok(wasm)
 }

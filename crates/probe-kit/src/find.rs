@@ -11,7 +11,7 @@ use kengine_host::{OptionKind, Probe, RecordingOpener, Runtime, Source};
 use serde_json::Value as Json;
 
 use crate::bundle::{self, Bundle};
-use crate::{build, registry};
+use crate::{build, python, registry};
 
 /// A value that an option has unless the user sets it.
 pub enum Preset {
@@ -61,8 +61,8 @@ pub(crate) fn find_with_bundle(runtime: &Runtime, request: &str, reporter: &dyn 
                     build::component_path(path)?.display()
                 )
             }
-            None if path.is_file() && path.extension().is_some_and(|extension| extension == "py") => {
-                Source { file: Some(name.into()), wasm: build::python_file(path, reporter)?.into() }
+            None if python::is_script(path) => {
+                Source { file: Some(name.into()), wasm: python::script(path, reporter)?.into() }
             }
             None => Source::find(name)?,
         };

@@ -8,6 +8,7 @@ mod c_build;
 mod description;
 mod find;
 mod pack;
+mod python;
 mod registry;
 mod scaffold;
 mod tool;

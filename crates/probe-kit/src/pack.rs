@@ -14,6 +14,7 @@ use serde_json::Value as Json;
 use crate::build::component_path;
 use crate::bundle::{Bundle, Entry, MAX_MIB, check_size, claim_bundle};
 use crate::find::{Found, OpenRecording, apply_presets, unpack};
+use crate::python;
 use crate::scaffold::Language;
 
 const SETTINGS: &str = "probe.toml";
@@ -81,8 +82,23 @@ fn read_settings(path: &Path) -> Result<Settings> {
     })
 }
 
+/// Returns the probe's name in the bundle.
+fn add_component(bundle: &mut Bundle, probe: Probe, options: BTreeMap<String, Json>) -> String {
+    let name = probe.name().to_owned();
+    let entry = Entry { name: name.clone(), options };
+    bundle.files.insert(entry.component(), probe.wasm.into_owned());
+    bundle.probes.push(entry);
+    name
+}
+
 fn add(bundle: &mut Bundle, folder: &Path, runtime: &Runtime, guard: &Guard, reporter: &dyn Reporter) -> Result<()> {
-    ensure!(folder.is_dir(), "it is not a folder");
+    if python::is_script(folder) {
+        guard.reads("probe's file", folder)?;
+        let probe = Probe::load(runtime, Source { file: None, wasm: python::script(folder, reporter)?.into() }, None)?;
+        add_component(bundle, probe, BTreeMap::new());
+        return Ok(());
+    }
+    ensure!(folder.is_dir(), "it is not a folder, nor a Python file");
     let Settings { name, built_in, options } = read_settings(&folder.join(SETTINGS)).context(SETTINGS)?;
     let component = component_path(folder)?;
     let modified = |path: &Path| path.metadata().and_then(|found| found.modified()).ok();
@@ -100,8 +116,7 @@ fn add(bundle: &mut Bundle, folder: &Path, runtime: &Runtime, guard: &Guard, rep
         None => bail!("it has no {}: run `kengine probe build`", component.display()),
     };
     let probe = Probe::load(runtime, source, name.as_deref())?;
-    let entry = Entry { name: probe.name().into(), options };
-    bundle.files.insert(entry.component(), probe.wasm.into_owned());
+    let name = add_component(bundle, probe, options);
 
     let is_wanted =
         |name: &str| name == "data" || DOCUMENTS.iter().any(|document| name.to_uppercase().starts_with(document));
@@ -118,9 +133,9 @@ fn add(bundle: &mut Bundle, folder: &Path, runtime: &Runtime, guard: &Guard, rep
         guard.reads("probe's file", &folder.join(&path))?;
         total += found.len();
         check_size(total, bundle.files.len() + 1)?;
-        bundle.files.insert(format!("{}/{path}", entry.name), read_limited(&folder.join(&path), MAX_MIB)?);
+        bundle.files.insert(format!("{name}/{path}"), read_limited(&folder.join(&path), MAX_MIB)?);
     }
-    bundle.probes.push(entry);
+
     Ok(())
 }
 

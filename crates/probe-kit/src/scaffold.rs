@@ -26,8 +26,8 @@ macro_rules! embed {
 pub(crate) const WIT: Files = embed!("wit/deps/kengine-probe/probe.wit" = "wit/v0.1.1/probe.wit");
 /// JavaScript spells the version in its imports, so its scaffold keeps the first one, and older sources fit into it.
 const FIRST_WIT: Files = embed!("wit/deps/kengine-probe/probe.wit" = "wit/v0.1.0/probe.wit");
-pub(crate) const PYTHON_SDK: Files = embed!("kengine_probe/" in "probes/sdk-python/kengine_probe/":
-    "__init__.py", "_glue.py", "_guards.py", "_handles.py", "_options.py", "_outputs.py", "_probe.py", "_wit.py", "model.py", "py.typed");
+pub(crate) const PYTHON_SDK: Files = embed!("kengine_probe/" in "python/kengine_probe/":
+    "__init__.py", "_glue.py", "_guards.py", "_handles.py", "_options.py", "_outputs.py", "_probe.py", "_script.py", "_vector.py", "_wit.py", "model.py", "py.typed");
 const RUST_SDK: Files =
     embed!("sdk/src/" in "probes/sdk/src/": "glue.rs", "lib.rs", "manifest.rs", "model.rs", "options.rs", "table.rs");
 const COMMON: Files = embed!("README.md" = "probes/templates/README.md", "probe.toml" = "probes/templates/probe.toml");

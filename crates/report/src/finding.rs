@@ -8,7 +8,9 @@ use kengine_store::plan::{Job, Shard};
 use kengine_store::{Figure, RunRecord};
 
 use crate::routes::Routes;
-use crate::summaries::{Comparison, Explanation, Generation, Pruning, Recording, Score, Stage, number};
+use crate::summaries::{
+    Comparison, Explanation, Generation, Patch, Patching, Pruning, Recording, Score, Stage, number,
+};
 use crate::sweep_finding::sweep;
 
 pub(crate) fn sentences(record: &RunRecord, routes: &[Routes]) -> Result<Vec<String>> {
@@ -19,6 +21,7 @@ pub(crate) fn sentences(record: &RunRecord, routes: &[Routes]) -> Result<Vec<Str
         Job::Compare => comparison(&record.summary_as()?),
         Job::Explain => explanation(&record.summary_as()?),
         Job::Prune => pruning(&record.summary_as()?),
+        Job::Patch => patching(&record.summary_as()?),
         // Another engine may put anything in its summary.
         Job::Record => recording(&record.summary_as().unwrap_or_default()),
     };
@@ -150,6 +153,29 @@ fn explanation(summary: &Explanation) -> Vec<String> {
     let share = summary.routing.as_ref().and_then(|routing| routing.share);
     let routing = share.map(|Figure(share)| format!("Routing's share of the KL is {}.", percent(share)));
     [lead, cause].into_iter().chain(routing).chain(verdict(&summary.comparison)).collect()
+}
+
+fn patching(summary: &Patching) -> Vec<String> {
+    let lead = match summary.strongest.first() {
+        None if summary.unchanged == summary.patches => "No patch changed any value.".into(),
+        None => "The donor has the prompt's own metric, so there is nothing to recover.".into(),
+        Some(Patch { site, expert, position, recovered }) => {
+            let what = expert
+                .zip(site.layer)
+                .map_or(site.to_string(), |(expert, layer)| format!("expert {expert} of layer {layer}"));
+            let place = position.map_or(String::new(), |position| format!(" at position {position}"));
+            format!("The strongest patch, {what}{place}, recovers {} of the donor's metric.", percent(*recovered))
+        }
+    };
+    let (prompt, donor) = (figure(summary.prompt_metric.0), figure(summary.donor_metric.0));
+    let mean = if summary.items > 1 { format!(", as means over {} items", summary.items) } else { String::new() };
+    vec![
+        lead,
+        format!(
+            "The target's logit less the contrast's is {prompt} after the prompt and {donor} after the donor{mean}."
+        ),
+        format!("{} of the {} patches changed no value.", summary.unchanged, summary.patches),
+    ]
 }
 
 fn pruning(Pruning { experts, experts_before, held_out, effect }: &Pruning) -> Vec<String> {

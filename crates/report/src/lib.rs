@@ -33,6 +33,7 @@ const SCRIPT: &str = concat!(
     include_str!("page/sweep.js"),
     include_str!("page/sets.js"),
     include_str!("page/compare.js"),
+    include_str!("page/patch.js"),
     include_str!("page/jobs.js"),
     include_str!("page/main.js"),
 );

@@ -123,6 +123,25 @@ pub(crate) struct Set {
 }
 
 #[derive(Deserialize)]
+pub(crate) struct Patching {
+    pub items: usize,
+    pub patches: usize,
+    pub unchanged: usize,
+    pub prompt_metric: Figure,
+    pub donor_metric: Figure,
+    pub strongest: Vec<Patch>,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Patch {
+    #[serde(flatten)]
+    pub site: Stage,
+    pub expert: Option<usize>,
+    pub position: Option<usize>,
+    pub recovered: f64,
+}
+
+#[derive(Deserialize)]
 pub(crate) struct Pruning {
     pub experts: usize,
     pub experts_before: usize,

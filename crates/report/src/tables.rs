@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use kengine_store::names::{
-    CELL_ITEMS, CELLS, CELLS_BY_LABEL, CORPUS_FILE, FLIPS, GENERATIONS_FILE, LAYERS, OWN_ERRORS, STAGES,
+    ALIGNMENT, BASELINES, CELL_ITEMS, CELLS, CELLS_BY_LABEL, CORPUS_FILE, FLIPS, GENERATIONS_FILE, LAYERS, OWN_ERRORS,
+    PATCHES, STAGES,
 };
 use kengine_store::{Format, Rows, StoredRun, StoredTable, Words, files_under};
 use serde::Serialize;
@@ -17,7 +18,7 @@ const MAX_ROWS: usize = Words::SHOWN_ROWS;
 const MAX_BYTES: usize = 2 << 20;
 
 /// The tables that charts are drawn from, which therefore have a far higher limit on rows.
-const CHARTED: [&str; 5] = [CELLS, CELLS_BY_LABEL, STAGES, LAYERS, OWN_ERRORS];
+const CHARTED: [&str; 8] = [PATCHES, BASELINES, ALIGNMENT, CELLS, CELLS_BY_LABEL, STAGES, LAYERS, OWN_ERRORS];
 const MAX_CHARTED_ROWS: usize = 200_000;
 const MAX_CHARACTERS: usize = 2000;
 const MAX_ELEMENTS: usize = 64;

@@ -50,6 +50,11 @@ pub const MATCHED_SETS_BY_LABEL: &str = "matched_sets_by_label";
 pub const CONTRASTS: &str = "contrasts";
 pub const AGREEMENT: &str = "agreement";
 
+// These are the tables of activation patching.
+pub const PATCHES: &str = "patches";
+pub const BASELINES: &str = "baselines";
+pub const ALIGNMENT: &str = "alignment";
+
 // These are the tables of a comparison.
 pub const PROMPTS: &str = "prompts";
 pub const FLIPS: &str = "flips";

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -28,7 +28,12 @@ pub struct ProbeFolders {
 
 impl ProbeFolders {
     pub fn new(folder: &RunFolder, reporter: &Arc<dyn Reporter>) -> Self {
-        Self { root: folder.path().to_owned(), format: folder.format(), reporter: reporter.clone() }
+        Self::under(folder.path(), folder.format(), reporter)
+    }
+
+    /// Puts the probes' outputs in a folder that is no run folder.
+    pub fn under(root: &Path, format: Format, reporter: &Arc<dyn Reporter>) -> Self {
+        Self { root: root.to_owned(), format, reporter: reporter.clone() }
     }
 
     pub fn outputs(&self, probe: &Probe) -> Box<dyn Outputs> {

@@ -117,7 +117,7 @@ impl RunRecord {
             Plan::Sweep(plan) => sweep = Some(plan.design.clone()),
             Plan::Compare(plan) => rule = Some(plan.rule.clone()),
             Plan::Explain(plan) => rule = Some(plan.comparison.rule.clone()),
-            Plan::Prune(_) => {}
+            Plan::Prune(_) | Plan::Patch(_) => {}
         }
         Self {
             format_version: Some(FORMAT_VERSION),
@@ -241,6 +241,9 @@ pub struct ProbeRecord {
     pub file: Option<String>,
     pub sha256: String,
     pub writes: bool,
+    /// Whether the probe was a Python object with no sandbox. The run folder then has no copy of it, nor a digest.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_process: bool,
     /// Every option's value. A file is given as `{"file": NAME, "sha256": DIGEST}`.
     pub options: Map<String, Json>,
 }
@@ -255,6 +258,7 @@ impl ProbeRecord {
             file: probe.file.clone(),
             sha256: probe.sha256.clone(),
             writes: manifest.writes(),
+            in_process: probe.is_in_process(),
             options: probe.options_json()?,
         })
     }

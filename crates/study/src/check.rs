@@ -80,12 +80,31 @@ impl Trial {
         let input = Input::plain(InputSource::Values { name: "the check's input".into(), items });
         let destination = Destination { out: Some(folder.path().into()), ..Destination::default() };
         let (probe_seconds, max_tokens) = if scores {
-            let plan = ScorePlan { model, input, probes, format, by: Vec::new(), seed: 0, shard: None, against: None };
+            let plan = ScorePlan {
+                model,
+                input,
+                probes,
+                format,
+                by: Vec::new(),
+                seed: 0,
+                shard: None,
+                against: None,
+                probed_only: false,
+            };
             (score::score(session, &plan, &destination)?.probe_seconds, 0)
         } else {
             let (max_tokens, sampling) = (GENERATED, Sampling::GREEDY);
-            let plan =
-                RunPlan { model, input, probes, format, max_tokens, needs_room: true, ignore_eos: true, sampling };
+            let plan = RunPlan {
+                model,
+                input,
+                probes,
+                format,
+                max_tokens,
+                needs_room: true,
+                ignore_eos: true,
+                sampling,
+                stop: Vec::new(),
+            };
             (run::run(session, &plan, &destination, None)?.probe_seconds, max_tokens)
         };
         let seconds: f64 = probe_seconds.iter().filter(|(name, _)| *name != WITNESS).map(|(_, seconds)| seconds).sum();

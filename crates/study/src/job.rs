@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use kengine_base::sha256;
 use kengine_corpus::{Corpus, Encoder, OpenInput, Purpose};
 use kengine_engine::{Loss, Precisions};
-use kengine_host::{Discard, PassKind, Probe, ProbeSet};
+use kengine_host::{PassKind, Probe, ProbeSet};
 use kengine_store::names::{INPUTS_FOLDER, ITEMS, LOG_FILE, PASSES, WORDS_FILE};
 use kengine_store::plan::{Input, ModelPlan, Plan, ProbePlan};
 use kengine_store::{Destination, Format, Guard, RunFolder, RunRecord, StoredRun};
@@ -59,7 +59,7 @@ pub(crate) struct Prepared {
     pub model: LoadedModel,
     pub probes: Vec<Probe>,
     pub corpus: Corpus,
-    /// The losses whose gradients the probes subscribe to.
+    /// The losses whose gradients the sandboxed probes subscribe to.
     pub losses: Vec<Loss>,
     entries: Vec<String>,
 }
@@ -81,15 +81,6 @@ impl Prepared {
         let mut prepared = Self { model, probes, corpus, losses: Vec::new(), entries };
         prepared.rehearse(outline.purpose)?;
         Ok(prepared)
-    }
-
-    /// Fails if a probe waits for gradients, which a job that generates text would never give it.
-    pub fn refuse_gradients(&self) -> Result<()> {
-        ensure!(
-            self.losses.is_empty(),
-            "a probe subscribes to gradients, which need text to score: use it with `score`"
-        );
-        Ok(())
     }
 
     pub fn record(&self, plan: Plan) -> Result<RunRecord> {
@@ -117,9 +108,9 @@ impl Prepared {
     fn rehearse(&mut self, purpose: Purpose) -> Result<()> {
         let kind = match purpose {
             Purpose::Generate { .. } => PassKind::Free,
-            Purpose::Score => PassKind::Forced,
+            Purpose::Score | Purpose::Patch => PassKind::Forced,
         };
-        let mut rehearsal = ProbeSet::start(&self.probes, &self.model.view, |_| Box::new(Discard))?;
+        let mut rehearsal = ProbeSet::rehearse(&self.probes, &self.model.view)?;
         self.losses = rehearsal.losses();
         self.corpus.check_each(|item| {
             let pass = item.pass(item.index, 0, kind, &self.probes)?;

@@ -22,7 +22,7 @@ pub(crate) fn keep(folder: &RunFolder, corpus: &Corpus, probes: &[Probe]) -> Res
         corpus.original.copy_to(&mut File::create_new(kept.join(ITEMS_FILE))?)?;
         for probe in probes {
             let path = |ending: &str| kept.join(format!("{}.{ending}", probe.name()));
-            if probe.file.is_some() {
+            if probe.file.is_some() && !probe.is_in_process() {
                 fs::write(path("wasm"), &probe.wasm)?;
             }
             probe.files().try_for_each(|(key, bytes)| fs::write(path(&format!("{key}.option")), bytes))?;

@@ -18,6 +18,7 @@ pub mod merge;
 mod model;
 mod pace;
 mod passes;
+pub mod patch;
 pub mod preview;
 mod probes;
 pub mod prune;
@@ -30,6 +31,7 @@ mod shard;
 mod statistics;
 pub mod sweep;
 mod tap;
+pub mod trace;
 
 pub use ablation::Cell;
 pub use job::report;

@@ -127,6 +127,10 @@ impl LoadedModel {
         self.view.tokenizer.as_deref()
     }
 
+    pub fn shared_tokenizer(&self) -> Option<Arc<Tokenizer>> {
+        self.view.tokenizer.clone()
+    }
+
     pub fn engine(&self) -> &dyn Model {
         &*self.resident.engine
     }
@@ -139,7 +143,7 @@ impl LoadedModel {
         self.resident.placement.kernel
     }
 
-    pub(crate) fn encoder(&self) -> Encoder<'_> {
+    pub fn encoder(&self) -> Encoder<'_> {
         Encoder::new(&self.plan, self.info(), self.checkpoint().text(), self.tokenizer())
     }
 

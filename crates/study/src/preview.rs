@@ -42,6 +42,7 @@ pub fn preview(session: &Session, plan: &Plan) -> Result<Preview> {
         Plan::Run(plan) => (&plan.model, &plan.input, run::purpose(plan)),
         Plan::Score(plan) => (&plan.model, &plan.input, Purpose::Score),
         Plan::Sweep(plan) => (&plan.model, &plan.input, Purpose::Score),
+        Plan::Patch(plan) => (&plan.model, &plan.input, Purpose::Patch),
         Plan::Record(plan @ RecordPlan { tokens: Tokens::Own(input), .. }) => {
             (&plan.model, input, record::purpose(plan))
         }

@@ -42,12 +42,20 @@ pub(crate) fn load(session: &Session, guard: &Guard, plan: &ProbePlan, own: &[Ow
             all = kept_probes(folder, &runtime)?;
         }
         for request in &plan.probes {
+            if let Some(code) = session.in_process.get(request) {
+                all.push(Found { probe: Probe::in_process(code.clone(), request)?, presets: Vec::new() });
+                continue;
+            }
             probe_path(request).map_or(Ok(()), |path| guard.reads("probe", path))?;
             all.extend(find(&runtime, request, session.reporter())?);
         }
         for Found { probe, presets: own_presets } in all {
             let (name, file) = (probe.name().to_owned(), probe.file.as_deref().unwrap_or(&probe.manifest().name));
-            let rename = format!("rename one with {PROBE} ALIAS={file}");
+            let rename = if probe.is_in_process() {
+                "set another `name` on one".into()
+            } else {
+                format!("rename one with {PROBE} ALIAS={file}")
+            };
             ensure!(probes.iter().all(|other| other.name() != name), "two probes are named {name}: {rename}");
             if own.iter().all(|own| own.name != name) {
                 probes.push(probe);

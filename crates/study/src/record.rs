@@ -16,7 +16,7 @@ use kengine_store::{Destination, Guard, OutputFile, ProbeFolders, RunFolder, Seq
 use serde::Serialize;
 use serde_json::json;
 
-use crate::generator::{Event, Generator};
+use crate::generator::{Event, Generator, refuse_gradients};
 use crate::job::{Outline, Prepared};
 use crate::measure::Walker;
 use crate::passes::{PassRow, write_items};
@@ -65,7 +65,7 @@ pub fn record(session: &Session, plan: &RecordPlan, destination: &Destination) -
     let outline =
         Outline { model: &plan.model, input: &input, probes: &plan.probes, own_probes, purpose, format, files };
     let job = Prepared::new(session, &guard, destination, outline)?;
-    job.refuse_gradients()?;
+    refuse_gradients(&job.losses)?;
     if let Some(run) = &followed {
         let vocabulary = job.model.info().vocab_size;
         if let Some(theirs) = run.shape.vocab_size.filter(|&theirs| theirs != vocabulary) {
@@ -148,6 +148,7 @@ fn walk(
         max_tokens: plan.max_tokens.unwrap_or_default(),
         ignore_eos: plan.ignores_eos(),
         sampling: Sampling::GREEDY,
+        stop: &[],
         first_pass: if plan.follows() { items } else { 0 },
         reporter,
     };

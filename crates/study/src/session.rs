@@ -1,11 +1,13 @@
 //! What outlives a job: the loaded model, the probe runtime, and the means to watch and to stop the work.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use kengine_base::setting::MODEL;
 use kengine_base::{CancelToken, Reporter};
 use kengine_corpus::Encoder;
+use kengine_host::in_process::InProcess;
 use kengine_host::{Limits, Runtime};
 use kengine_store::plan::ModelPlan;
 use kengine_store::{Guard, ModelRecord};
@@ -19,6 +21,8 @@ pub struct Session {
     pub(crate) reporter: Arc<dyn Reporter>,
     cancel: CancelToken,
     held: Arc<Mutex<Held>>,
+    /// The probes that run in this process, by the name that a plan calls them. The command line has none.
+    pub(crate) in_process: BTreeMap<String, Arc<dyn InProcess>>,
 }
 
 #[derive(Default)]
@@ -29,12 +33,17 @@ struct Held {
 
 impl Session {
     pub fn new(reporter: Arc<dyn Reporter>, cancel: CancelToken) -> Self {
-        Self { reporter, cancel, held: Arc::default() }
+        Self { reporter, cancel, held: Arc::default(), in_process: BTreeMap::new() }
     }
 
     /// Returns a session that shares everything with this one except its reporter.
     pub fn with_reporter(&self, reporter: Arc<dyn Reporter>) -> Self {
         Self { reporter, ..self.clone() }
+    }
+
+    /// Returns a session that shares everything with this one, and whose plans may name these probes.
+    pub fn with_in_process(&self, in_process: BTreeMap<String, Arc<dyn InProcess>>) -> Self {
+        Self { in_process, ..self.clone() }
     }
 
     pub fn reporter(&self) -> &dyn Reporter {

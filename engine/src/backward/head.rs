@@ -34,7 +34,9 @@ pub(super) fn gradients(
         let mut gradient = match loss {
             Loss::Gold => {
                 let mut by_logits = shares.clone();
-                by_logits.rows_mut().zip(goals).for_each(|(row, goal)| row[goal.gold as usize] -= 1.0);
+                for (row, goal) in by_logits.rows_mut().zip(goals) {
+                    goal.gold.into_iter().for_each(|gold| row[gold as usize] -= 1.0);
+                }
                 through_head(by_logits)?
             }
             Loss::Kl => {
@@ -67,6 +69,7 @@ pub(super) fn gradients(
             }
         };
         gradient.values_mut().iter_mut().for_each(|value| *value /= architecture.logits_divisor);
+        gradient.rows_mut().zip(goals).filter(|(_, goal)| goal.gold.is_none()).for_each(|(row, _)| row.fill(0.0));
         Ok(gradient)
     };
     losses.iter().map(of_loss).collect()
@@ -121,7 +124,7 @@ mod tests {
         let crate::Checkpoint { mut architecture, tensors, .. } = crate::Checkpoint::open(&folder).unwrap();
         (architecture.head.weight, architecture.logits_cap) = (architecture.head.weight.slice(0, 2), Some(2.0));
         let (logits, cpu) = (Matrix::from_rows(2, [&[1.5, 0.5][..]].into_iter()), Cpu::new(tensors, Kernel::fastest()));
-        let goal = Goal { gold: 1, uniforms: vec![[0.0, 0.0]], reference: Vec::new() };
+        let goal = Goal { gold: Some(1), uniforms: vec![[0.0, 0.0]], reference: Vec::new() };
         let both = gradients(&cpu, cpu.kernel, &architecture, &logits, &[goal], &[Loss::Gold, Loss::Draw(0)]).unwrap();
         let share = 1.0 / (1.0 + (-1.0f32).exp());
         for (gold, drawn) in both[0].values().iter().zip(both[1].values()) {

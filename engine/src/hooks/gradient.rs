@@ -74,7 +74,8 @@ impl fmt::Display for Gradient {
 
 /// What the losses need to know about one scored row.
 pub struct Goal {
-    pub gold: u32,
+    /// The token that follows. Without one, the row has no part in any loss.
+    pub gold: Option<u32>,
     /// Two uniform numbers from 0 to 1 for each draw, up to the last one among the losses.
     pub uniforms: Vec<[f64; 2]>,
     /// The reference model's logits. They are empty unless [`Loss::Kl`] is among the losses.

@@ -79,8 +79,8 @@ impl SpecialTokens {
         })
     }
 
-    pub fn bos(&self) -> Option<&str> {
-        self.named.iter().find(|(name, _)| name == "bos_token").map(|(_, token)| token.content.as_str())
+    pub fn named(&self, role: &str) -> Option<&str> {
+        self.named.iter().find(|(name, _)| name == role).map(|(_, token)| token.content.as_str())
     }
 }
 

@@ -11,6 +11,7 @@ use super::special_tokens::SpecialTokens;
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     bos: Option<u32>,
+    eos: Option<u32>,
     asks_for_bos: bool,
     is_amended: bool,
 }
@@ -31,8 +32,8 @@ impl Tokenizer {
         if is_amended {
             inner.add_tokens(amendments).map_err(|error| anyhow!("{error}"))?;
         }
-        let bos = special.bos().and_then(|text| inner.token_to_id(text));
-        Ok(Self { inner, bos, asks_for_bos: special.asks_for_bos, is_amended })
+        let [bos, eos] = ["bos_token", "eos_token"].map(|role| inner.token_to_id(special.named(role)?));
+        Ok(Self { inner, bos, eos, asks_for_bos: special.asks_for_bos, is_amended })
     }
 
     /// Returns a tokenizer that makes token 0 of every four characters, with which a text's length can be estimated.
@@ -48,6 +49,10 @@ impl Tokenizer {
 
     pub fn bos(&self) -> Option<u32> {
         self.bos
+    }
+
+    pub fn eos(&self) -> Option<u32> {
+        self.eos
     }
 
     /// Whether `tokenizer_config.json` asks for a BOS before each text, whether or not the tokenizer adds one.

@@ -8,13 +8,11 @@ mod recordings;
 mod routing;
 mod setup;
 mod tensor;
+mod vector;
 pub(crate) mod wasi;
 
 use crate::bindings::{host, types};
-use crate::state::State;
-
-/// The component model ends a borrow with its call, so a probe cannot cause this.
-const NOT_LENT: &str = "it used a handle that is not lent to it";
+use crate::state::{NOT_LENT, State};
 
 /// Of one list that is returned to a probe.
 const MAX_VALUES: usize = (128 << 20) / size_of::<f32>();

@@ -1,43 +1,11 @@
-use anyhow::{Result, bail, ensure};
-use kengine_engine::Matrix;
+use anyhow::{Result, ensure};
 use wasmtime::component::Resource;
 
-use super::NOT_LENT;
-use crate::bindings::host::{HostTensor, Tensor};
+use crate::bindings::host::{HostTensor, Tensor, Vector};
 use crate::bindings::output::{ByteStream, TensorFile};
 use crate::bindings::types::{Digest, Ranked, Row, Summary};
 use crate::digest::digest;
-use crate::state::{Lent, State};
-
-impl Lent {
-    fn matrix(&self) -> Result<&Matrix> {
-        match self {
-            Self::Matrix(matrix) => Ok(matrix),
-            Self::Scores(scores) => Ok(&scores.logits),
-            _ => bail!(NOT_LENT),
-        }
-    }
-
-    fn matrix_mut(&mut self) -> Result<&mut Matrix> {
-        match self {
-            Self::Matrix(matrix) => Ok(matrix),
-            Self::Scores(scores) => Ok(&mut scores.logits),
-            _ => bail!(NOT_LENT),
-        }
-    }
-
-    fn values(&self, rows: std::ops::Range<usize>) -> Result<&[f32]> {
-        let matrix = self.matrix()?;
-        Ok(&matrix.values()[rows.start * matrix.width()..rows.end * matrix.width()])
-    }
-}
-
-fn check_finite(values: &[f32], row: kengine_engine::Row) -> Result<()> {
-    match values.iter().position(|value| !value.is_finite()) {
-        Some(column) => bail!("it wrote {} at {row}, column {column}", values[column]),
-        None => Ok(()),
-    }
-}
+use crate::state::{State, check_finite};
 
 fn summary(row: &[f32]) -> Summary {
     let (mut minimum, mut maximum, mut sum, mut squares, mut count) = (f32::NAN, f32::NAN, 0.0, 0.0, 0);
@@ -141,6 +109,34 @@ impl HostTensor for State {
         let rows = self.row_range(first, count as usize)?;
         let positions: Vec<i64> = self.rows[rows.clone()].iter().map(|row| row.position.into()).collect();
         self.outputs.append_tensor(&to, &name, self.lent.matrix()?.width(), self.lent.values(rows)?, Some(&positions))
+    }
+
+    fn sum(&mut self, _: Resource<Tensor>, rows: Option<Vec<u32>>) -> Result<Vec<f64>> {
+        Ok(self.sum_rows(rows)?.0)
+    }
+
+    fn mean(&mut self, _: Resource<Tensor>, rows: Option<Vec<u32>>) -> Result<Vec<f64>> {
+        let (total, count) = self.sum_rows(rows)?;
+        ensure!(count > 0, "it asked for the mean of no rows");
+        Ok(total.into_iter().map(|sum| sum / count as f64).collect())
+    }
+
+    fn sum_into(&mut self, _: Resource<Tensor>, rows: Option<Vec<u32>>, total: Resource<Vector>) -> Result<()> {
+        self.sum_rows_into(rows, &total)
+    }
+
+    fn dot(&mut self, _: Resource<Tensor>, rows: Option<Vec<u32>>, other: Resource<Vector>) -> Result<Vec<f64>> {
+        self.dot_rows(rows, &other)
+    }
+
+    fn add(
+        &mut self,
+        _: Resource<Tensor>,
+        rows: Option<Vec<u32>>,
+        other: Resource<Vector>,
+        factors: Vec<f64>,
+    ) -> Result<()> {
+        self.add_to_rows(rows, &other, &factors)
     }
 
     fn drop(&mut self, _: Resource<Tensor>) -> Result<()> {

@@ -20,6 +20,8 @@ pub struct Playback {
     walks: BTreeMap<u32, Walk>,
     /// Rows of tensors that were played back, and that were left alone.
     counts: [u64; 2],
+    /// The first item that was skipped because its tokens are not the recorded ones, and the position where they part.
+    first_parting: Option<(u32, u32)>,
 }
 
 impl Playback {
@@ -34,7 +36,12 @@ impl Playback {
 
     pub fn open(setup: &Setup) -> Result<Self> {
         setup.subscribe_passes()?;
-        Ok(Self { skips: setup.option::<String>("missing")? == "skip", walks: BTreeMap::new(), counts: [0; 2] })
+        Ok(Self {
+            skips: setup.option::<String>("missing")? == "skip",
+            walks: BTreeMap::new(),
+            counts: [0; 2],
+            first_parting: None,
+        })
     }
 
     /// Whether the first item has the tensor.
@@ -88,6 +95,9 @@ impl Playback {
                 return Err(format!("{fault}: walk the recorded tokens with `record --follow`, or set missing=skip"));
             }
             self.counts[1] += 1;
+            if let Some(parted_at) = walk.parted_at.filter(|&parted_at| parted_at <= position && !went_its_way) {
+                self.first_parting.get_or_insert((item, parted_at));
+            }
         }
         Ok(())
     }
@@ -116,6 +126,11 @@ impl Playback {
             [0, _] => return Err("it played back none of this run's rows".into()),
             [_, 0] => {}
             [played, skipped] => log(&format!("{skipped} rows were not recorded and are left alone; {played} were")),
+        }
+        if let Some((item, position)) = self.first_parting {
+            log(&format!(
+                "warning: item {item} has other tokens than the recording from position {position} on, and is left alone from there. `kengine patch` patches one prompt with another"
+            ));
         }
         Ok(())
     }

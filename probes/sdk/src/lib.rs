@@ -17,7 +17,7 @@ mod bindings {
     });
 }
 
-pub use bindings::kengine::probe::host::{Candidates, Pass, Routing, Setup, Tensor};
+pub use bindings::kengine::probe::host::{Candidates, Pass, Routing, Setup, Tensor, Vector};
 pub use bindings::kengine::probe::output::{ByteStream, TensorFile, log, open_stream, open_tensors};
 pub use bindings::kengine::probe::recordings;
 pub use bindings::kengine::probe::types::{

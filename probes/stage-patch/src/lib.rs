@@ -5,7 +5,7 @@
 
 use kengine_probe::ColumnKind::{Float64, Text, Uint32};
 use kengine_probe::{
-    Access, Hook, Manifest, OptionKind, OptionSpec, Pass, Probe, Result, Setup, Table, Tensor, export_probe, model,
+    Access, Hook, Manifest, OptionKind, OptionSpec, Pass, Probe, Result, Setup, Table, Tensor, export_probe, log, model,
 };
 use recorded::{LOGITS, PICKS, Playback, stretches, tensor_name};
 
@@ -14,6 +14,7 @@ struct StagePatch {
     /// Sorted. `None` is all.
     positions: Option<Vec<u32>>,
     patches: Table,
+    has_changed: bool,
 }
 
 impl Probe for StagePatch {
@@ -64,7 +65,12 @@ impl Probe for StagePatch {
         positions.iter_mut().for_each(|positions| positions.sort_unstable());
         let [item, position, layer, pass] = ["item", "position", "layer", "pass"].map(|name| (name, Uint32));
         let columns = [item, position, layer, ("stage", Text), ("distance", Float64), ("norm", Float64), pass];
-        Ok(Self { playback: Playback::open(setup)?, positions, patches: Table::open("patches", &columns)? })
+        Ok(Self {
+            playback: Playback::open(setup)?,
+            positions,
+            patches: Table::open("patches", &columns)?,
+            has_changed: false,
+        })
     }
 
     fn begin_pass(&mut self, pass: &Pass) -> Result {
@@ -92,6 +98,7 @@ impl Probe for StagePatch {
                     if stage == PICKS { compare_picks(&ours, theirs) } else { compare(&ours, theirs) };
                 // The engine takes no NaN or infinity, so such a row is only noted.
                 if theirs.iter().all(|value| value.is_finite()) {
+                    self.has_changed |= ours != theirs;
                     values.write(index, theirs);
                 }
                 self.patches.push(&[
@@ -113,7 +120,11 @@ impl Probe for StagePatch {
     }
 
     fn finish(&mut self) -> Result {
-        self.playback.finish()
+        self.playback.finish()?;
+        if !self.has_changed {
+            log("warning: the patch changed no value, since each patched row already equalled the recorded one");
+        }
+        Ok(())
     }
 }
 

@@ -5,10 +5,8 @@ import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
-from typing import Any
 
 from kengine.ray._job import Job, JobError
-from kengine.ray._worker import cache_folder
 
 
 def find_binary(chosen: str | None) -> Path:
@@ -23,13 +21,13 @@ def error_message(stderr: str) -> str:
     return stderr.strip().rpartition("\n")[2].removeprefix("error: ")
 
 
-def _query(binary: Path, *words: str) -> Any:
-    """Returns the JSON that a command prints. The command gets no stdin, which may hold the job's input."""
+def _output(binary: Path, *words: str) -> str:
+    """Returns what a command prints. The command gets no stdin, which may hold the job's input."""
     command = [str(binary), *words]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode != 0:
         raise JobError(error_message(done.stderr) or f"{binary} exited with {done.returncode}")
-    return json.loads(done.stdout)
+    return done.stdout
 
 
 def plan_job(binary: Path, words: list[str]) -> Job:
@@ -38,7 +36,7 @@ def plan_job(binary: Path, words: list[str]) -> Job:
     if words[:1] not in (["sweep"], ["score"]):
         raise JobError("name the job, sweep or score, after the options of kengine-ray")
     try:
-        return Job(**_query(binary, "plan", *words))
+        return Job(**json.loads(_output(binary, "plan", *words)))
     except JobError:
         # A valid job may have these words too, as its prompt, so they ask for help only where there is no plan.
         if "--help" in words or "-h" in words:
@@ -46,15 +44,9 @@ def plan_job(binary: Path, words: list[str]) -> Job:
         raise
 
 
-def build_python_probe(binary: Path, source: str) -> bytes:
+def build_python_probe(binary: Path, source: str, out: Path) -> None:
     """One build serves all nodes, so they need no toolchain. Shards merge only if their probes have the same bytes."""
-    digest = _query(binary, "probe", "inspect", "--json", "--", source)["sha256"].encode()
-    # Inspecting has built the probe into the cache, where an entry is the digest and then the component.
-    for entry in (cache_folder() / "python").glob("*"):
-        with entry.open("rb") as file:
-            if file.read(len(digest)) == digest:
-                return file.read()
-    raise JobError(f"the build of {source} is not in {cache_folder()}: set KENGINE_CACHE to a folder that is writable")
+    _output(binary, "probe", "build", f"--out={out}", "--", source)
 
 
 def merge(binary: Path, shards: list[Path], job: Job) -> int:

@@ -69,6 +69,8 @@ class Job:
     destination: Destination
     json: bool
     probe_files: list[ProbeFile]
+    library: str | None = None
+    """The extension module that holds the program, if the command is the wheel's script."""
 
     def __post_init__(self) -> None:
         if self.plan["shard"] is not None:

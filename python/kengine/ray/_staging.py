@@ -15,7 +15,7 @@ from typing import Any
 from kengine._run import RECORD
 from kengine.ray._binary import build_python_probe
 from kengine.ray._job import Destination, Job, JobError, Plan
-from kengine.ray._worker import SHARD_FOLDER
+from kengine.ray._worker import LIBRARY, SHARD_FOLDER
 
 # Larger weights are known by their path, size and time, so that they are not read to learn that a node has them.
 _HASHED_BYTES = 64 << 20
@@ -78,7 +78,9 @@ def stage(job: Job, binary: Path, node_binary: str | None, scratch: Path) -> Sta
         entries, index, path = plan["probes"][file["list"]], file["index"], file["path"]
         staged = stager.probe(path) if file["list"] == "probes" else stager.option_file(path)
         entries[index] = entries[index].removesuffix(path) + staged
-    node_binary = node_binary or stager.add("kengine", "kengine", {"kengine": binary})
+    # The wheel's command is only a script, and the program itself is in the extension module.
+    name, program = (LIBRARY, Path(job.library)) if job.library else ("kengine", binary)
+    node_binary = node_binary or stager.add("kengine", name, {name: program})
     # `force` lets a retried score start again, and does not keep a sweep from resuming.
     destination: Destination = {**job.destination, "out": SHARD_FOLDER, "force": True}
     return StagedJob(node_binary, plan, destination, stdin, stager.artifacts, stager.original_paths)
@@ -124,7 +126,7 @@ class _Stager:
             raise JobError(f"the probe {original} is no plain file, and planning the job has already read it")
         if not original.endswith(".py"):
             return self.path(original)
-        (built := self._spool()).write_bytes(build_python_probe(self._binary, original))
+        build_python_probe(self._binary, original, built := self._spool().with_suffix(".wasm"))
         return self.add(original, "probe.wasm", {"probe.wasm": built})
 
     def option_file(self, original: str) -> str:

@@ -13,17 +13,22 @@ from typing import BinaryIO
 
 _UNUSED_SECONDS = 7 * 24 * 3600
 SHARD_FOLDER, PLAN_FILE, _LOG = "shard", "plan.json", "stderr"
+LIBRARY = "_native.abi3.so"
 # The launcher has Linux kill kengine when the worker dies. Popen's preexec_fn is unsafe beside Ray's threads.
-_LAUNCHER = """
+_LAUNCHER = f"""
 import ctypes, os, signal, sys
 PR_SET_PDEATHSIG = 1
 if sys.platform == "linux":
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 if os.getppid() == int(sys.argv[1]):
     try:
+        if os.path.basename(sys.argv[2]) == "{LIBRARY}":
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            sys.path.insert(0, os.path.dirname(sys.argv[2]))
+            sys.exit(__import__("_native").main(sys.argv[2:], sys.argv[2]))
         os.execvp(sys.argv[2], sys.argv[2:])
-    except OSError as error:
-        sys.exit(f"cannot start {sys.argv[2]}: {error.strerror}")
+    except (OSError, ImportError) as error:
+        sys.exit(f"cannot start {{sys.argv[2]}}: {{getattr(error, 'strerror', error)}}")
 """
 
 

@@ -90,7 +90,7 @@ impl Arguments {
     }
 }
 
-pub fn run(arguments: Arguments, Context { session, terminal, invocation }: &Context) -> Result<Outcome> {
+pub fn run(arguments: Arguments, Context { session, terminal, invocation, .. }: &Context) -> Result<Outcome> {
     let (folder, plan) = (arguments.folder(), arguments.settle());
     let summary = compare::compare(session, &plan, &folder.destination(invocation))?;
     if folder.json {

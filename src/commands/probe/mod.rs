@@ -65,10 +65,13 @@ pub enum Command {
         #[arg(long, value_enum, default_value = "rust")]
         lang: LanguageName,
     },
-    /// Build the folder NAME into NAME/NAME.wasm
+    /// Build the folder NAME into NAME/NAME.wasm, or NAME.py into NAME.wasm
     Build {
         #[arg(default_value = ".")]
         name: PathBuf,
+        /// Write the component here instead
+        #[arg(long, value_name = "FILE.wasm")]
+        out: Option<PathBuf>,
         #[command(flatten)]
         limits: LimitArguments,
     },
@@ -88,7 +91,7 @@ pub enum Command {
     },
     /// Put built probes in one file, with their presets, data, README and licence
     Pack {
-        /// The probes run in this order
+        /// Built probes' folders, or Python files. The probes run in this order
         #[arg(required = true)]
         folders: Vec<PathBuf>,
         #[arg(long, value_name = "FILE.kprobe")]
@@ -133,8 +136,10 @@ pub fn run(command: Command, context: &Context) -> Result<Outcome> {
             let source = name.join(language.source());
             terminal.note(&format!("Edit {}, and then: kengine probe build {}", source.display(), name.display()));
         }
-        Command::Build { name, limits } => {
-            terminal.print(&printable(&probes::build(&name, &runtime(limits)?, terminal)?.display().to_string()));
+        Command::Build { name, out, limits } => {
+            terminal.print(&printable(
+                &probes::build(&name, out.as_deref(), &runtime(limits)?, terminal)?.display().to_string(),
+            ));
         }
         Command::Check(arguments) => return run_check(*arguments, context),
         Command::List(printing) => {

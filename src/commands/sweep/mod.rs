@@ -150,7 +150,7 @@ impl Arguments {
     }
 }
 
-pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation }: &Context) -> Result<()> {
+pub fn run(arguments: Arguments, context @ Context { session, terminal, invocation, .. }: &Context) -> Result<()> {
     if arguments.corpus.items.show_tokens {
         let json = arguments.folder().json;
         return super::tokens::show(&Plan::Sweep(arguments.settle()?), json, context);

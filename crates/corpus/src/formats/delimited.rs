@@ -3,7 +3,6 @@
 use anyhow::{Context, Result, bail, ensure};
 use kengine_base::setting::FIELD;
 use kengine_store::MAX_LINE_MIB;
-use kengine_store::plan::Role;
 use serde_json::{Map, Value as Json};
 
 use super::cells::{Cell, NO_DELIMITER, Splitter};
@@ -153,16 +152,15 @@ impl<'a> Layout<'a> {
         if self.is_spaced && cells[1..named].iter().all(|cell| cell.is_quoted || cell.text.starts_with(' ')) {
             for (cell, name) in cells.iter_mut().zip(&self.names).skip(1).filter(|(cell, _)| !cell.is_quoted) {
                 ensure!(
-                    !self.mapping.has_role(name, Role::Continuation),
-                    "the space before the continuation may be padding or part of it: quote the cell"
+                    !self.mapping.is_verbatim(name),
+                    "the space before the {name} may be padding or part of it: quote the cell"
                 );
                 cell.text = cell.text.get(1..).unwrap_or_default().to_owned();
             }
         }
         let mut fields = Map::new();
         for (column, (name, Cell { text, .. })) in (1..).zip(self.names.iter().zip(cells)) {
-            let is_filled =
-                !text.trim().is_empty() || (!text.is_empty() && self.mapping.has_role(name, Role::Continuation));
+            let is_filled = !text.trim().is_empty() || (!text.is_empty() && self.mapping.is_verbatim(name));
             match (name.is_empty(), is_filled) {
                 (true, false) => None,
                 (false, false) => fields.insert(name.clone(), Json::Null),
@@ -185,7 +183,7 @@ impl<'a> Layout<'a> {
                 check_count(ids.clone().count()).map(|()| ids.map(scalar).collect())
             }
             "text" | "prompt" => Ok(text.into()),
-            _ if self.mapping.is_content(name) || self.mapping.has_role(name, Role::Continuation) => Ok(text.into()),
+            _ if self.mapping.is_content(name) || self.mapping.is_verbatim(name) => Ok(text.into()),
             // A probe option stays text, which the probe parses as it does a value of `--set`.
             _ if name.contains('.') => Ok(trimmed.into()),
             _ => Ok(scalar(trimmed)),

@@ -94,7 +94,7 @@ function swatch(colour, meaning) {
  * Colours figures. Outliers, zeros, and values that are missing or not finite each get a colour of their own.
  * @param {Value[]} values
  * @param {object} options
- * @param {"log" | "linear" | "signed"} options.kind
+ * @param {"log" | "linear" | "signed" | "centred"} options.kind
  * @param {string} options.title
  * @param {string} options.missing What a hatched cell means
  * @param {(value: number) => string} [options.format]
@@ -112,6 +112,7 @@ function figureColouring(values, { kind, title, missing, format = formatTick, fe
   const shapes = {
     log: () => ({ type: "log", domain: [low, high], range: palette.sequential, ticks: logTicks(low, high, 5) }),
     linear: () => ({ type: "linear", domain: [0, high], range: palette.sequential, ticks: 4 }),
+    centred: () => ({ type: "linear", domain: [-high, high], range: palette.diverging, ticks: 4 }),
     signed: () => ({
       ...signedAxis(sizes.length ? sizes : [1], high, 2),
       domain: [-high, high],

@@ -123,6 +123,7 @@ function generationSections(report) {
   const stops = new Map([
     ["end_token", "end token"],
     ["max_tokens", "token limit"],
+    ["stop_text", "stop text"],
   ]);
   const columns = measuredColumns(rows, [
     column("Item", "item"),

@@ -8,6 +8,7 @@ const JOB_SECTIONS = new Map([
   ["compare", compareSections],
   ["explain", explainSections],
   ["prune", pruneSections],
+  ["patch", patchSections],
 ]);
 
 /** What the engine gathered from the run folder. */

@@ -18,10 +18,14 @@ pub enum Role {
     Answer,
     Tools,
     Documents,
+    Donor,
+    Target,
+    Contrast,
+    Positions,
 }
 
 impl Role {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 14] = [
         Self::Id,
         Self::Text,
         Self::Prompt,
@@ -32,6 +36,10 @@ impl Role {
         Self::Answer,
         Self::Tools,
         Self::Documents,
+        Self::Donor,
+        Self::Target,
+        Self::Contrast,
+        Self::Positions,
     ];
 
     /// The name of the field that has this role unless the user names another.
@@ -47,6 +55,10 @@ impl Role {
             Self::Answer => "answer",
             Self::Tools => "tools",
             Self::Documents => "documents",
+            Self::Donor => "donor",
+            Self::Target => "target",
+            Self::Contrast => "contrast",
+            Self::Positions => "positions",
         }
     }
 }

@@ -42,6 +42,9 @@ pub struct RunPlan {
     pub needs_room: bool,
     pub ignore_eos: bool,
     pub sampling: Sampling,
+    /// An item stops once its answer holds one of these texts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stop: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -59,6 +62,27 @@ pub struct ScorePlan {
     /// The model to compare with, named as `model` is. `None` compares with the same model without its probes.
     #[serde(default)]
     pub against: Option<String>,
+    /// Whether the untouched model is left out, although a probe writes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub probed_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PatchPlan {
+    pub model: ModelPlan,
+    pub input: Input,
+    pub format: Format,
+    /// Each site is a stage, or `experts` for the experts' weighted terms.
+    pub sites: Vec<String>,
+    /// This and the next two are lists such as `0-3,7`. `None` means all layers that have the site.
+    pub layers: Option<String>,
+    /// A negative position counts from the prompt's end. `None` means all that are aligned.
+    pub positions: Option<String>,
+    /// `None` means each expert that either side chose.
+    pub experts: Option<String>,
+    /// Whether an item's positions are patched all at once, and not each alone.
+    pub together: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -19,7 +19,9 @@ use serde::{Deserialize, Serialize};
 pub use comparison::{ComparePlan, ExplainPlan, Repair, Rule, Side};
 pub use field::{Field, Role};
 pub use input::{Input, InputFormat, InputSource, Prompting, Reading, Source};
-pub use jobs::{Choice, ProbePlan, PrunePlan, Ranking, RecordPlan, RunPlan, ScorePlan, Shard, SweepPlan, Tokens};
+pub use jobs::{
+    Choice, PatchPlan, ProbePlan, PrunePlan, Ranking, RecordPlan, RunPlan, ScorePlan, Shard, SweepPlan, Tokens,
+};
 pub use model::ModelPlan;
 pub use sweep::{Design, Method, Mode, Scope};
 
@@ -35,6 +37,7 @@ pub enum Plan {
     Compare(ComparePlan),
     Explain(Box<ExplainPlan>),
     Prune(PrunePlan),
+    Patch(PatchPlan),
 }
 
 /// The jobs that write a run folder.
@@ -48,6 +51,7 @@ pub enum Job {
     Compare,
     Explain,
     Prune,
+    Patch,
 }
 
 impl fmt::Display for Job {
@@ -63,7 +67,7 @@ impl Job {
             Self::Score => "score",
             Self::Sweep => "sweep",
             Self::Record => "recording",
-            Self::Run | Self::Compare | Self::Explain | Self::Prune => "run",
+            Self::Run | Self::Compare | Self::Explain | Self::Prune | Self::Patch => "run",
         }
     }
 }
@@ -78,6 +82,7 @@ impl Plan {
             Self::Compare(_) => Job::Compare,
             Self::Explain(_) => Job::Explain,
             Self::Prune(_) => Job::Prune,
+            Self::Patch(_) => Job::Patch,
         }
     }
 
@@ -87,6 +92,7 @@ impl Plan {
             | Self::Score(ScorePlan { format, .. })
             | Self::Sweep(SweepPlan { format, .. })
             | Self::Record(RecordPlan { format, .. })
+            | Self::Patch(PatchPlan { format, .. })
             | Self::Compare(ComparePlan { format, .. }) => *format,
             Self::Explain(plan) => plan.comparison.format,
             Self::Prune(_) => Format::Parquet,
@@ -99,6 +105,7 @@ impl Plan {
             | Self::Score(ScorePlan { model, .. })
             | Self::Sweep(SweepPlan { model, .. })
             | Self::Record(RecordPlan { model, .. })
+            | Self::Patch(PatchPlan { model, .. })
             | Self::Prune(PrunePlan { model, .. }) => Some(model),
             Self::Explain(plan) => Some(&plan.model),
             Self::Compare(_) => None,
@@ -111,6 +118,7 @@ impl Plan {
             | Self::Score(ScorePlan { model, .. })
             | Self::Sweep(SweepPlan { model, .. })
             | Self::Record(RecordPlan { model, .. })
+            | Self::Patch(PatchPlan { model, .. })
             | Self::Prune(PrunePlan { model, .. }) => Some(model),
             Self::Explain(plan) => Some(&mut plan.model),
             Self::Compare(_) => None,
@@ -123,6 +131,7 @@ impl Plan {
             Self::Run(RunPlan { input, .. })
             | Self::Score(ScorePlan { input, .. })
             | Self::Sweep(SweepPlan { input, .. })
+            | Self::Patch(PatchPlan { input, .. })
             | Self::Record(RecordPlan { tokens: Tokens::Own(input) | Tokens::Given(input), .. }) => Some(input),
             Self::Record(_) | Self::Compare(_) | Self::Explain(_) | Self::Prune(_) => None,
         }
@@ -134,7 +143,7 @@ impl Plan {
             Self::Run(RunPlan { probes, .. })
             | Self::Score(ScorePlan { probes, .. })
             | Self::Record(RecordPlan { probes, .. }) => Some(probes),
-            Self::Sweep(_) | Self::Compare(_) | Self::Explain(_) | Self::Prune(_) => None,
+            Self::Sweep(_) | Self::Patch(_) | Self::Compare(_) | Self::Explain(_) | Self::Prune(_) => None,
         }
     }
 
@@ -142,7 +151,9 @@ impl Plan {
     pub fn shard_mut(&mut self) -> Option<&mut Option<Shard>> {
         match self {
             Self::Score(ScorePlan { shard, .. }) | Self::Sweep(SweepPlan { shard, .. }) => Some(shard),
-            Self::Run(_) | Self::Record(_) | Self::Compare(_) | Self::Explain(_) | Self::Prune(_) => None,
+            Self::Run(_) | Self::Record(_) | Self::Patch(_) | Self::Compare(_) | Self::Explain(_) | Self::Prune(_) => {
+                None
+            }
         }
     }
 }

@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::Instant;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use kengine_base::Reporter;
 use kengine_corpus::{Corpus, Item};
-use kengine_engine::{BatchRow, Cache, Context, Row, Sampler, Sampling};
+use kengine_engine::{BatchRow, Cache, Context, Loss, Row, Sampler, Sampling};
 use kengine_host::{MAX_OPEN_PASSES, Pass, PassKind, Probe, ProbeSet};
 use kengine_store::Sequence;
 use kengine_store::names::GENERATIONS_FILE;
@@ -25,7 +25,8 @@ pub(crate) struct Draft {
     pub item: Item,
     /// The item's pass, whose tokens grow as they are sampled.
     pub pass: Pass,
-    pub met_end: bool,
+    /// Why the draft has stopped before its limit, as `generations.jsonl` spells it.
+    pub ending: Option<&'static str>,
     /// The length at which the draft stops.
     limit: usize,
     fed: usize,
@@ -61,7 +62,7 @@ impl Draft {
 
     pub fn line<'a>(&'a self, text: Option<&'a str>) -> GenerationLine<'a> {
         let (input_ids, generated_ids) = self.tokens();
-        let stop = if self.met_end { "end_token" } else { "max_tokens" };
+        let stop = self.ending.unwrap_or("max_tokens");
         GenerationLine {
             id: &self.item.id,
             input_ids,
@@ -78,7 +79,7 @@ impl Draft {
     }
 
     fn is_done(&self) -> bool {
-        self.fed >= self.pass.prompt_length && (self.met_end || self.pass.tokens.len() == self.limit)
+        self.fed >= self.pass.prompt_length && (self.ending.is_some() || self.pass.tokens.len() == self.limit)
     }
 }
 
@@ -118,6 +119,22 @@ impl Speed {
     }
 }
 
+/// Fails if a probe waits for gradients, which a job that generates text would never give it.
+pub(crate) fn refuse_gradients(losses: &[Loss]) -> Result<()> {
+    ensure!(losses.is_empty(), "a probe subscribes to gradients, which need text to score: use it with `score`");
+    Ok(())
+}
+
+/// Whether the last token of `answer` completes one of `texts`.
+fn has_reached(texts: &[String], answer: &[u32], model: &LoadedModel) -> Result<bool> {
+    let Some((longest, tokenizer)) = texts.iter().map(String::len).max().zip(model.tokenizer()) else {
+        return Ok(false);
+    };
+    // A token has a byte at least. One more is decoded, since some decoders drop the first one's space.
+    let tail = tokenizer.spell(&answer[answer.len().saturating_sub(longest + 1)..])?;
+    Ok(texts.iter().any(|text| tail.contains(text)))
+}
+
 pub(crate) struct Generator<'a> {
     pub model: &'a LoadedModel,
     pub probes: &'a [Probe],
@@ -125,6 +142,8 @@ pub(crate) struct Generator<'a> {
     pub max_tokens: usize,
     pub ignore_eos: bool,
     pub sampling: Sampling,
+    /// An item stops once its answer holds one of these texts.
+    pub stop: &'a [String],
     /// This number is added to an item's index to number its pass.
     pub first_pass: u32,
     pub reporter: &'a dyn Reporter,
@@ -138,6 +157,7 @@ struct Active {
 
 impl Generator<'_> {
     pub fn run(mut self, corpus: &mut Corpus, mut on_event: impl FnMut(Event) -> Result<()>) -> Result<Speed> {
+        refuse_gradients(&self.hooks.losses())?;
         let mut progress = Progress::default();
         for item in corpus.items()? {
             let item = item?;
@@ -204,7 +224,7 @@ impl Generator<'_> {
         pass.tokens.truncate(pass.prompt_length);
         self.hooks.begin_pass(&pass)?;
         let (limit, sampler) = (self.limit(&item), self.sampling.sampler(item.index.into()));
-        let draft = Draft { item, pass, met_end: false, limit, fed: 0, sampler };
+        let draft = Draft { item, pass, ending: None, limit, fed: 0, sampler };
         Ok(Active { draft, cache: self.model.engine().open_cache() })
     }
 
@@ -223,7 +243,13 @@ impl Generator<'_> {
             }
         }
 
-        let (end_tokens, ignore_eos, mut grown) = (self.model.checkpoint().end_tokens(), self.ignore_eos, Vec::new());
+        let (model, ignore_eos, stop, mut grown) = (self.model, self.ignore_eos, self.stop, Vec::new());
+        let ending = |answer: &[u32]| {
+            if !ignore_eos && answer.last().is_some_and(|last| model.checkpoint().end_tokens().contains(last)) {
+                return Ok(Some("end_token"));
+            }
+            anyhow::Ok(has_reached(stop, answer, model)?.then_some("stop_text"))
+        };
         self.model.engine().forward(self.model.batch(rows), self.hooks, &mut |indices, logits| {
             let growing: Vec<usize> = indices.iter().map(|&index| owners[index]).collect();
             let own = active.iter_mut().enumerate().filter(|(index, _)| growing.binary_search(index).is_ok());
@@ -240,7 +266,7 @@ impl Generator<'_> {
             };
             for (draft, token) in drafts.into_iter().zip(tokens) {
                 draft.pass.tokens.push(token);
-                draft.met_end = !ignore_eos && end_tokens.contains(&token);
+                draft.ending = ending(draft.tokens().1)?;
             }
             grown.extend(growing);
             Ok(())

@@ -21,6 +21,13 @@ pub(crate) struct Scored {
     pub untouched: Option<(Prediction, Change)>,
 }
 
+/// Returns the random numbers with which `losses` draw their tokens at one position.
+pub(crate) fn uniforms(losses: &[Loss], seed: u64, item: u32, position: usize) -> Vec<[f64; 2]> {
+    let draws = losses.iter().map(|loss| if let Loss::Draw(draw) = loss { usize::from(*draw) + 1 } else { 0 }).max();
+    let mut dice = Draws::new(seed, Use::Labels, [item as usize, position]);
+    (0..draws.unwrap_or(0)).map(|_| [dice.uniform(), dice.uniform()]).collect()
+}
+
 pub(crate) struct Walker<'a> {
     pub model: &'a LoadedModel,
     pub hooks: &'a mut ProbeSet,
@@ -180,17 +187,14 @@ impl<'a> Walker<'a> {
         if losses.is_empty() {
             engine.forward(batch, self.hooks, &mut |rows, logits| read_rows(rows, logits).map(drop))?;
         } else {
-            let draws =
-                losses.iter().map(|loss| if let Loss::Draw(draw) = loss { usize::from(*draw) + 1 } else { 0 }).max();
             engine.differentiate(batch, losses, self.hooks, &mut |rows, logits| {
                 let goal = |(&row, scored): (&usize, usize)| {
                     let (walk, position) = places[row];
-                    let mut dice = Draws::new(seed, Use::Labels, [passes[walk].item as usize, position]);
-                    let uniforms = (0..draws.unwrap_or(0)).map(|_| [dice.uniform(), dice.uniform()]).collect();
+                    let uniforms = uniforms(losses, seed, passes[walk].item, position);
                     let reference = untouched
                         .filter(|_| losses.contains(&Loss::Kl))
                         .map(|kept| kept.logits(scored, logits.width()));
-                    Ok(Goal { gold: gold(row), uniforms, reference: reference.transpose()?.unwrap_or_default() })
+                    Ok(Goal { gold: Some(gold(row)), uniforms, reference: reference.transpose()?.unwrap_or_default() })
                 };
                 rows.iter().zip(read_rows(rows, logits)?..).map(goal).collect()
             })?;

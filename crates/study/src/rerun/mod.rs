@@ -16,10 +16,10 @@ use kengine_store::{Decoding, Destination, Generation, Guard, ModelRecord, RunRe
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
-use crate::{Session, record, run, score, sweep};
+use crate::{Session, patch, record, run, score, sweep};
 use sameness::{is_part_of, still_holds};
 
-const JOBS: [Job; 4] = [Job::Run, Job::Score, Job::Sweep, Job::Record];
+const JOBS: [Job; 5] = [Job::Run, Job::Score, Job::Sweep, Job::Record, Job::Patch];
 
 /// These entries repeat the input or the tables, so they are not compared.
 const NO_RESULTS: [&str; 3] = [INPUTS_FOLDER, REPORT_FILE, SHARD_FOLDER];
@@ -53,6 +53,9 @@ pub fn check(earlier: &StoredRun) -> Result<()> {
     let jobs = JOBS.map(|job| job.to_string()).join(", ");
     ensure!(JOBS.contains(&job), "{name} is from {job}, and only the folders of {jobs} can be rerun");
     earlier.check_finished()?;
+    if let Some(probe) = earlier.record.probes.iter().find(|probe| probe.in_process) {
+        bail!("{name} cannot be rerun: its probe {} was an object in Python, of which it has no copy", probe.name);
+    }
     let is_kept = kept_items(earlier).symlink_metadata().is_ok_and(|found| found.is_file());
     ensure!(is_kept, "{name} has no {INPUTS_FOLDER}/{ITEMS_FILE}, so it cannot be rerun");
     Ok(())
@@ -79,6 +82,7 @@ pub fn rerun(
         Plan::Score(plan) => score::score(session, &plan, destination)?.out,
         Plan::Sweep(plan) => sweep::sweep(session, &plan, destination)?.out,
         Plan::Record(plan) => record::record(session, &plan, destination)?.out,
+        Plan::Patch(plan) => patch::patch(session, &plan, destination)?.out,
         plan => bail!("a plan of {} cannot be rerun", plan.job()),
     };
     compare(earlier, &StoredRun::open(Path::new(&out))?)

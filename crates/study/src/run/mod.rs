@@ -4,7 +4,8 @@ mod expert_load;
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use kengine_base::setting::STOP;
 use kengine_corpus::Purpose;
 use kengine_engine::TextStream;
 use kengine_host::ProbeSet;
@@ -17,7 +18,7 @@ pub use crate::generator::Speed;
 pub use expert_load::LayerLoad;
 
 use crate::Session;
-use crate::generator::{Event, Generator};
+use crate::generator::{Event, Generator, refuse_gradients};
 use crate::job::{Outline, Prepared};
 use crate::passes::{PassRow, write_items};
 use expert_load::ExpertLoad;
@@ -55,6 +56,7 @@ pub fn run(
     sink: Option<&mut dyn TextSink>,
 ) -> Result<Summary> {
     plan.sampling.check()?;
+    ensure!(!plan.stop.contains(&String::new()), "{STOP} is empty");
     let outline = Outline {
         model: &plan.model,
         input: &plan.input,
@@ -66,7 +68,8 @@ pub fn run(
     };
     let guard = Guard::default();
     let job = Prepared::new(session, &guard, destination, outline)?;
-    job.refuse_gradients()?;
+    refuse_gradients(&job.losses)?;
+    ensure!(plan.stop.is_empty() || job.model.tokenizer().is_some(), "{STOP} needs a tokenizer");
     let record = job.record(Plan::Run(plan.clone()))?;
     job.run(session, &guard, destination, record, |job, folder| generate(session, job, plan, folder, sink))
 }
@@ -103,7 +106,7 @@ fn generate(
         let text = tokenizer.map(|tokenizer| tokenizer.decode(generated)).transpose()?;
         draft.line(text.as_deref()).write(&mut generations)?;
         used.extend(generated);
-        cut_short += u32::from(!draft.met_end);
+        cut_short += u32::from(draft.ending.is_none());
         match (text, &mut sink) {
             (Some(text), _) if items == 1 => only_text = Some(text),
             (text, Some(sink)) => sink.answer(&draft.item.id_text(), &text.unwrap_or_else(|| format!("{generated:?}"))),
@@ -119,6 +122,7 @@ fn generate(
         max_tokens,
         ignore_eos,
         sampling,
+        stop: &plan.stop,
         first_pass: 0,
         reporter,
     };

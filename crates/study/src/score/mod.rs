@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use kengine_base::Unit;
 use kengine_corpus::{Corpus, Group, Item, Purpose};
 use kengine_engine::Loss;
-use kengine_host::{Discard, Pass, PassKind, ProbeSet};
+use kengine_host::{Discard, Pass, PassKind, Probe, ProbeSet};
 use kengine_store::names::{CHOICES, LABELS, SHARD_FOLDER, TALLIES_FILE, TOKENS};
 use kengine_store::plan::{Plan, ScorePlan, Shard};
 use kengine_store::{Destination, Guard, ProbeFolders, RunFolder, RunRecord, Schema, StoredRun, Words};
@@ -120,6 +120,7 @@ fn groups(corpus: &mut Corpus, by: &[String]) -> Result<Vec<Group>> {
 /// with no passes, and so are refused before any work.
 fn check_joinable(Prepared { model, probes, .. }: &Prepared) -> Result<()> {
     let joinable = Joinable::default();
+    ensure!(!probes.iter().any(Probe::is_in_process), "a shard takes only sandboxed probes");
     let rehearsal = ProbeSet::start(probes, &model.view, |probe| joinable.around(probe, Box::new(Discard)));
     joinable.enter(Phase::Finishing);
     // Errors are ignored here, since a probe may well object to having seen no pass.
@@ -136,7 +137,7 @@ fn walk(
     portion: &Portion,
     folder: &RunFolder,
 ) -> Result<(Vec<Tally>, BTreeMap<String, f64>)> {
-    let (Prepared { model, probes, mut corpus, losses, .. }, reporter) = (job, session.reporter());
+    let (Prepared { model, probes, mut corpus, .. }, reporter) = (job, session.reporter());
     write_items(folder, &mut corpus)?;
     Words::of(model.tokenizer(), corpus.tokens()?).write(folder)?;
     let (mut pass_table, mut token_table) = (PassRow::table(folder)?, TokenRow::table(folder)?);
@@ -152,7 +153,7 @@ fn walk(
     if writes {
         model.warn_of_rounding(reporter);
     }
-    let compares = writes || original.is_some() || losses.contains(&Loss::Kl);
+    let compares = (writes && !plan.probed_only) || original.is_some() || hooks.losses().contains(&Loss::Kl);
     let untouched = compares.then(|| Untouched::new(folder.path(), &model)).transpose()?;
     let untouched = if original.is_some() { untouched.map(Untouched::off_gpu) } else { untouched };
 

@@ -1,9 +1,9 @@
 //! `kengine sweep`: measures or estimates the effect of ablating each expert, over a corpus.
 
+mod ablations;
 mod accuracy;
 mod agreement;
-mod baseline;
-mod cell_filter;
+mod changes;
 mod checks;
 mod conclusion;
 mod contrasts;
@@ -16,7 +16,7 @@ mod matched;
 mod merge;
 mod probes;
 mod progress;
-mod recompute;
+
 mod round;
 mod runner;
 mod sampler;

@@ -8,11 +8,11 @@ use kengine_host::Pass;
 use kengine_store::Sequence;
 use kengine_store::plan::{Design, Method, Scope};
 
-use super::baseline::Needs;
 use super::cost::Costs;
 use super::sums::{Effects, Ledgers};
 use super::targets::Target;
 use crate::LoadedModel;
+use crate::measure::Needs;
 
 /// A batch has room for about this many groups' rows, so that it mixes several targets.
 pub(super) const GROUPS_IN_BATCH: usize = 4;

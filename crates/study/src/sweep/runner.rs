@@ -10,16 +10,16 @@ use kengine_host::{Discard, Pass, PassOption, ProbeSet};
 use kengine_store::Sequence;
 use kengine_store::plan::Design;
 
-use super::baseline::{Baseline, Needs};
+use super::ablations::Ablations;
+use super::changes::changes;
 use super::cost::Costs;
 use super::probes::SweepProbes;
 use super::progress::Progress;
-use super::recompute::Recomputation;
 use super::round::{Round, Size, take_passes};
 use super::sampler::Sampler;
 use super::sums::{Ledgers, Usage};
 use crate::ablation::pass_options;
-use crate::measure::Untouched;
+use crate::measure::{Baseline, Needs, Untouched};
 
 use crate::{Cell, LoadedModel};
 
@@ -123,10 +123,10 @@ impl Runner<'_> {
     ) -> Result<()> {
         let (mode, probe) = (self.design.mode, &self.probes.ablate);
         let mut ablator = self.start_ablator()?;
-        let mut recomputation = Recomputation::new(self.model, &baseline, untouched, &mut ablator);
-        let mut advance = |recomputation: &mut Recomputation, all: bool| {
+        let mut ablations = Ablations::new(self.model, &baseline, untouched, &mut ablator);
+        let mut advance = |ablations: &mut Ablations, all: bool| {
             let mut done = Vec::new();
-            recomputation.advance(all, |target, effects| {
+            ablations.advance(all, |target, effects| {
                 done.push(target);
                 round.effects.write(target, due.items.start, effects)
             })?;
@@ -136,15 +136,15 @@ impl Runner<'_> {
         for &index in &due.targets {
             let target = &round.targets[index];
             let pass = target_pass(index, pass_options(probe, mode, &target.0)?);
-            recomputation.ablator.begin_pass(&pass)?;
-            let changes = baseline.changes(target, mode, pass.index, recomputation.ablator)?;
+            ablations.ablator.begin_pass(&pass)?;
+            let changes = changes(&baseline, target, mode, pass.index, ablations.ablator)?;
             let mut includes = sampler.map(|sampler| sampler.includes(index, target));
-            recomputation.add(pass, &target.0, round.scope, &changes, || {
+            ablations.add(pass, &target.0, round.scope, &changes, || {
                 includes.as_mut().is_none_or(|is_included| is_included())
             });
-            advance(&mut recomputation, false)?;
+            advance(&mut ablations, false)?;
         }
-        advance(&mut recomputation, true)?;
+        advance(&mut ablations, true)?;
         ablator.finish()
     }
 
@@ -170,7 +170,7 @@ impl Runner<'_> {
                     ablator.begin_pass(&pass)?;
                     let mut counts = vec![[0.0]; group.len()];
                     for (token, change) in
-                        baseline.tokens.iter().zip(baseline.changes(target, mode, pass.index, &mut ablator)?)
+                        baseline.tokens.iter().zip(changes(&baseline, target, mode, pass.index, &mut ablator)?)
                     {
                         counts[token.member][0] += f64::from(change.is_some() && token.scored.is_some());
                     }

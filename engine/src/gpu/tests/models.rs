@@ -87,7 +87,7 @@ fn forward(model: &dyn Model, length: u32, precision: Precision) -> Results {
 fn backward(model: &dyn Model, lengths: [u32; 2]) -> Results {
     let (caches, mut results) = ([model.open_cache(), model.open_cache()], Results::default());
     let items = [0, 1].map(|item| rows(0..lengths[item], Context::Extend(caches[item].id()), item as u32));
-    let goal = |&row: &usize| Goal { gold: row as u32 % 53, uniforms: vec![[0.3, 0.8]], reference: Vec::new() };
+    let goal = |&row: &usize| Goal { gold: Some(row as u32 % 53), uniforms: vec![[0.3, 0.8]], reference: Vec::new() };
     let (batch, losses) = (Batch::new(items.concat(), Precisions::F32), [Loss::Gold, Loss::Draw(0)]);
     model.differentiate(batch, &losses, &mut results, &mut |rows, _| Ok(rows.iter().map(goal).collect())).unwrap();
     results
