@@ -16,7 +16,7 @@ const EXAMPLES: &[&str] = &[
     "sweep --input corpus.jsonl --method gradient --mode mask --audit 20 --out map",
     "sweep --model Qwen/Qwen3-30B-A3B --dry-run",
     "sweep --input corpus.jsonl --mode mask --scope token --shard 0/4 --out shards/0",
-    "patch --prompt 'The capital of Germany is' --donor 'The capital of France is' --target ' Paris' --contrast ' Berlin'",
+    "patch --prompt 'Bonn is in' --donor 'Lyon is in' --target ' France' --contrast ' Germany'",
     "patch --input pairs.jsonl --sites attn_out,experts --layers 12-23 --positions -1",
     "merge shards/0 shards/1 shards/2 shards/3 --out map",
     "prune map --keep 24 --out granite-24",

@@ -74,7 +74,8 @@ impl OptionSpec {
             OptionKind::Text => Value::Text(text.to_owned()),
             OptionKind::Integers => Value::Integers(parse_integers(text)?),
             OptionKind::Numbers => Value::Numbers(elements(text).map(number).collect::<Result<_>>()?),
-            OptionKind::Texts => Value::Texts(elements(text).map(str::to_owned).collect()),
+            // A JSON list can hold texts that have commas or begin with a space.
+OptionKind::Texts => Value::Texts(serde_json::from_str(text).unwrap_or_else(|_| elements(text).map(str::to_owned).collect())),
             OptionKind::File | OptionKind::Recording => Value::File(text.to_owned()),
         };
         self.check(&value).map(|()| value)

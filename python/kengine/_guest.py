@@ -61,6 +61,9 @@ class _Handle:
 
 
 class _Owned(_Handle):
+    def __deepcopy__(self, _: object) -> "_Owned":
+        return self
+
     def __del__(self) -> None:
         # The engine closes what is still open when the run ends.
         with suppress(RuntimeError):
@@ -103,6 +106,8 @@ class Guest:
         self.error: BaseException | None = None
         self._thread: int | None = None
         self._interrupted: set[int] = set()
+        if "writes" in vars(probe):
+            raise ProbeError(f"probe {self.name}: set `writes` in the class, and not on an instance")
         try:
             self._glue = Glue(type(probe), self.name, lambda: probe)
         except TypeError as error:
@@ -117,7 +122,11 @@ class Guest:
         return self
 
     def __exit__(self, *_: object) -> None:
-        del vars(self.probe)["_is_running"]
+                attributes = vars(self.probe)
+        del attributes["_is_running"]
+        # The options get the user's own objects back, so that a change to a list counts in the next run.
+        given = attributes.get("_given", {})
+        attributes |= {option._attribute: given[option._key] for option in self._glue.options if option._key in given}
         # An interruption that came just too late must not wait for the thread's next hook.
         for thread in self._interrupted:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), None)

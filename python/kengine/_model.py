@@ -12,7 +12,7 @@ from kengine._errors import InputError
 from kengine._run import Generation, Run, Scratch, read_record
 from kengine._session import KEPT_ITEMS, AnyRun, Session, listed
 from kengine._trace import GRADIENT, Outcome, Stages, Terms, Trace
-from kengine._words import flags
+from kengine._words import flags, is_collection
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -49,7 +49,7 @@ class Model:
         return self._session.native.encode(text, special_tokens)
 
     def decode(self, tokens: int | Iterable[int], *, special_tokens: bool = True) -> str:
-        ids = np.atleast_1d(np.asarray([*tokens] if isinstance(tokens, Iterable) else tokens)).tolist()
+        ids = np.atleast_1d(np.asarray([*tokens] if is_collection(tokens) else tokens)).tolist()
         if wrong := [token for token in ids if not isinstance(token, int) or not 0 <= token < self.vocab_size]:
             raise InputError(f"{wrong[0]!r} is no token: the vocabulary has ids 0 to {self.vocab_size - 1}")
         return self._session.native.decode(ids, special_tokens)
@@ -76,7 +76,11 @@ class Model:
         `gradients` names stages, or `gates`. The loss is the summed NLL of all tokens but the first, or of the
         continuation if `item` is {"prompt": ..., "continuation": ...}. `layers` limits stages, gradients and terms.
         """
-        own: dict[str, Any] = {**self._settings, **keywords}
+                if unknown := keywords.keys() - _keywords.Tracing.__optional_keys__:
+            raise InputError(f"trace has no keyword `{min(unknown)}`")
+        if wrong_names := {*_names(stages)} - {*self.stages, *(GRADIENT + name for name in [*self.stages, "gates"])}:
+            raise InputError(f"the model has no stage {min(wrong_names)}: it has {', '.join(self.stages)}")
+own: dict[str, Any] = {**self._settings, **keywords}
         probes, options, fields = listed(own.pop("probes", ())), own.pop("options", None), _items.fields_of(item)
         chosen = None if layers is None else [*layers] if isinstance(layers, Iterable) else [layers]
         if wrong := [layer for layer in chosen or [] if layer not in range(self.layers)]:
@@ -85,7 +89,7 @@ class Model:
         outcome, kept = Outcome(), Stages(names, chosen)
         terms = Terms([layer for layer in self.expert_layers if chosen is None or layer in chosen])
         probes += [outcome, *([kept] if names else []), *([terms] if expert_terms else [])]
-        is_answered = "messages" in fields and fields["messages"][-1].get("role") == "assistant"
+        is_answered = any(dict(last).get("role") == "assistant" for last in fields.get("messages", [])[-1:])
         request = {
             "words": ["kengine", "score", *flags(own | {"input": KEPT_ITEMS})],
             "item": fields,
@@ -114,7 +118,9 @@ class Model:
         items: "_items.Items | None",
         *arguments: _items.Path,
     ) -> AnyRun:
-        return self._session.job(kind, command, {**self._settings, **keywords}, items, arguments)
+                if "model" in keywords:
+            raise InputError("a job runs on its own model: load the other one with kengine.load")
+return self._session.job(kind, command, {**self._settings, **keywords}, items, arguments)
 
     def generate(self, items: _items.Items, **keywords: Unpack[_keywords.Generating]) -> Generation:
         """Continues each item, as `kengine run` does."""
@@ -170,7 +176,7 @@ def _rebuild(
     kind: str, request: dict[str, Any], model: _items.Path | None, out: _items.Path | None, force: bool
 ) -> tuple[Any, Run]:
     scratch = Scratch() if out is None else None
-    folder = Path(scratch or out or ".").absolute()
+    folder = Path(scratch or out or ".").expanduser().absolute()
     destination = {"out": folder, "force": force, "command": ["kengine", kind]}
     answer = Session(True).ask(kind, request | {"model": model, "destination": destination})
     return answer, Run(folder, read_record(folder), scratch)

@@ -20,7 +20,8 @@ class Watcher:
     def note(self, message: str) -> None:
         prefix, is_warning, rest = message.partition("warning: ")
         if is_warning:
-            warnings.warn(prefix + rest, stacklevel=1)
+            # No line of Python is the cause, so none is shown.
+            warnings.warn_explicit(prefix + rest, UserWarning, "kengine", 0)
         elif self._shows:
             tqdm.write(message, file=sys.stderr)
 

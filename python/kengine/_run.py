@@ -30,6 +30,9 @@ class Scratch(os.PathLike[str]):
     def __fspath__(self) -> str:
         return self._path
 
+    def __getstate__(self) -> None:
+        raise TypeError("a run in a temporary folder cannot be pickled or copied: give the job `out`")
+
 
 class Run(os.PathLike[str]):
     """A job's results. It stands for its folder wherever a path is wanted, and a notebook shows its report."""

@@ -13,7 +13,7 @@ from kengine._errors import Error, InputError, ProbeError
 from kengine._guest import Guest, is_in_hook
 from kengine._progress import Watcher
 from kengine._run import Run, Scratch, read_record
-from kengine._words import flags
+from kengine._words import flags, is_collection
 from kengine_probe import Probe
 
 AnyProbe: TypeAlias = "_items.Path | Probe"
@@ -24,14 +24,16 @@ AnyRun = TypeVar("AnyRun", bound=Run)
 KEPT_ITEMS = "_inputs/items.jsonl"
 
 
-def listed(probes: "AnyProbe | Sequence[AnyProbe]") -> list[AnyProbe]:
-    return [probes] if isinstance(probes, str | os.PathLike | Probe | type) else [*probes]
+def listed(probes: "AnyProbe | Sequence[AnyProbe] | None") -> list[AnyProbe]:
+    return [probes] if isinstance(probes, str | os.PathLike | Probe | type) else [*(probes or ())]
 
 
-def _option_value(name: str, value: object, stack: ExitStack) -> object:
-    """An option of the kind `bytes` is read from a file."""
-    if isinstance(value, list | tuple) and any(isinstance(text, str) and "," in text for text in value):
-        raise InputError(f"the option {name} is a list, whose texts cannot hold a comma")
+def _option_value(value: object, stack: ExitStack) -> object:
+    """An option of the kind `bytes` is read from a file. Texts go as JSON if a list between commas would alter them."""
+    if is_collection(value):
+        elements = [*value]
+        is_altered = any(isinstance(text, str) and (not text or "," in text or text != text.strip()) for text in elements)
+        return json.dumps([*map(str, elements)]) if is_altered else elements
     if not isinstance(value, bytes):
         return value
     path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "data")
@@ -74,7 +76,7 @@ class Session:
                         f"a probe is a name, a file or an instance of kengine_probe.Probe, and not {probe!r}"
                     )
             given |= options or {}
-            values = {name: _option_value(name, value, stack) for name, value in given.items() if value is not None}
+            values = {name: _option_value(value, stack) for name, value in given.items() if value is not None}
             if names or values:
                 request = request | {"words": request["words"] + flags({"probe": names, "set": values})}
             watcher = Watcher(self._progress, [*guests.values()])
@@ -98,7 +100,7 @@ class Session:
         own = dict(keywords)
         probes, options = listed(own.pop("probes", ())), own.pop("options", None)
         scratch = Scratch() if own.get("out") is None else None
-        own["out"] = Path(scratch or own["out"]).absolute()
+        own["out"] = Path(scratch or own["out"]).expanduser().absolute()
         files, values = ([], None) if items is None else _items.split(items)
         own["held_out" if command == "prune" else "input"] = files if values is None else KEPT_ITEMS
         words = ["kengine", command, *map(os.path.abspath, arguments), *flags(own)]

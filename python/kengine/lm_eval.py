@@ -28,6 +28,8 @@ __all__ = ["KengineLM"]
 
 # A task may name these settings of transformers' sampler, but only with the value that changes nothing.
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0, "presence_penalty": 0, "frequency_penalty": 0}
+# The harness passes these. kengine's batches change no result, and it runs none of a checkpoint's code.
+_WITHOUT_EFFECT = {"batch_size", "max_batch_size", "trust_remote_code"}
 _END_MARK = "\ue000"
 
 
@@ -52,15 +54,14 @@ class KengineLM(TemplateLM):  # type: ignore[misc]
         **settings: Any,
     ) -> None:
         super().__init__()
-        # The harness always passes these, and kengine's batches change no result.
-        settings = {key: value for key, value in settings.items() if key not in ("batch_size", "max_batch_size")}
-        spelt = {key: str(settings.pop(key)).replace(";", ",") for key in [*settings] if "." in key}
+                settings = {key: value for key, value in settings.items() if key not in _WITHOUT_EFFECT}
+        dotted = {key: str(settings.pop(key)).replace(";", ",") for key in [*settings] if "." in key}
         if isinstance(pretrained, Model) and settings:
             raise InputError(f"the model is already loaded, so give {min(settings)} to kengine.load")
         self.model = pretrained if isinstance(pretrained, Model) else load(pretrained, **settings)
         self._probing: _keywords.Probing = {
             "probes": probes.split(";") if isinstance(probes, str) else probes,
-            "options": spelt | dict(options or {}),
+            "options": dotted | dict(options or {}),
         }
         self.max_length, self.max_gen_toks = max_length or self.model.context_length, max_gen_toks
         self._adds_bos, self._think_end, self._seed = add_bos_token, think_end_token, seed
@@ -106,7 +107,9 @@ class KengineLM(TemplateLM):  # type: ignore[misc]
             return []
         items = []
         for _key, context, continuation in requests:
-            # The last token is only predicted, so one more fits than the model has positions.
+                        if not 0 < len(continuation) <= self.max_length:
+                raise InputError(f"a continuation has {len(continuation)} tokens, and needs 1 to {self.max_length}")
+# The last token is only predicted, so one more fits than the model has positions.
             tokens = (context + continuation)[-self.max_length - 1 :]
             items.append({"input_ids": tokens, "kengine.prompt_length": len(tokens) - len(continuation)})
         scored = self.model.score(items, probed_only=True, **self._probing).table("tokens").groupby("item")
@@ -153,6 +156,7 @@ class KengineLM(TemplateLM):  # type: ignore[misc]
         until = [*filter(None, handle_stop_sequences(settings.pop("until"), self.model.decode(self.eot_token_id)))]
         limit, samples = settings.pop("max_gen_toks"), settings.pop("do_sample")
         temperature, top_k, top_p = (settings.pop(key, None) for key in ("temperature", "top_k", "top_p"))
+        total = settings.pop("max_length", None)
         if unknown := [key for key, value in settings.items() if value is not None and value != _NEUTRAL.get(key)]:
             raise InputError(f"the task asks for {unknown[0]}={settings[unknown[0]]}, which kengine's sampler lacks")
         if limit >= self.max_length:
@@ -167,21 +171,24 @@ class KengineLM(TemplateLM):  # type: ignore[misc]
         prompts = [
             (self.tok_encode(context) or [self.prefix_token_id])[limit - self.max_length :] for context in contexts
         ]
-        texts = self.model.generate(
-            prompts, max_tokens=limit, stop=until, seed=self._seed, **sampling, **self._probing
-        ).texts
+                # A task's `max_length` counts the prompt too, so each prompt then has a limit of its own.
+        batches = [(prompts, limit)] if total is None else [([prompt], total - len(prompt)) for prompt in prompts]
+        texts = [
+            text
+            for batch, room in batches
+            for text in self.model.generate(
+                batch, max_tokens=room, stop=until, seed=self._seed, **sampling, **self._probing
+            ).texts
+        ]
         return [postprocess_generated_text(text, until, self._think_end) for text in texts]
 
 
 def _main() -> None:
     from lm_eval.__main__ import cli_evaluate
 
-    # The harness's own defaults are transformers and a GPU.
-    for flag, default in [("--model", "kengine"), ("--device", "cpu")]:
-        if any(word.startswith("--tasks") for word in sys.argv) and flag not in [
-            word.split("=")[0] for word in sys.argv
-        ]:
-            sys.argv += [flag, default]
+        # The harness's own defaults are transformers and a GPU. The user's flags come later, and so override these.
+    if sys.argv[1:] and sys.argv[1] not in ("ls", "validate", "-h", "--help"):
+        sys.argv[1 : 1 + (sys.argv[1] == "run")] = ["run", "--model", "kengine", "--device", "cpu"]
     cli_evaluate()
 
 

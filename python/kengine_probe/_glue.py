@@ -4,7 +4,7 @@ import inspect
 import random
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from io import TextIOWrapper
 from types import ModuleType
 from typing import Any, cast
@@ -31,11 +31,17 @@ def _find_class(module: ModuleType) -> type[Probe]:
     return probes[0]
 
 
+def _numbers(given: Any) -> list[int] | None:
+    return None if given is None else [*map(integer, given if isinstance(given, Iterable) else [given])]
+
+
 def describe_failure(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not any(part in frame.filename for part in _OWN_FOLDERS)]
     place = f" ({own[-1].filename.rpartition('/')[2]}, line {own[-1].lineno})" if own else ""
-    return (error.value if isinstance(error, _wit.results.Err) else f"{type(error).__name__}: {error}") + place
+        if isinstance(error, ValueError) and "read-only" in str(error):
+        place += ": to edit in a hook, name it in the class's `writes`"
+return (error.value if isinstance(error, _wit.results.Err) else f"{type(error).__name__}: {error}") + place
 
 
 class Glue:
@@ -89,7 +95,7 @@ class Glue:
         for option in self.options:
             vars(probe)[option._attribute] = option._read(setup)
         probe.configure()
-        layers, experts = (None if ids is None else [*map(integer, ids)] for ids in (probe.at_layers, probe.at_experts))
+                layers, experts = _numbers(probe.at_layers), _numbers(probe.at_experts)
         if self.has_passes:
             setup.subscribe_passes()
         for hook in self.hooks:

@@ -19,10 +19,10 @@ from types import ModuleType
 
 from kengine_probe._glue import Glue, describe_failure, exports, glue_of
 
-# These are imported by the build, which saves compiling them in each run.
+# The build imports these, which saves compiling them in each run. `selectors` polls on import, which a probe may not.
 _COMMON = """
 array bisect collections copy csv dataclasses datetime decimal enum fractions hashlib heapq itertools logging math
-pickle pprint statistics string struct textwrap time typing __future__
+pickle pprint selectors statistics string struct textwrap time typing __future__
 """
 _UNUSED = {"test", "idlelib", "tkinter", "turtledemo", "ensurepip", "pydoc_data", "site-packages"}
 
@@ -50,8 +50,12 @@ class _Sources(Loader):
 def _load() -> Glue:
     with open(0, "rb", closefd=False) as stdin:
         script = json.load(stdin)
-    sources = _Sources({file: zlib.compress(base64.b64decode(text), 0) for file, text in script["files"].items()}, "")
-    sys.meta_path.append(sources)
+        files = {file: zlib.compress(base64.b64decode(text), 0) for file, text in script["files"].items()}
+    sources, neighbours = _Sources(files, ""), {file: text for file, text in files.items() if file != script["main"]}
+    # As in any Python program, a module beside the probe hides one of the same name in the standard library.
+    sys.meta_path[:] = [_Sources(neighbours, ""), *sys.meta_path, sources]
+    for file in neighbours:
+        sys.modules.pop(file.removesuffix(".py").removesuffix("/__init__").replace("/", "."), None)
     # The space in the module's name keeps it from shadowing any of Python's modules.
     module = module_from_spec(ModuleSpec(f"probe {script['name']}", sources, origin=script["main"]))
     sys.modules[module.__name__] = module

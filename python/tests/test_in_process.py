@@ -172,3 +172,22 @@ def test_an_instance_is_configured_once_a_run_and_keeps_only_its_own_options(mod
         model.trace(IDS, probes=[Sized(size=1.5)])
     with pytest.raises(TypeError, match="no option sise"):
         Sized(sise=1)
+
+
+def test_a_write_that_ignores_the_read_only_flag_does_not_reach_the_model(model):
+    probe = AtStage(lambda values: np.add.at(values.numpy(), (0, 0), 5.0))
+    assert_array_equal(model.trace(IDS, probes=[probe]).logits, model.trace(IDS).logits)
+
+
+def test_a_list_of_texts_arrives_as_it_is_given(model):
+    class Wordy(Probe):
+        words = Option(list[str], "Some words")
+
+        def begin_pass(self, walk):
+            self.seen = self.words
+
+    probe = Wordy(words=[" Paris", "a,b"])
+    model.trace(IDS, probes=[probe])
+    probe.words.append("")
+    model.trace(IDS, probes=[probe])
+    assert probe.seen == [" Paris", "a,b", ""]

@@ -160,7 +160,12 @@ def test_errors_come_by_kind_and_leave_the_model_usable(model, tmp_path):
         (kengine.InputError, "an instance", lambda: model.trace(IDS, probes=[Probe])),
         (kengine.ModelError, "config.json", lambda: kengine.load(tmp_path)),
         (kengine.OutputError, "`force`", lambda: model.score("the sea", out=tmp_path)),
-        (kengine.ProbeError, "no stage", lambda: model.trace(IDS, stages="nowhere")),
+        (kengine.InputError, "no stage", lambda: model.trace(IDS, stages="nowhere")),
+        (kengine.InputError, "`chatt`", lambda: model.trace(IDS, chatt=False)),
+        (kengine.InputError, "list of texts", lambda: model.trace(["the", "sea"])),
+        (kengine.InputError, "cannot open", lambda: model.score(["a.jsonl", "b.jsonl"])),
+        (kengine.InputError, "own model", lambda: model.score(IDS, model=TINY)),
+        (kengine.ProbeError, "cells", lambda: model.trace(IDS, probes="ablate", options={"ablate.cells": "x"})),
     ]:
         with pytest.raises(kind, match=cause):
             call()
@@ -214,3 +219,13 @@ def test_progress_and_warnings_are_shown(capsys, monkeypatch):
     assert "Scoring" in capsys.readouterr().err
     kengine.load(MODELS / "olmoe", progress=False).score([[1, 2, 3]])
     assert capsys.readouterr().err == ""
+
+
+def test_a_row_a_folder_and_a_batch_of_one_are_taken_for_what_they_are(model, tmp_path):
+    frame = pd.DataFrame({"prompt": ["the sea"], "continuation": [" and the river"]})
+    frame.to_json(tmp_path / "one.jsonl", orient="records", lines=True)
+    expected = model.score(frame).table("tokens")
+    for items in [frame.iloc[0], str(tmp_path), [str(tmp_path / "one.jsonl")]]:
+        pd.testing.assert_frame_equal(model.score(items).table("tokens"), expected)
+    assert_array_equal(model.trace({"input_ids": torch.tensor([IDS])}, probes=None).tokens, IDS)
+    assert model.decode(torch.tensor(67)) == model.decode([67])

@@ -184,3 +184,8 @@ def test_files_and_flags_give_one_result_that_can_be_rerun(model, tmp_path):
 def test_bad_input_is_named(model, change, keywords, cause):
     with pytest.raises(kengine.InputError, match=cause):
         model.patch(ITEM | change, **keywords)
+
+
+def test_a_target_in_quotes_is_text_even_after_token_ids(model):
+    run = model.patch(ITEM | {"target": "7"}, layers=0)
+    assert [*run.table("baselines")["target"]] == model.encode("7", special_tokens=False)[:1] != [7]

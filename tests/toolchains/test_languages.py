@@ -142,13 +142,16 @@ def test_a_python_file_is_cached_confined_and_named_when_it_fails(folder):
 
 
 NEIGHBOURLY = """
-import calendar, helper
+import asyncio, calendar, subprocess, unittest.mock
+MARK = "#"; import statistics, \\
+    helper
+
 from kit.inner import SIZE
 from kengine_probe import Probe, Table, Vector
 
 class Neighbourly(Probe):
     def begin_pass(self, walk):
-        Table("seen", total=int).add(helper.VALUE + SIZE + calendar.isleap(2024))
+        Table("seen", total=int).add(helper.VALUE + SIZE + statistics.OWN + calendar.isleap(2024))
         ACT
 """
 
@@ -158,6 +161,7 @@ def test_a_python_file_takes_its_neighbours_and_an_edit_builds_nothing(folder):
     folder.write("kit/inner.py", "from .other import SIZE")
     folder.write("kit/other.py", "SIZE = 10")
     folder.write("private.py", "SECRET = 1")
+    folder.write("statistics.py", "OWN = 0")
     folder.write("probe.py", NEIGHBOURLY.replace("ACT", "pass"))
     for value in (100, 200):
         (folder.path / "helper.py").write_bytes(f"\ufeff# é\r\nVALUE = {value}\r\n".encode())
@@ -175,7 +179,7 @@ def test_a_python_file_takes_its_neighbours_and_an_edit_builds_nothing(folder):
         folder.write("probe.py", NEIGHBOURLY.replace("ACT", act))
         assert cause in folder.error(job("--probe probe.py --probe-memory-mib 200"))
 
-    folder.write("probe.py", NEIGHBOURLY.replace("ACT", "pass"))
+        folder.write("probe.py", NEIGHBOURLY.replace("ACT", "pass").replace("statistics.OWN", "0"))
     folder.kengine("probe build . --out whole.wasm")
     folder.kengine(job("--probe probe=whole.wasm"))
     assert folder.table("probe/seen") == [{"total": 211}]

@@ -49,7 +49,8 @@ impl Patching {
                 Preceding::Text(if tokeniser.is_chat { None } else { Some(text.clone()) }),
             ),
             Content::Tokens { .. } => {
-                (Content::Tokens { ids: token_ids(self.donor, "donor")?, prompt_length: None }, Preceding::Ids)
+                let context = Preceding::Ids { are_text: self.donor.is_string() };
+(Content::Tokens { ids: token_ids(self.donor, "donor")?, prompt_length: None }, context)
             }
             Content::Messages(_) => {
                 (Content::Messages(chat::messages(self.donor).context("donor")?), Preceding::Text(None))
@@ -80,7 +81,8 @@ impl Patching {
 
 /// What a target or a contrast follows.
 enum Preceding {
-    Ids,
+/// Token ids. A CSV file holds them as text, and then a target's id is text too.
+Ids { are_text: bool },
     /// The prompt, unless a chat template stands between.
     Text(Option<String>),
 }
@@ -88,14 +90,13 @@ enum Preceding {
 impl Preceding {
     fn first_token(&self, ending: Json, tokeniser: &mut Tokeniser) -> Result<u32> {
         let ending = match (self, ending) {
-            // A table's cell holds a token id as text.
-            (Self::Ids, Json::String(text)) => serde_json::from_str(&text).unwrap_or(text.into()),
+            (Self::Ids { are_text: true }, Json::String(text)) if text.trim() == text => serde_json::from_str(&text).unwrap_or(text.into()),
             (_, ending) => ending,
         };
         let id = match (self, ending) {
             (_, Json::String(text)) => self.first_of_text(&text, tokeniser)?.into(),
             (_, ids @ Json::Array(_)) => token_ids(ids, "it")?[0],
-            (Self::Ids, id) => whole_number(&id).with_context(|| format!("{id} is no token id"))?,
+            (Self::Ids { .. }, id) => whole_number(&id).with_context(|| format!("{id} is no token id"))?,
             (_, other) => bail!("{other} may be text or a token id: write text as a string, and an id in a list"),
         };
         check_token(id.into(), tokeniser.encoder.info)

@@ -23,9 +23,9 @@ use crate::tool::run;
 /// The limit on a file and the modules that it imports, together.
 const MAX_SOURCE_MIB: u64 = 64;
 
-/// An import statement, with its indentation. Long strings are matched too, so that the lines inside one are passed over.
+/// An import statement, with its indentation. Strings are matched too, so that what is inside one is passed over.
 static IMPORT: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = r#"(?ms-u)""".*?"""|\x27{3}.*?\x27{3}|#[^\n]*|(?:\A\xef\xbb\xbf|^|(?<indent>[;:]))(?<spaces>[ \t]*)(?:from[ \t]+(?<from>\w+)|import[ \t]+(?<list>[^\n;#]+))"#;
+    let pattern = r#"(?ms-u)""".*?"""|\x27{3}.*?\x27{3}|"(?:\\.|[^"\n\\])*"|\x27(?:\\.|[^\x27\n\\])*\x27|#[^\n]*|(?:\A\xef\xbb\xbf|^|(?<indent>[;:]))(?<spaces>[ \t]*)(?:from[ \t]+(?<from>\w+)|import[ \t]+(?<list>(?:\\\r?\n|[^\n;#])+))"#;
     Regex::new(pattern).expect("the pattern is valid")
 });
 
@@ -36,7 +36,8 @@ fn imports(source: &[u8]) -> Vec<(String, bool)> {
         let Some(names) = found.name("from").or(found.name("list")) else { continue };
         let is_certain = found.name("indent").is_none() && found["spaces"].is_empty();
         for name in String::from_utf8_lossy(names.as_bytes()).split(',') {
-            let word = name.trim_start().split(|letter: char| !letter.is_alphanumeric() && letter != '_').next();
+            let name = name.trim_start_matches(|letter: char| letter == '\\' || letter.is_whitespace());
+ let word = name.split(|letter: char| !letter.is_alphanumeric() && letter != '_').next();
             modules.extend(word.filter(|word| !word.is_empty()).map(|word| (word.to_owned(), is_certain)));
         }
     }
@@ -141,8 +142,8 @@ mod tests {
 
     #[test]
     fn imports_are_found_however_they_are_spelt() {
-        let source = "\u{feff}import a\r\nimport b.c as d, e\n\"\"\"\nimport no\n\"\"\"\n# import no: import no\n\
-                      from f.g import (\n  no)\nfrom . import no\nif x: import h\ndef f():\n\timport i; import j\nimportant = 1\n";
+        let source = "\u{feff}import a\r\nimport b.c as d, \\\r\n e\n\"\"\"\nimport no\n\"\"\"\n# import no: import no\n\
+                      from f.g import (\n  no)\nfrom . import no\nif x == '#': import h\ndef f():\n\timport i; import j\nimportant = 1\n";
         let expected = [("a", true), ("b", true), ("e", true), ("f", true), ("h", false), ("i", false), ("j", false)];
         assert_eq!(imports(source.as_bytes()), expected.map(|(name, is_certain)| (name.to_owned(), is_certain)));
     }

@@ -159,12 +159,13 @@ fn patching(summary: &Patching) -> Vec<String> {
     let lead = match summary.strongest.first() {
         None if summary.unchanged == summary.patches => "No patch changed any value.".into(),
         None => "The donor has the prompt's own metric, so there is nothing to recover.".into(),
-        Some(Patch { site, expert, position, recovered }) => {
+        Some(Patch { item, site, expert, position, recovered }) => {
             let what = expert
                 .zip(site.layer)
                 .map_or(site.to_string(), |(expert, layer)| format!("expert {expert} of layer {layer}"));
             let place = position.map_or(String::new(), |position| format!(" at position {position}"));
-            format!("The strongest patch, {what}{place}, recovers {} of the donor's metric.", percent(*recovered))
+            let item = if summary.items > 1 { format!(" of item {item}") } else { String::new() };
+format!("The strongest patch, {what}{place}{item}, recovers {} of the gap to the donor's metric.", percent(*recovered))
         }
     };
     let (prompt, donor) = (figure(summary.prompt_metric.0), figure(summary.donor_metric.0));

@@ -1,6 +1,7 @@
 //! NumPy's view of a lent matrix.
 //!
-//! An array points straight at the engine's values. If one is still alive when its hook ends, the view takes over that
+//! A hook that only reads gets a copy, because torch and some of NumPy write through a read-only array.
+//! In a hook that writes, an array points straight at the engine's values. If one is still alive when its hook ends, the view takes over that
 //! memory and the engine goes on with a copy, so the array never dangles and no longer affects the model.
 
 use std::sync::{Arc, OnceLock};
@@ -41,9 +42,11 @@ pub struct Loan(Arc<OnceLock<Matrix>>);
 impl Loan {
     pub fn view(&self, state: &mut State) -> Result<View> {
         let (matrix, access) = state.lent_matrix()?;
-        let (shape, address) =
-            ((matrix.row_count(), matrix.width()), matrix.values_mut().as_mut_ptr().expose_provenance());
-        Ok(View { address, shape, access, _owner: self.0.clone() })
+        let mut copy = (access == Access::Read).then(|| matrix.clone());
+let shape = (matrix.row_count(), matrix.width());
+let address = copy.as_mut().unwrap_or(matrix).values_mut().as_mut_ptr().expose_provenance();
+let owner = copy.map_or_else(|| self.0.clone(), |copy| Arc::new(copy.into()));
+Ok(View { address, shape, access, _owner: owner })
     }
 
     /// Must be called before the hook returns, however it ended. It also checks what was written through the views.

@@ -92,13 +92,19 @@ function patchSections(report) {
 
   const [itemColumn, positionColumn] = report.placeColumns();
   const chip = (id) => report.vocabulary.chip(id);
-  const strongest = rows.filter((row) => row.changed).sort((a, b) => patchStrength(b) - patchStrength(a));
+    const aligned = report.table("alignment").rows();
+  const tokens = new Map(aligned.map((pair) => [`${pair.item}:${pair.position}`, pair.token]));
+  const strongest = rows
+    .filter((row) => row.changed)
+    .map((row) => ({ ...row, token: tokens.get(`${row.item}:${row.position}`) ?? null }))
+    .sort((a, b) => patchStrength(b) - patchStrength(a));
   const patchColumns = measuredColumns(strongest, [
     itemColumn,
     column("Site", "stage"),
     column("Layer", "layer"),
     column("Expert", "expert"),
-    positionColumn,
+        positionColumn,
+    column("Token", "token", chip),
     column("Metric", "metric", formatNumber),
     column("Recovered", "recovered", formatNumber),
   ]);

@@ -43,7 +43,9 @@ pub struct Summary {
     /// The metric after the prompt and after the donor, as means over the items.
     pub prompt_metric: f64,
     pub donor_metric: f64,
-    /// The patches with the largest `recovered`, in either direction.
+    /// The text of the first item's target token and of its contrast token.
+pub first_tokens: Option<[String; 2]>,
+/// The patches with the largest `recovered`, in either direction.
     pub strongest: Vec<Strong>,
     pub warnings: Vec<String>,
 }
@@ -109,7 +111,7 @@ fn walk(mut patcher: Patcher, corpus: &mut Corpus, folder: &RunFolder) -> Result
     let mut baseline_table = folder.table(BASELINES, Baselines::schema())?;
     let mut alignment_table = folder.table(ALIGNMENT, Aligned::schema())?;
     let mut summary = Summary { out: folder.path().display().to_string(), items, ..Summary::default() };
-    let (mut small_gaps, mut incomplete) = (0, 0);
+    let [mut small_gaps, mut blank_tokens, mut incomplete] = [const { Vec::new() }; 3];
     reporter.task_begins("Patching", Unit::Work, 0, u64::from(items) * STEPS);
     for item in corpus.items()? {
         let item = item?;
@@ -121,8 +123,11 @@ fn walk(mut patcher: Patcher, corpus: &mut Corpus, folder: &RunFolder) -> Result
         }
         baseline_table.push(&baselines)?;
         rows.iter().try_for_each(|row| patch_table.push(row))?;
-        small_gaps += usize::from((baselines.donor - baselines.prompt).abs() < SMALL_GAP);
-        incomplete += usize::from(patcher.places.misses_any(&item));
+        let texts = tokenizer.and_then(|tokenizer| Some([tokenizer.token_text(baselines.target)?, tokenizer.token_text(baselines.contrast)?]));
+small_gaps.extend(((baselines.donor - baselines.prompt).abs() < SMALL_GAP).then_some(item.index));
+blank_tokens.extend(texts.iter().flatten().any(|text| text.trim().is_empty()).then_some(item.index));
+incomplete.extend(patcher.places.misses_any(&item).then_some(item.index));
+summary.first_tokens = summary.first_tokens.or(texts);
         summary.add(baselines, rows, |position| tokenizer?.token_text(own[position]));
     }
     patch_table.close()?;
@@ -132,20 +137,22 @@ fn walk(mut patcher: Patcher, corpus: &mut Corpus, folder: &RunFolder) -> Result
     let warnings = [
         (summary.unchanged == summary.patches)
             .then(|| "no patch changed any value, since the donor has the prompt's own values there".into()),
-        (small_gaps > 0).then(|| {
-            let items = counted(small_gaps, "item");
-            format!("in {items} the donor's metric is within {SMALL_GAP} of the prompt's, so `recovered` says little")
-        }),
-        (incomplete > 0).then(|| {
-            format!(
-                "in {} some of the named positions are not aligned with the donor, and are left out",
-                counted(incomplete, "item")
-            )
-        }),
-    ];
+        about(&small_gaps, &format!("the donor's metric is within {SMALL_GAP} of the prompt's, so the recovered share says little")),
+about(&blank_tokens, "the first token of the target or the contrast is only white space: move that into the prompt and the donor"),
+about(&incomplete, "some of the named positions are not aligned with the donor, and are left out"),
+];
     summary.warnings = warnings.into_iter().flatten().collect();
     summary.warnings.iter().for_each(|warning| reporter.note(&format!("warning: {warning}")));
     Ok(summary)
+}
+
+/// Words a warning that holds for these items, if there are any.
+fn about(items: &[u32], warning: &str) -> Option<String> {
+match items {
+[] => None,
+[item] => Some(format!("in item {item} {warning}")),
+[first, others @ ..] => Some(format!("in item {first} and {} {warning}", counted(others.len(), "other"))),
+}
 }
 
 impl Summary {
