@@ -69,6 +69,9 @@ pub(crate) struct LayerCaches<Cache> {
 ///
 /// Its methods run in a thread pool. Each operation rounds its output to the `precision` that it is given.
 pub(crate) trait Backend: Send + Sync {
+    /// Whether it has the products of [`Precision::Int8`].
+    const HAS_INT8: bool = false;
+
     /// Activations: one row for each row of a batch.
     type Tensor: Send;
     /// The KV cache or the recurrent state of one layer of one sequence. Cloning it should be cheap.

@@ -17,7 +17,7 @@ use crate::cpu;
 use crate::forward::Step;
 use crate::spin_wait::SpinWait;
 use crate::{
-    Batch, Cache, CacheId, Context, GoalSource, Hooks, Kernel, LogitsSink, Loss, ModelInfo, Precisions, Row,
+    Batch, Cache, CacheId, Context, GoalSource, Hooks, Kernel, LogitsSink, Loss, ModelInfo, Precision, Precisions, Row,
     SavedState, WeightFiles,
 };
 
@@ -128,6 +128,7 @@ impl<B: Adjoints + 'static> OnBackend<B> {
     fn check(&self, batch: &Batch) -> Result<Range<usize>> {
         let (info, caches) = (self.info(), self.caches());
         ensure!(!batch.rows.is_empty(), "the batch is empty");
+        ensure!(B::HAS_INT8 || !batch.precisions.uses(Precision::Int8), "int8 runs only on the CPU");
         let first = batch.resume.as_ref().map_or(0, |state| state.next_layer);
         let end = batch.pause_before.unwrap_or(info.layers);
         ensure!(first <= end && end <= info.layers, "cannot run layers {first}..{end} of {}", info.layers);

@@ -12,18 +12,25 @@ pub enum Precision {
     F32,
     /// An operation rounds its output to bf16. A product with weights rounds its input too.
     Bf16,
+    /// A product with weights rounds its input as llama.cpp does: to blocks of 8 bits for quantised weights, and else to
+    /// the weights' own type. No output is rounded.
+    Int8,
 }
 
 impl Precision {
-    const ALL: [Self; 2] = [Self::F32, Self::Bf16];
+    const ALL: [Self; 3] = [Self::F32, Self::Bf16, Self::Int8];
 
     fn name(self) -> &'static str {
-        if self == Self::F32 { "f32" } else { "bf16" }
+        match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+            Self::Int8 => "int8",
+        }
     }
 
     fn named(name: &str) -> Result<Self> {
         let known = Self::ALL.into_iter().find(|precision| precision.name() == name);
-        known.with_context(|| format!("\"{name}\" is neither f32 nor bf16"))
+        known.with_context(|| format!("\"{name}\" is not f32, bf16 or int8"))
     }
 
     pub(crate) fn round(self, values: &mut [f32]) {
@@ -99,6 +106,10 @@ impl Precisions {
         Self { residual: each, norms: each, attention: each, router: each, experts: each, head: each }
     }
 
+    pub fn uses(self, precision: Precision) -> bool {
+        Operation::ALL.into_iter().any(|kind| self.of(kind) == precision)
+    }
+
     pub fn of(mut self, kind: Operation) -> Precision {
         *self.of_mut(kind)
     }
@@ -131,12 +142,12 @@ impl FromStr for Precisions {
     }
 }
 
-/// Each setting has one canonical spelling, in which the more common precision comes first.
+/// Each setting has one canonical spelling, in which the most common precision comes first.
 impl fmt::Display for Precisions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kinds = Operation::ALL.map(|kind| (kind.name(), self.of(kind)));
-        let rounded = kinds.iter().filter(|(_, precision)| *precision == Precision::Bf16).count();
-        let usual = if 2 * rounded > kinds.len() { Precision::Bf16 } else { Precision::F32 };
+        let others = |usual: &Precision| kinds.iter().filter(|(_, precision)| precision != usual).count();
+        let usual = Precision::ALL.into_iter().min_by_key(others).unwrap_or(Precision::F32);
         f.write_str(usual.name())?;
         let mut exceptions = kinds.into_iter().filter(|&(_, precision)| precision != usual);
         exceptions.try_for_each(|(kind, precision)| write!(f, ",{kind}={}", precision.name()))
@@ -161,11 +172,11 @@ mod tests {
 
     #[test]
     fn every_setting_survives_its_spelling() {
-        for choice in 0..64 {
+        for choice in 0..3usize.pow(6) {
             let mut precisions = Precisions::F32;
             (0..)
                 .zip(Operation::ALL)
-                .for_each(|(bit, kind)| *precisions.of_mut(kind) = Precision::ALL[choice >> bit & 1]);
+                .for_each(|(digit, kind)| *precisions.of_mut(kind) = Precision::ALL[choice / 3usize.pow(digit) % 3]);
             assert_eq!(precisions.to_string().parse::<Precisions>().unwrap(), precisions);
         }
         let parsed: Precisions = "bf16, router=f32".parse().unwrap();

@@ -75,7 +75,9 @@ impl OptionSpec {
             OptionKind::Integers => Value::Integers(parse_integers(text)?),
             OptionKind::Numbers => Value::Numbers(elements(text).map(number).collect::<Result<_>>()?),
             // A JSON list can hold texts that have commas or begin with a space.
-OptionKind::Texts => Value::Texts(serde_json::from_str(text).unwrap_or_else(|_| elements(text).map(str::to_owned).collect())),
+            OptionKind::Texts => {
+                Value::Texts(serde_json::from_str(text).unwrap_or_else(|_| elements(text).map(str::to_owned).collect()))
+            }
             OptionKind::File | OptionKind::Recording => Value::File(text.to_owned()),
         };
         self.check(&value).map(|()| value)

@@ -92,14 +92,18 @@ pub fn run(arguments: Arguments, context @ Context { session, terminal, invocati
     Ok(())
 }
 
-fn describe(Summary { items, patches, unchanged, prompt_metric, donor_metric, first_tokens, strongest, .. }: &Summary) -> String {
+fn describe(
+    Summary { items, patches, unchanged, prompt_metric, donor_metric, first_tokens, strongest, .. }: &Summary,
+) -> String {
     let mean = if *items > 1 { format!(", as means over {items} items") } else { String::new() };
     let metric = match first_tokens {
-Some([target, contrast]) if *items == 1 => format!("The logit of \"{}\" less that of \"{}\"", printable(target), printable(contrast)),
-_ => "The target's logit less the contrast's".into(),
-};
-let opening = format!(
-"{metric} is {} after the prompt and {} after the donor{mean}.\n\
+        Some([target, contrast]) if *items == 1 => {
+            format!("The logit of \"{}\" less that of \"{}\"", printable(target), printable(contrast))
+        }
+        _ => "The target's logit less the contrast's".into(),
+    };
+    let opening = format!(
+        "{metric} is {} after the prompt and {} after the donor{mean}.\n\
          {unchanged} of the {patches} patches changed no value.",
         figure(*prompt_metric),
         figure(*donor_metric)

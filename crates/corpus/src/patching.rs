@@ -50,7 +50,7 @@ impl Patching {
             ),
             Content::Tokens { .. } => {
                 let context = Preceding::Ids { are_text: self.donor.is_string() };
-(Content::Tokens { ids: token_ids(self.donor, "donor")?, prompt_length: None }, context)
+                (Content::Tokens { ids: token_ids(self.donor, "donor")?, prompt_length: None }, context)
             }
             Content::Messages(_) => {
                 (Content::Messages(chat::messages(self.donor).context("donor")?), Preceding::Text(None))
@@ -81,8 +81,8 @@ impl Patching {
 
 /// What a target or a contrast follows.
 enum Preceding {
-/// Token ids. A CSV file holds them as text, and then a target's id is text too.
-Ids { are_text: bool },
+    /// Token ids. A CSV file holds them as text, and then a target's id is text too.
+    Ids { are_text: bool },
     /// The prompt, unless a chat template stands between.
     Text(Option<String>),
 }
@@ -90,7 +90,9 @@ Ids { are_text: bool },
 impl Preceding {
     fn first_token(&self, ending: Json, tokeniser: &mut Tokeniser) -> Result<u32> {
         let ending = match (self, ending) {
-            (Self::Ids { are_text: true }, Json::String(text)) if text.trim() == text => serde_json::from_str(&text).unwrap_or(text.into()),
+            (Self::Ids { are_text: true }, Json::String(text)) if text.trim() == text => {
+                serde_json::from_str(&text).unwrap_or(text.into())
+            }
             (_, ending) => ending,
         };
         let id = match (self, ending) {

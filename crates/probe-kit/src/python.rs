@@ -37,7 +37,7 @@ fn imports(source: &[u8]) -> Vec<(String, bool)> {
         let is_certain = found.name("indent").is_none() && found["spaces"].is_empty();
         for name in String::from_utf8_lossy(names.as_bytes()).split(',') {
             let name = name.trim_start_matches(|letter: char| letter == '\\' || letter.is_whitespace());
- let word = name.split(|letter: char| !letter.is_alphanumeric() && letter != '_').next();
+            let word = name.split(|letter: char| !letter.is_alphanumeric() && letter != '_').next();
             modules.extend(word.filter(|word| !word.is_empty()).map(|word| (word.to_owned(), is_certain)));
         }
     }

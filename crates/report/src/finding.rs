@@ -165,7 +165,10 @@ fn patching(summary: &Patching) -> Vec<String> {
                 .map_or(site.to_string(), |(expert, layer)| format!("expert {expert} of layer {layer}"));
             let place = position.map_or(String::new(), |position| format!(" at position {position}"));
             let item = if summary.items > 1 { format!(" of item {item}") } else { String::new() };
-format!("The strongest patch, {what}{place}{item}, recovers {} of the gap to the donor's metric.", percent(*recovered))
+            format!(
+                "The strongest patch, {what}{place}{item}, recovers {} of the gap to the donor's metric.",
+                percent(*recovered)
+            )
         }
     };
     let (prompt, donor) = (figure(summary.prompt_metric.0), figure(summary.donor_metric.0));

@@ -134,7 +134,7 @@ pub(crate) struct Patching {
 
 #[derive(Deserialize)]
 pub(crate) struct Patch {
-pub item: u32,
+    pub item: u32,
     #[serde(flatten)]
     pub site: Stage,
     pub expert: Option<usize>,

@@ -2,9 +2,9 @@
 
 use rayon::prelude::*;
 
-use super::kernels::PairKernel;
+use super::kernels::{Blocking, Packed};
 use super::{Kernel, each_row};
-use crate::formats::StoredRows;
+use crate::formats::{Encoding, StoredRows};
 use crate::precision::bf16_bits;
 use crate::{Matrix, Precision};
 
@@ -13,63 +13,81 @@ use crate::{Matrix, Precision};
 const PANEL_BYTES: usize = 128 * 1024;
 
 /// Panels hold whole kernel tiles and fill whole cache lines of the output.
-const PANEL_MULTIPLE: usize = 16;
+const PANEL_MULTIPLE: usize = 32;
 
 /// The most inputs in a task.
 pub(super) const BLOCK_ROWS: usize = 192;
 
-/// The most inputs that are multiplied by quantised weights directly. With more, it pays to dequantise a panel once.
-const QUANTISED_INPUTS: usize = 2;
-
-/// A block of inputs, in the form that its kernel takes.
-enum Prepared {
-    /// Inputs in their usual layout: a copy that is rounded to bf16, or `None` if the originals serve.
-    Plain(Option<Matrix>),
-    Paired(PairKernel, Matrix),
-    #[cfg(target_arch = "x86_64")]
-    Packed(super::kernels::Packed, Matrix),
+/// The form in which a kernel takes a block of inputs. An encoding is what they are rounded to.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Plain(Encoding),
+    Packed(Packed, Encoding),
+    /// Two bf16 values in each lane.
+    Paired,
+    Integers(Blocking),
 }
 
-impl Prepared {
-    fn new(kernel: Kernel, inputs: &[&[f32]], weights: &[StoredRows], precision: Precision) -> Self {
-        let (width, is_rounded) = (weights[0].width(), precision == Precision::Bf16);
-        let pairs = weights.iter().map(|&weights| kernel.pairs_for(weights)).reduce(Option::and).flatten();
-        if is_rounded && let Some(pairs) = pairs {
-            let pack = |&[low, high]: &[f32; 2]| f32::from_bits(bf16_bits(low) >> 16 | bf16_bits(high));
-            let paired = copies(inputs, width / 2, Precision::F32, |input, copy| {
-                copy.iter_mut().zip(input.as_chunks().0).for_each(|(lane, pair)| *lane = pack(pair));
-            });
-            return Self::Paired(pairs, paired);
-        }
-        #[cfg(target_arch = "x86_64")]
-        if let Some(packed) = kernel.packed_for(inputs.len(), weights[0]) {
-            let tiles: Vec<_> = packed.tiles(inputs.len()).collect();
-            let mut interleaved = Matrix::unfilled(tiles.len(), packed.tile_width(width));
-            each_row(&mut interleaved, precision, |tile, row| packed.interleave(&inputs[tiles[tile].clone()], row));
-            return Self::Packed(packed, interleaved);
-        }
-        Self::Plain(is_rounded.then(|| copies(inputs, width, precision, |input, copy| copy.copy_from_slice(input))))
+/// The encoding that a product's input is rounded to, unless it is quantised.
+pub(super) fn input_encoding(weights: StoredRows, precision: Precision) -> Encoding {
+    match (precision, weights) {
+        (Precision::Bf16, _) => Encoding::Bf16,
+        (Precision::Int8, StoredRows::Plain(rows)) => rows.encoding,
+        (Precision::Int8 | Precision::F32, _) => Encoding::F32,
     }
+}
 
-    /// The prepared rows, or `None` if the original inputs serve as they are.
-    fn rows(&self) -> Option<Vec<&[f32]>> {
-        match self {
-            Self::Plain(rounded) => rounded.as_ref().map(rows),
-            Self::Paired(_, paired) => Some(rows(paired)),
-            #[cfg(target_arch = "x86_64")]
-            Self::Packed(_, tiles) => Some(rows(tiles)),
+impl Form {
+    fn of(kernel: Kernel, inputs: usize, weights: StoredRows, precision: Precision) -> Self {
+        let encoding = input_encoding(weights, precision);
+        match Blocking::of(weights) {
+            Some(blocking) if precision == Precision::Int8 => Self::Integers(blocking),
+            _ if encoding == Encoding::Bf16 && kernel.pairs_for(weights).is_some() => Self::Paired,
+            _ => kernel
+                .packed_for(inputs, weights)
+                .map_or(Self::Plain(encoding), |packed| Self::Packed(packed, encoding)),
         }
     }
 
-    fn multiply(&self, kernel: Kernel, panel: StoredRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
-        match (self, panel.codes().filter(|_| inputs.len() <= QUANTISED_INPUTS)) {
-            (Self::Plain(_), Some(codes)) => kernel.matmul_quantised(panel, codes, inputs, outputs),
-            (Self::Plain(_), None) => kernel.with_floats(panel, &mut |panel| kernel.matmul(panel, inputs, outputs)),
-            (Self::Paired(pairs, _), _) => kernel.with_floats(panel, &mut |panel| pairs.matmul(panel, inputs, outputs)),
-            #[cfg(target_arch = "x86_64")]
-            (Self::Packed(packed, _), _) => {
-                kernel.with_floats(panel, &mut |panel| packed.matmul(panel, inputs, outputs))
+    /// Returns the inputs in this form, or `None` if they serve as they are.
+    fn prepare(self, kernel: Kernel, inputs: &[&[f32]]) -> Option<Matrix> {
+        let width = inputs[0].len();
+        Some(match self {
+            Self::Plain(Encoding::F32) => return None,
+            Self::Plain(encoding) => copies(inputs, width, |input, copy| {
+                copy.copy_from_slice(input);
+                encoding.round(copy);
+            }),
+            Self::Packed(packed, encoding) => {
+                let tiles: Vec<_> = packed.tiles(inputs.len()).collect();
+                let mut interleaved = Matrix::unfilled(tiles.len(), packed.tile_width(width));
+                each_row(&mut interleaved, Precision::F32, |tile, row| {
+                    kernel.interleave(&inputs[tiles[tile].clone()], row);
+                    encoding.round(row);
+                });
+                interleaved
             }
+            Self::Paired => copies(inputs, width / 2, |input, copy| {
+                let pack = |&[low, high]: &[f32; 2]| f32::from_bits(bf16_bits(low) >> 16 | bf16_bits(high));
+                copy.iter_mut().zip(input.as_chunks().0).for_each(|(lane, pair)| *lane = pack(pair));
+            }),
+            Self::Integers(blocking) => {
+                copies(inputs, blocking.parts(width).end, |input, copy| kernel.quantise(blocking, input, copy))
+            }
+        })
+    }
+
+    fn multiply(self, kernel: Kernel, panel: StoredRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]) {
+        match (self, panel.codes().filter(|_| inputs.len() <= kernel.quantised_inputs()), kernel.pairs_for(panel)) {
+            (Self::Integers(blocking), ..) => kernel.matmul_integers(blocking, panel, inputs, outputs),
+            (Self::Packed(..), ..) => {
+                kernel.with_floats(panel, &mut |panel| kernel.matmul_packed(panel, inputs, outputs))
+            }
+            (Self::Paired, _, Some(pairs)) => {
+                kernel.with_floats(panel, &mut |panel| pairs.matmul(panel, inputs, outputs))
+            }
+            (_, Some(codes), _) => kernel.matmul_quantised(kernel, panel, codes, inputs, outputs),
+            (_, None, _) => kernel.with_floats(panel, &mut |panel| kernel.matmul(panel, inputs, outputs)),
         }
     }
 }
@@ -112,43 +130,40 @@ fn multiply_block<const N: usize>(
 ) {
     // `parts` holds, for each panel in turn, every input's slice of the output.
     let (mut panels, mut parts) = (Vec::new(), Vec::new());
-    for (weights, block) in weights.into_iter().zip(outputs) {
-        let (count, size) = (weights.count(), panel_rows(weights, inputs.len()));
+    let forms = weights.map(|weights| Form::of(kernel, inputs.len(), weights, precision));
+    // Weights of one form share the inputs that are prepared for the first of them.
+    let first_of = |index: usize| forms.iter().position(|&form| form == forms[index]).unwrap_or(index);
+    for (index, (weights, block)) in weights.into_iter().zip(outputs).enumerate() {
+        let (count, size) =
+            (weights.count(), panel_rows(forms[index], weights, inputs.len() <= kernel.quantised_inputs()));
         let mut rows: Vec<_> = block.chunks_exact_mut(count).map(|row| row.chunks_mut(size)).collect();
         parts.reserve(count.div_ceil(size) * inputs.len());
         for first in (0..count).step_by(size) {
-            panels.push(weights.slice(first..count.min(first + size)));
+            panels.push((first_of(index), weights.slice(first..count.min(first + size))));
             parts.extend(rows.iter_mut().filter_map(Iterator::next));
         }
     }
-    let prepared = Prepared::new(kernel, inputs, &weights, precision);
-    let rows = prepared.rows();
-    parts.par_chunks_exact_mut(inputs.len()).zip(panels).with_max_len(1).for_each(|(parts, panel)| {
-        prepared.multiply(kernel, panel, rows.as_deref().unwrap_or(inputs), parts);
+    let prepared: [_; N] =
+        std::array::from_fn(|index| (first_of(index) == index).then(|| forms[index].prepare(kernel, inputs)).flatten());
+    let rows = prepared.each_ref().map(|matrix| matrix.as_ref().map(|matrix| Vec::from_iter(matrix.rows())));
+    parts.par_chunks_exact_mut(inputs.len()).zip(panels).with_max_len(1).for_each(|(parts, (index, panel))| {
+        forms[index].multiply(kernel, panel, rows[index].as_deref().unwrap_or(inputs), parts);
         parts.iter_mut().for_each(|part| precision.round(part));
     });
 }
 
-fn panel_rows(weights: StoredRows, inputs: usize) -> usize {
+fn panel_rows(form: Form, weights: StoredRows, has_few_inputs: bool) -> usize {
     let value_bytes = match weights {
         StoredRows::Plain(rows) => rows.encoding.bytes(),
-        _ if inputs <= QUANTISED_INPUTS && weights.codes().is_some() => 1,
+        _ if matches!(form, Form::Integers(_)) => 1,
+        _ if has_few_inputs && weights.codes().is_some() => 1,
         _ => size_of::<f32>(),
     };
     (PANEL_BYTES / (value_bytes * weights.width())).max(1).next_multiple_of(PANEL_MULTIPLE)
 }
 
-pub(super) fn copies(
-    inputs: &[&[f32]],
-    width: usize,
-    precision: Precision,
-    copy: impl Fn(&[f32], &mut [f32]) + Sync,
-) -> Matrix {
+pub(super) fn copies(inputs: &[&[f32]], width: usize, copy: impl Fn(&[f32], &mut [f32]) + Sync) -> Matrix {
     let mut copies = Matrix::unfilled(inputs.len(), width);
-    each_row(&mut copies, precision, |index, row| copy(inputs[index], row));
+    each_row(&mut copies, Precision::F32, |index, row| copy(inputs[index], row));
     copies
-}
-
-fn rows(matrix: &Matrix) -> Vec<&[f32]> {
-    matrix.rows().collect()
 }

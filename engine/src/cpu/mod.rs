@@ -188,6 +188,8 @@ pub(crate) fn sigmoid(logit: f32) -> f32 {
 }
 
 impl Backend for Cpu {
+    const HAS_INT8: bool = true;
+
     type Tensor = Matrix;
     type Cache = cache::LayerCache;
     type AttentionPlan = (Vec<CacheSlot>, Option<usize>);
@@ -412,7 +414,7 @@ impl Backend for Cpu {
         let (kernel, sinks) = (self.kernel, &sinks.map_or(Vec::new(), |sinks| self.weights(sinks).to_f32()));
         let mut mixed =
             attention::Attention { kernel, queries, keys, values, heads, rows, window, sinks, picks, caches }.run();
-        if precision != Precision::F32 {
+        if precision == Precision::Bf16 {
             each_row(&mut mixed, precision, |_, _| ());
         }
         Ok(mixed)

@@ -116,10 +116,10 @@ fn products_at_the_edges_of_tasks() {
 #[test]
 fn products_of_many_inputs() {
     let widths: &[usize] = if cfg!(miri) { &[19] } else { &[1, 15, 16, 17, 127, 128, 129, 300] };
-    let counts: &[usize] = if cfg!(miri) { &[7] } else { &[23, 24, 25, 29, 30, 31] };
+    let counts: &[usize] = if cfg!(miri) { &[7] } else { &[15, 17, 20, 22, 23, 24, 25, 29, 30, 31, 63, 64, 67, 73] };
     for &encoding in ENCODINGS {
         for (&width, &count) in widths.iter().flat_map(|width| counts.iter().map(move |count| (width, count))) {
-            let outputs: &[usize] = if cfg!(miri) { &[17] } else { &[1, 8, 15, 16, 17, 33] };
+            let outputs: &[usize] = if cfg!(miri) { &[17] } else { &[1, 8, 15, 16, 17, 32, 33] };
             outputs.iter().for_each(|&outputs| check_product(encoding, count, outputs, width));
         }
     }
@@ -128,7 +128,6 @@ fn products_of_many_inputs() {
 /// What the codes of each format stand for is tested against llama.cpp and transformers, end to end.
 #[test]
 fn products_of_quantised_weights_have_the_bits_of_their_values() {
-    use Quantisation::*;
     let noise = |count: usize, mask: u8| {
         random(7, count).iter().map(|value| (value.to_bits() >> 9) as u8 & mask).collect::<Vec<_>>()
     };
@@ -145,15 +144,16 @@ fn products_of_quantised_weights_have_the_bits_of_their_values() {
             let blocks = Blocks { matrix_rows: outputs, size: [3, columns] };
             StoredRows::Fp8(Fp8Rows { codes: &codes, width, first_row: 0, blocks, scales })
         };
-        let blocks = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K]
-            .map(|quantisation| StoredRows::Blocks(BlockRows { bytes: &bytes, quantisation, width }).slice(0..outputs));
+        let blocks = Quantisation::ALL.map(|(quantisation, _)| {
+            StoredRows::Blocks(BlockRows { bytes: &bytes, quantisation, width }).slice(0..outputs)
+        });
         let mxfp4 = StoredRows::Mxfp4(Mxfp4Rows { codes: &codes[..outputs * width / 2], scales: &exponents, width });
         let formats = blocks.into_iter().chain([mxfp4, fp8(16), fp8(96), fp8(40)]).enumerate();
-        // For Miri, one format on each path: bytes, Q8_0, and bytes with offsets.
-        for (format, weights) in formats.filter(|(format, _)| !cfg!(miri) || [0, 4, 5].contains(format)) {
+        // For Miri, one format on each path: Q8_0, bytes, and bytes with offsets.
+        for (format, weights) in formats.filter(|(format, _)| !cfg!(miri) || [0, 1, 5].contains(format)) {
             let (bytes, _) = store(&weights.to_f32(), Encoding::F32);
             let values = StoredRows::Plain(WeightRows { bytes: &bytes[1..], encoding: Encoding::F32, width });
-            let counts: &[usize] = if cfg!(miri) { &[1, 3] } else { &[1, 2, 3, 25] };
+            let counts: &[usize] = if cfg!(miri) { &[1, 3] } else { &[1, 2, 3, 4, 5, 6, 13, 70] };
             for (kernel, &count) in
                 Kernel::available().into_iter().flat_map(|kernel| counts.iter().map(move |count| (kernel, count)))
             {
@@ -168,6 +168,76 @@ fn products_of_quantised_weights_have_the_bits_of_their_values() {
                 );
             }
         }
+    }
+}
+
+/// Rounds an input as ggml's Q8_0 does, or as its Q8_K does with blocks of 256. Returns each value's code and step.
+fn in_blocks(input: &[f32], block: usize) -> Vec<(f64, f32)> {
+    let of_block = |values: &[f32]| {
+        let largest = values.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+        let code =
+            |value: &f32| if largest == 0.0 { 0.0 } else { (value * (127.0 / largest)).round_ties_even().into() };
+        values.iter().map(|value| (code(value), largest / 127.0)).collect::<Vec<_>>()
+    };
+    input.chunks(block).flat_map(of_block).collect()
+}
+
+#[test]
+fn products_in_integers() {
+    let shapes: &[_] = if cfg!(miri) { &[(5, 1)] } else { &[(1, 1), (5, 3), (32, 2), (33, 5), (70, 19)] };
+    for (&(outputs, blocks), (quantisation, _)) in
+        shapes.iter().flat_map(|shape| Quantisation::ALL.map(|kind| (shape, kind)))
+    {
+        let (block, block_bytes) = quantisation.block();
+        let (width, most) = (block * blocks, 13);
+        // The masks keep the scales moderate, and leave the other bytes their whole range.
+        let scales: &[usize] = match quantisation {
+            Quantisation::MXFP4 => &[0],
+            Quantisation::Q2_K => &[81, 83],
+            Quantisation::Q3_K | Quantisation::Q6_K => &[block_bytes - 1],
+            _ => &[1, 3],
+        };
+        let byte =
+            |(at, value): (usize, &f32)| match (scales.contains(&(at % block_bytes)), (value.to_bits() >> 9) as u8) {
+                (true, byte) if quantisation == Quantisation::MXFP4 => 120 + byte % 4,
+                (true, byte) => byte & 0x83 | 0x10,
+                (false, byte) => byte,
+            };
+        let bytes: Vec<u8> = random(7, outputs * blocks * block_bytes).iter().enumerate().map(byte).collect();
+        let weights = StoredRows::Blocks(BlockRows { bytes: &bytes, quantisation, width });
+        let (values, mut inputs) = (weights.to_f32(), random(5, most * width));
+        inputs[..block].fill(0.0);
+        inputs[width..2 * width].fill(-1.0);
+        let inputs: Vec<&[f32]> = inputs.chunks(width).collect();
+        let half = |value: f32| f64::from(f16::from_f32_const(value).to_f32_const());
+        let product = |input: &[f32], row: usize| {
+            let rounded = in_blocks(input, block);
+            let step = |step: f32| if block == 32 { half(step) } else { step.into() };
+            let terms = rounded
+                .iter()
+                .zip(&values[row * width..])
+                .map(|(&(code, own), &weight)| code * step(own) * f64::from(weight));
+            // Beside weights with offsets, Q8_1 keeps a block's sum as an f16.
+            let sum_error = |(index, run): (usize, &[(f64, f32)])| {
+                let offset = f16::from_le_bytes([2, 3].map(|at| bytes[(row * blocks + index) * block_bytes + at]));
+                let sum: f64 = run.iter().map(|(code, _)| code).sum();
+                offset.to_f64_const() * (half(run[0].1 * sum as f32) - half(run[0].1) * sum)
+            };
+            let has_sums = matches!(quantisation, Quantisation::Q4_1 | Quantisation::Q5_1);
+            terms.chain(rounded.chunks(block).enumerate().filter(|_| has_sums).map(sum_error)).sum::<f64>()
+        };
+        let expected: Vec<f64> = inputs.iter().flat_map(|input| (0..outputs).map(|row| product(input, row))).collect();
+        let case = format!("{quantisation:?}, {width} by {outputs}");
+        check(&case, &expected, 2e-5, |kernel| {
+            let together = linear::multiply(kernel, &inputs, weights, Precision::Int8);
+            for count in [1, 4, 5, 9] {
+                let some = linear::multiply(kernel, &inputs[most - count..], weights, Precision::Int8);
+                assert_eq!(some.values(), &together.values()[(most - count) * outputs..], "{case}, {count} inputs");
+            }
+            let damaged = [&[f32::NAN], &inputs[2][1..]].concat();
+            assert!(linear::multiply(kernel, &[&damaged], weights, Precision::Int8).values()[0].is_nan());
+            together.values().to_vec()
+        });
     }
 }
 

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::Kernel;
 use super::kernels::Strided;
-use super::linear::copies;
+use super::linear::{copies, input_encoding};
 use crate::formats::StoredRows;
 use crate::{Matrix, Precision};
 
@@ -34,7 +34,10 @@ pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, p
     let terms = depth.min(if count < FEW_INPUTS { TERMS_FOR_FEW } else { TERMS });
     // The padding keeps rows from mapping to the same sets of the CPU cache.
     let stride = depth + STRIP / 4;
-    let inputs = copies(inputs, stride, precision, |input, copy| copy[..depth].copy_from_slice(input));
+    let inputs = copies(inputs, stride, |input, copy| {
+        copy[..depth].copy_from_slice(input);
+        input_encoding(weights, precision).round(&mut copy[..depth]);
+    });
     let (left, block) = (Strided { values: inputs.values(), stride }, BLOCK_ROWS.min(count).max(1));
     let mut product = Matrix::unfilled(count, weights.width());
     // Each task has one strip of the output, as a part of each of its rows.

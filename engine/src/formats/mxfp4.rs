@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use super::unpacked::{GROUP, Unpacked};
+use super::unpacked::{Decoder, GROUP, Unpacked};
 
 /// The suffixes of the two tensors, codes and scales, that make up one MXFP4 weight.
 pub(crate) const CODES_SUFFIX: &str = "_blocks";
 pub(crate) const SCALES_SUFFIX: &str = "_scales";
 pub(crate) const RUN: usize = 32;
+
+/// Twice the value of each code.
+pub(super) const DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// Returns twice a code's value, as the bits of an i8.
 #[inline(always)]
@@ -44,12 +47,12 @@ impl Mxfp4Rows<'_> {
 
     /// Unpacks one row. Twice a code's value is a whole number, so the codes are doubled and the scales halved.
     #[inline(always)]
-    pub fn unpack(&self, row: usize, out: &mut Unpacked) {
+    pub fn unpack(&self, row: usize, decoder: impl Decoder, out: &mut Unpacked) {
         let Self { codes, scales, .. } = self.slice(row..row + 1);
         for (bytes, out) in codes.as_chunks::<{ RUN / 2 }>().0.iter().zip(out.codes.as_chunks_mut::<RUN>().0) {
-            let nibbles: [u8; RUN] = std::array::from_fn(|at| bytes[at / 2] >> (at % 2 * 4) & 15);
-            for (out, code) in out.iter_mut().zip(nibbles) {
-                *out = doubled(code);
+            let codes = decoder.look_up(DOUBLED, *bytes);
+            for at in 0..RUN / 2 {
+                (out[2 * at], out[2 * at + 1]) = (codes[at], codes[RUN / 2 + at]);
             }
         }
         for (&exponent, out) in scales.iter().zip(out.scales.as_chunks_mut::<{ RUN / GROUP }>().0) {
@@ -68,6 +71,7 @@ mod tests {
             [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code % 8)] * [1.0, -1.0][usize::from(code / 8)]
         };
         for byte in 0..=255 {
+            assert_eq!(DOUBLED[usize::from(byte & 15)], doubled(byte & 15).cast_signed());
             assert_eq!(
                 [byte & 15, byte >> 4].map(|code| f32::from(doubled(code).cast_signed()) / 2.0),
                 [value(byte % 16), value(byte / 16)]

@@ -2,14 +2,12 @@
 
 use std::ops::Range;
 
-use half::f16;
-
 use super::blocks::BlockRows;
 use super::fp8::Fp8Rows;
 use super::mxfp4::Mxfp4Rows;
 use super::nibbles::NibbleRows;
 use super::plain::{Encoding, WeightRows};
-use super::unpacked::{Codes, Unpacked};
+use super::unpacked::{Codes, Decoder, Scalar, Unpacked};
 
 /// Consecutive rows of a tensor, in any format.
 #[derive(Clone, Copy, Debug)]
@@ -83,16 +81,16 @@ impl<'a> StoredRows<'a> {
         }
     }
 
-    /// Unpacks one row, which requires that [`Self::codes`] is not `None`. `half` converts an f16 to f32, and `out`
+    /// Unpacks one row, which requires that [`Self::codes`] is not `None`. `out`
     /// must already be sized for the rows' width.
     #[inline(always)]
-    pub fn unpack(&self, row: usize, half: impl Fn([u8; 2]) -> f32, out: &mut Unpacked) {
+    pub fn unpack(&self, row: usize, decoder: impl Decoder, out: &mut Unpacked) {
         match self {
             Self::Plain(_) => {}
             Self::Fp8(rows) => rows.unpack(row, out),
             Self::Nibbles(rows) => rows.unpack(row, out),
-            Self::Mxfp4(rows) => rows.unpack(row, out),
-            Self::Blocks(rows) => rows.unpack(row, half, out),
+            Self::Mxfp4(rows) => rows.unpack(row, decoder, out),
+            Self::Blocks(rows) => rows.unpack(row, decoder, out),
         }
     }
 
@@ -120,7 +118,7 @@ impl<'a> StoredRows<'a> {
         let mut unpacked = Unpacked::default();
         unpacked.resize(self.width());
         for (row, out) in out.chunks_exact_mut(self.width()).enumerate() {
-            self.unpack(row, |bytes| f16::from_le_bytes(bytes).to_f32(), &mut unpacked);
+            self.unpack(row, Scalar, &mut unpacked);
             unpacked.widen(codes, out);
         }
     }

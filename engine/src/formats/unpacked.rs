@@ -1,5 +1,9 @@
 //! The one form that kernels see a quantised row in, whatever its format.
 
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::{Pod, Zeroable};
 use half::f16;
 
 /// The number of neighbouring weights that share a scale.
@@ -15,20 +19,76 @@ pub(crate) enum Codes {
     Halves,
 }
 
+/// The steps of unpacking that a compiler does not turn into single instructions, so that a kernel brings its own.
+pub(crate) trait Decoder: Copy {
+    /// Converts the bits of an f16 to f32.
+    #[inline(always)]
+    fn half(self, bits: u16) -> f32 {
+        f16::from_bits(bits).to_f32()
+    }
+
+    /// Multiplies the first eight `steps`, which are signed, by the first unit, and the others by the second.
+    #[inline(always)]
+    fn multiples(self, units: [f32; 2], steps: [u8; 16]) -> [f32; 16] {
+        std::array::from_fn(|at| units[at / 8] * f32::from(steps[at].cast_signed()))
+    }
+
+    /// Returns the entry in `table` for each low nibble, and then for each high one.
+    #[inline(always)]
+    fn look_up(self, table: [i8; 16], nibbles: [u8; 16]) -> [u8; 32] {
+        std::array::from_fn(|at| table[usize::from(nibbles[at % 16] >> (at / 16 * 4) & 15)].cast_unsigned())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Scalar;
+
+impl Decoder for Scalar {}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct CacheLine([u8; 64]);
+
+/// Values that start on a cache line, so that no vector straddles two.
+#[derive(Default)]
+pub(crate) struct Aligned<T>(Vec<CacheLine>, PhantomData<T>);
+
+impl<T: Pod> Aligned<T> {
+    fn resize(&mut self, count: usize) {
+        self.0.resize((count * size_of::<T>()).div_ceil(size_of::<CacheLine>()), CacheLine::zeroed());
+    }
+}
+
+impl<T: Pod> Deref for Aligned<T> {
+    type Target = [T];
+
+    #[inline(always)]
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl<T: Pod> DerefMut for Aligned<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Unpacked {
-    pub codes: Vec<u8>,
+    pub codes: Aligned<u8>,
     /// One scale for each group of weights.
-    pub scales: Vec<f32>,
-    pub offsets: Vec<f32>,
+    pub scales: Aligned<f32>,
+    pub offsets: Aligned<f32>,
 }
 
 impl Unpacked {
     /// Makes room for a row of any format.
     pub fn resize(&mut self, width: usize) {
-        self.codes.resize(width * size_of::<f16>(), 0);
-        self.scales.resize(width / GROUP, 0.0);
-        self.offsets.resize(width / GROUP, 0.0);
+        self.codes.resize(width * size_of::<f16>());
+        self.scales.resize(width / GROUP);
+        self.offsets.resize(width / GROUP);
     }
 
     /// Dequantises the row to little-endian f32 in scalar code.

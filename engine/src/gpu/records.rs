@@ -57,6 +57,11 @@ pub(super) enum Format {
     Q4K,
     Q5K,
     Q6K,
+    Q2K,
+    Q3K,
+    Iq4Nl,
+    Iq4Xs,
+    Mxfp4Blocks,
 }
 
 /// What a [`Step`] computes. `a`, `b` and `c` are its inputs' rows, `x` and `y` its factors, and `n` its sizes.

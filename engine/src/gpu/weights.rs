@@ -92,6 +92,11 @@ fn describe(rows: StoredRows) -> records::Weights {
             Quantisation::Q4_K => Format::Q4K,
             Quantisation::Q5_K => Format::Q5K,
             Quantisation::Q6_K => Format::Q6K,
+            Quantisation::Q2_K => Format::Q2K,
+            Quantisation::Q3_K => Format::Q3K,
+            Quantisation::IQ4_NL => Format::Iq4Nl,
+            Quantisation::IQ4_XS => Format::Iq4Xs,
+            Quantisation::MXFP4 => Format::Mxfp4Blocks,
         },
     };
     records::Weights { format: format as u32, ..record }

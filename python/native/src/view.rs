@@ -43,10 +43,10 @@ impl Loan {
     pub fn view(&self, state: &mut State) -> Result<View> {
         let (matrix, access) = state.lent_matrix()?;
         let mut copy = (access == Access::Read).then(|| matrix.clone());
-let shape = (matrix.row_count(), matrix.width());
-let address = copy.as_mut().unwrap_or(matrix).values_mut().as_mut_ptr().expose_provenance();
-let owner = copy.map_or_else(|| self.0.clone(), |copy| Arc::new(copy.into()));
-Ok(View { address, shape, access, _owner: owner })
+        let shape = (matrix.row_count(), matrix.width());
+        let address = copy.as_mut().unwrap_or(matrix).values_mut().as_mut_ptr().expose_provenance();
+        let owner = copy.map_or_else(|| self.0.clone(), |copy| Arc::new(copy.into()));
+        Ok(View { address, shape, access, _owner: owner })
     }
 
     /// Must be called before the hook returns, however it ended. It also checks what was written through the views.

@@ -44,8 +44,8 @@ pub struct Summary {
     pub prompt_metric: f64,
     pub donor_metric: f64,
     /// The text of the first item's target token and of its contrast token.
-pub first_tokens: Option<[String; 2]>,
-/// The patches with the largest `recovered`, in either direction.
+    pub first_tokens: Option<[String; 2]>,
+    /// The patches with the largest `recovered`, in either direction.
     pub strongest: Vec<Strong>,
     pub warnings: Vec<String>,
 }
@@ -123,11 +123,13 @@ fn walk(mut patcher: Patcher, corpus: &mut Corpus, folder: &RunFolder) -> Result
         }
         baseline_table.push(&baselines)?;
         rows.iter().try_for_each(|row| patch_table.push(row))?;
-        let texts = tokenizer.and_then(|tokenizer| Some([tokenizer.token_text(baselines.target)?, tokenizer.token_text(baselines.contrast)?]));
-small_gaps.extend(((baselines.donor - baselines.prompt).abs() < SMALL_GAP).then_some(item.index));
-blank_tokens.extend(texts.iter().flatten().any(|text| text.trim().is_empty()).then_some(item.index));
-incomplete.extend(patcher.places.misses_any(&item).then_some(item.index));
-summary.first_tokens = summary.first_tokens.or(texts);
+        let texts = tokenizer.and_then(|tokenizer| {
+            Some([tokenizer.token_text(baselines.target)?, tokenizer.token_text(baselines.contrast)?])
+        });
+        small_gaps.extend(((baselines.donor - baselines.prompt).abs() < SMALL_GAP).then_some(item.index));
+        blank_tokens.extend(texts.iter().flatten().any(|text| text.trim().is_empty()).then_some(item.index));
+        incomplete.extend(patcher.places.misses_any(&item).then_some(item.index));
+        summary.first_tokens = summary.first_tokens.or(texts);
         summary.add(baselines, rows, |position| tokenizer?.token_text(own[position]));
     }
     patch_table.close()?;
@@ -137,10 +139,16 @@ summary.first_tokens = summary.first_tokens.or(texts);
     let warnings = [
         (summary.unchanged == summary.patches)
             .then(|| "no patch changed any value, since the donor has the prompt's own values there".into()),
-        about(&small_gaps, &format!("the donor's metric is within {SMALL_GAP} of the prompt's, so the recovered share says little")),
-about(&blank_tokens, "the first token of the target or the contrast is only white space: move that into the prompt and the donor"),
-about(&incomplete, "some of the named positions are not aligned with the donor, and are left out"),
-];
+        about(
+            &small_gaps,
+            &format!("the donor's metric is within {SMALL_GAP} of the prompt's, so the recovered share says little"),
+        ),
+        about(
+            &blank_tokens,
+            "the first token of the target or the contrast is only white space: move that into the prompt and the donor",
+        ),
+        about(&incomplete, "some of the named positions are not aligned with the donor, and are left out"),
+    ];
     summary.warnings = warnings.into_iter().flatten().collect();
     summary.warnings.iter().for_each(|warning| reporter.note(&format!("warning: {warning}")));
     Ok(summary)
@@ -148,11 +156,11 @@ about(&incomplete, "some of the named positions are not aligned with the donor, 
 
 /// Words a warning that holds for these items, if there are any.
 fn about(items: &[u32], warning: &str) -> Option<String> {
-match items {
-[] => None,
-[item] => Some(format!("in item {item} {warning}")),
-[first, others @ ..] => Some(format!("in item {first} and {} {warning}", counted(others.len(), "other"))),
-}
+    match items {
+        [] => None,
+        [item] => Some(format!("in item {item} {warning}")),
+        [first, others @ ..] => Some(format!("in item {first} and {} {warning}", counted(others.len(), "other"))),
+    }
 }
 
 impl Summary {

@@ -101,6 +101,16 @@ fn by_weights<S: Simd, const ROWS: usize, const INPUTS: usize>(
     }
 }
 
+/// Writes the totals of four dot products to the start of `output`, or as many as it has room for.
+#[inline(always)]
+pub(super) fn store_totals<S: Simd>(simd: S, sums: [S::Sums; 4], output: &mut [f32]) {
+    let totals = simd.totals(sums);
+    match output.first_chunk_mut() {
+        Some(whole) => *whole = totals,
+        None => output.copy_from_slice(&totals[..output.len()]),
+    }
+}
+
 /// Returns the addresses of `ROWS` rows, from row `first` of `count`. A tile that runs past the end repeats the last
 /// row, and the caller drops those results.
 #[inline(always)]

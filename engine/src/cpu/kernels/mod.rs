@@ -9,32 +9,36 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod blocked;
+mod direct;
 mod elementwise;
+mod integers;
 mod matmul;
 #[cfg(target_arch = "aarch64")]
 mod neon;
-#[cfg(target_arch = "x86_64")]
 mod packed;
 #[cfg(any(test, target_arch = "x86_64"))]
 mod pairs;
 mod portable;
 mod products;
-mod q8;
+
 mod quantised;
 mod recurrence;
 mod simd;
 mod softmax;
+mod turns;
 
 use anyhow::{Context, Result};
 
-#[cfg(target_arch = "x86_64")]
+pub(super) use blocked::Blocking;
 pub(super) use packed::Packed;
 pub(super) use products::Strided;
 pub(super) use recurrence::{HeadGradient, HeadInput, TILE, Tile};
 
 use crate::architecture::Activation;
-use crate::formats::unpacked::Codes;
+use crate::formats::unpacked::{Codes, Unpacked};
 use crate::formats::{Encoding, StoredRows, WeightRows};
+use simd::Packing;
 
 /// The number of partial sums in a dot product. Term `i` goes to partial sum `i % SUMS`.
 pub(super) const SUMS: usize = 16;
@@ -91,6 +95,63 @@ impl PairKernel {
     }
 }
 
+/// The instructions that multiply bytes.
+#[derive(Clone, Copy, Debug)]
+enum ByteInstructions {
+    #[cfg(target_arch = "x86_64")]
+    Vnni(avx512::Avx512Vnni),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::NeonDot),
+    Portable,
+}
+
+impl ByteInstructions {
+    fn best_for(set: InstructionSet) -> Self {
+        let found = match set {
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx512(simd) => Some(avx512::Avx512Vnni::detect().map_or(Self::Avx2(simd.0), Self::Vnni)),
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2(simd) => Some(Self::Avx2(simd)),
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::Neon(_) => neon::NeonDot::detect().map(Self::Neon),
+            InstructionSet::Portable(_) => None,
+        };
+        found.unwrap_or(Self::Portable)
+    }
+
+    fn matmul(self, product: &integers::Product, outputs: &mut [&mut [f32]]) {
+        #[cfg(target_arch = "x86_64")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn with_vnni(dot: avx512::Avx512Vnni, product: &integers::Product, outputs: &mut [&mut [f32]]) {
+            integers::matmul(dot.0, dot, product, outputs);
+        }
+        #[cfg(target_arch = "x86_64")]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn with_avx2(simd: avx2::Avx2, product: &integers::Product, outputs: &mut [&mut [f32]]) {
+            integers::matmul(simd, simd, product, outputs);
+        }
+        #[cfg(target_arch = "aarch64")]
+        #[target_feature(enable = "dotprod")]
+        fn with_neon(dot: neon::NeonDot, product: &integers::Product, outputs: &mut [&mut [f32]]) {
+            integers::matmul(neon::Neon, dot, product, outputs);
+        }
+        match self {
+            // SAFETY: only `detect` makes `dot`, after it has found these features.
+            #[cfg(target_arch = "x86_64")]
+            Self::Vnni(dot) => unsafe { with_vnni(dot, product, outputs) },
+            // SAFETY: only `detect` makes `simd`, after it has found these features.
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(simd) => unsafe { with_avx2(simd, product, outputs) },
+            // SAFETY: only `detect` makes `dot`, after it has found this feature.
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(dot) => unsafe { with_neon(dot, product, outputs) },
+            Self::Portable => integers::matmul(portable::Portable, portable::Portable, product, outputs),
+        }
+    }
+}
+
 /// A set of kernels. Holding one proves that this CPU can run it.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernel(InstructionSet, Option<PairKernel>);
@@ -119,11 +180,32 @@ impl Kernel {
     }
 
     /// Returns the packed kernel, if this CPU uses it and there are enough inputs for it to be faster.
-    #[cfg(target_arch = "x86_64")]
     pub(super) fn packed_for(self, inputs: usize, weights: StoredRows) -> Option<Packed> {
-        let InstructionSet::Avx2(simd) = self.0 else { return None };
         let is_bf16 = matches!(weights, StoredRows::Plain(rows) if rows.encoding == Encoding::Bf16);
-        (inputs >= if is_bf16 { Packed::MIN_INPUTS_FOR_BF16 } else { Packed::MIN_INPUTS }).then_some(Packed(simd))
+        let packing = self.packing()?;
+        (inputs >= packing.least_inputs[usize::from(is_bf16)]).then_some(Packed(packing.tile_inputs))
+    }
+
+    /// The most inputs that are multiplied by quantised weights directly. With more, it pays to dequantise a panel once.
+    pub(super) fn quantised_inputs(self) -> usize {
+        if self.lanes() == SUMS { self.packing().map_or(0, |packing| packing.least_inputs[0] - 1) } else { 2 }
+    }
+
+    /// Calls `work` with the rows as floats.
+    pub(super) fn with_floats(self, rows: StoredRows, work: &mut dyn FnMut(WeightRows)) {
+        self.call_with_floats(self, rows, work);
+    }
+
+    /// Computes `outputs[i][j] = inputs[i] . weights[j]`, for inputs that [`Self::quantise`] wrote.
+    pub(super) fn matmul_integers(
+        self,
+        blocking: Blocking,
+        weights: StoredRows,
+        inputs: &[&[f32]],
+        outputs: &mut [&mut [f32]],
+    ) {
+        let product = integers::Product { blocking, weights: quantised::Unpacker::new(self, weights), inputs };
+        ByteInstructions::best_for(self.0).matmul(&product, outputs);
     }
 
     /// Returns the kernel for bf16 pairs, if this CPU has one and it can multiply by these weights.
@@ -208,8 +290,14 @@ dispatch! {
     pub(super) fn recurrence::apply_silu(values: &mut [f32]);
     pub(super) fn recurrence::recur(state: &mut [Tile], input: &HeadInput, advances: bool) -> Tile;
     pub(super) fn recurrence::recur_back(before: &[Tile], by_state: &mut [Tile], input: &HeadInput, by_output: &Tile, gradient: HeadGradient);
-    pub(super) fn quantised::matmul_quantised(weights: StoredRows, codes: Codes, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
-    pub(super) fn quantised::with_floats(rows: StoredRows, work: &mut dyn FnMut(WeightRows));
+    pub(super) fn quantised::matmul_quantised(kernel: Kernel, weights: StoredRows, codes: Codes, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
+    fn quantised::call_with_floats(kernel: Kernel, rows: StoredRows, work: &mut dyn FnMut(WeightRows));
+        fn simd::packing() -> Option<Packing>;
+    fn simd::lanes() -> usize;
+fn quantised::unpack(rows: &StoredRows, row: usize, out: &mut Unpacked);
+    pub(super) fn blocked::quantise(blocking: Blocking, input: &[f32], output: &mut [f32]);
+    pub(super) fn packed::interleave(inputs: &[&[f32]], output: &mut [f32]);
+    pub(super) fn packed::matmul_packed(weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]);
     pub(crate) fn softmax::sum_exp(logits: &[f32], largest: f64) -> f64;
     pub(crate) fn softmax::expected_difference(logits: &[f32], log_total: f64, others: &[f32]) -> f64;
 }

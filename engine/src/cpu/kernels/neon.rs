@@ -3,8 +3,11 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::simd::Simd;
+use super::SUMS;
+use super::integers::DotBytes;
+use super::simd::{Simd, Transpose};
 use crate::formats::Encoding;
+use crate::formats::unpacked::Decoder;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Neon;
@@ -19,6 +22,26 @@ impl Neon {
             asm!("fcvtl {0:v}.4s, {1:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack, preserves_flags));
         }
         floats
+    }
+}
+
+impl Decoder for Neon {
+    #[inline(always)]
+    fn half(self, bits: u16) -> f32 {
+        // SAFETY: the target has NEON.
+        unsafe { vgetq_lane_f32::<0>(self.splat_half(bits)) }
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [i8; 16], nibbles: [u8; 16]) -> [u8; 32] {
+        let mut entries = [0; 32];
+        // SAFETY: the target has NEON, and the arrays have room for each access.
+        unsafe {
+            let (table, nibbles) = (vld1q_u8(table.as_ptr().cast()), vld1q_u8(nibbles.as_ptr()));
+            vst1q_u8(entries.as_mut_ptr(), vqtbl1q_u8(table, vandq_u8(nibbles, vdupq_n_u8(15))));
+            vst1q_u8(entries[16..].as_mut_ptr(), vqtbl1q_u8(table, vshrq_n_u8::<4>(nibbles)));
+        }
+        entries
     }
 }
 
@@ -82,12 +105,6 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn half(self, bits: u16) -> f32 {
-        // SAFETY: the target has NEON.
-        unsafe { vgetq_lane_f32::<0>(self.splat_half(bits)) }
-    }
-
-    #[inline(always)]
     fn splat_half(self, bits: u16) -> float32x4_t {
         // SAFETY: the target has NEON.
         self.widen_halves(unsafe { vdup_n_u16(bits) })
@@ -103,5 +120,75 @@ impl Simd for Neon {
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags)) }
+    }
+}
+
+impl Transpose for Neon {
+    #[inline(always)]
+    fn transpose(self, square: &mut [float32x4_t; SUMS]) {
+        for _ in 0..2 {
+            let [a, b, c, d, ..] = *square;
+            // SAFETY: the target has NEON.
+            square[..4]
+                .copy_from_slice(&unsafe { [vzip1q_f32(a, c), vzip2q_f32(a, c), vzip1q_f32(b, d), vzip2q_f32(b, d)] });
+        }
+    }
+
+    #[inline(always)]
+    fn split_pairs(self, pairs: float32x4_t) -> [float32x4_t; 2] {
+        // SAFETY: the target has NEON.
+        unsafe {
+            let bits = vreinterpretq_u32_f32(pairs);
+            [
+                vreinterpretq_f32_u32(vshlq_n_u32::<16>(bits)),
+                vreinterpretq_f32_u32(vandq_u32(bits, vdupq_n_u32(0xffff_0000))),
+            ]
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct NeonDot(());
+
+impl NeonDot {
+    pub fn detect() -> Option<Self> {
+        std::arch::is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+    }
+}
+
+/// This is assembly because Rust has no stable intrinsic for the instruction.
+#[target_feature(enable = "dotprod")]
+#[inline]
+fn signed_dots(mut sums: float32x4_t, weights: float32x4_t, inputs: float32x4_t) -> float32x4_t {
+    // SAFETY: the function has the feature, and the instruction touches only these registers.
+    unsafe {
+        asm!("sdot {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sums, in(vreg) weights, in(vreg) inputs, options(pure, nomem, nostack, preserves_flags));
+    }
+    sums
+}
+
+impl DotBytes<Neon> for NeonDot {
+    #[inline(always)]
+    fn add_dots<const SMALL: bool>(self, sums: float32x4_t, weights: float32x4_t, inputs: float32x4_t) -> float32x4_t {
+        // SAFETY: `self` proves that the CPU has the instruction.
+        unsafe { signed_dots(sums, weights, inputs) }
+    }
+
+    #[inline(always)]
+    fn add_neighbours(self, low: float32x4_t, high: float32x4_t) -> float32x4_t {
+        // SAFETY: the target has NEON.
+        unsafe { vreinterpretq_f32_s32(vpaddq_s32(vreinterpretq_s32_f32(low), vreinterpretq_s32_f32(high))) }
+    }
+
+    #[inline(always)]
+    fn evens(self, low: float32x4_t, high: float32x4_t) -> float32x4_t {
+        // SAFETY: the target has NEON.
+        unsafe { vuzp1q_f32(low, high) }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, integers: float32x4_t) -> float32x4_t {
+        // SAFETY: the target has NEON.
+        unsafe { vcvtq_f32_s32(vreinterpretq_s32_f32(integers)) }
     }
 }

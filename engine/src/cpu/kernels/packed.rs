@@ -1,125 +1,80 @@
-//! The products of [`matmul`](super::matmul), bit for bit, in a faster order for many inputs on AVX2.
+//! The products of [`matmul`](super::matmul), bit for bit, in a faster order for many inputs.
 //!
-//! Sixteen registers are too few for a tile of dot products with 16 partial sums each. So a strip of
-//! weight rows is widened and transposed once, and a vector then holds one partial sum of eight outputs.
+//! A strip of weight rows is widened and transposed once. A vector then holds one partial sum of as many outputs as it
+//! has lanes, so that the inner loop has nothing but loads and FMAs.
 
-use std::arch::x86_64::*;
 use std::cell::Cell;
 use std::ops::Range;
 
 use super::SUMS;
-use super::avx2::Avx2;
 use super::matmul::tile_rows;
-use super::simd::Simd;
+use super::simd::{Simd, Transpose};
+use super::turns::{LEVELS, fold, store_strip, turn_of};
 use crate::Matrix;
 use crate::formats::{Encoding, WeightRows};
 
-const LANES: usize = Avx2::LANES;
-
-/// A tile has `STRIP` outputs and up to `TILE_INPUTS` inputs. A tile with fewer than `LEAST_INPUTS` repeats its last
-/// input.
-const STRIP: usize = 2 * LANES;
-const TILE_INPUTS: usize = 6;
+/// A tile has two vectors of outputs for each input. One with fewer inputs than this repeats its last input.
 const LEAST_INPUTS: usize = 4;
+const MOST_INPUTS: usize = 12;
 
 /// This padding keeps rows whose length is a power of two from mapping to the same sets of the CPU cache.
 const PADDING: usize = 16;
 const CACHE_LINE: usize = 64;
 const UNROLLED: usize = 4;
-const LEVELS: usize = SUMS.ilog2() as usize;
 
 thread_local! {
     static WIDENED: Cell<Matrix> = Cell::default();
 }
 
-/// The turn in which a partial sum is computed. In this bit-reversed order, each partial sum can be folded as soon as
-/// it is known, just as [`super::total`] folds them. The order is its own inverse.
-const fn turn_of(sum: usize) -> usize {
-    sum.reverse_bits() >> (usize::BITS as usize - LEVELS)
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(in crate::cpu) struct Packed(pub(super) Avx2);
+/// The most inputs in a tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::cpu) struct Packed(pub(super) usize);
 
 impl Packed {
-    /// With fewer inputs than this, transposing the weights costs more than it saves.
-    pub const MIN_INPUTS: usize = if cfg!(miri) { 7 } else { 24 };
-    /// The threshold is lower for bf16 weights, which are transposed two at a time and so cost half the shuffles.
-    pub const MIN_INPUTS_FOR_BF16: usize = 7;
-
     /// Splits the inputs into tiles of nearly equal size, since a last tile of one input would keep the FMA units
     /// waiting.
     pub fn tiles(self, inputs: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-        let count = inputs.div_ceil(TILE_INPUTS);
+        let count = inputs.div_ceil(self.0);
         (0..count).map(move |tile| tile * inputs / count..(tile + 1) * inputs / count)
     }
 
     pub fn tile_width(self, width: usize) -> usize {
-        SUMS * turn_length(width, TILE_INPUTS)
-    }
-
-    /// Lays a tile's inputs out as `[turn][step][input]`, in a row of [`Self::tile_width`].
-    pub fn interleave(self, inputs: &[&[f32]], output: &mut [f32]) {
-        // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe { interleave(self.0, inputs, output) }
-    }
-
-    /// Computes `outputs[i][j] = inputs[i] . weights[j]`, for the inputs that `tiles` hold interleaved.
-    pub fn matmul(self, weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]) {
-        // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe { matmul(self, weights, tiles, outputs) }
+        SUMS * turn_length(width, self.0)
     }
 }
 
 /// The number of interleaved values in one turn, with room for a whole vector to be stored at the last step.
 fn turn_length(width: usize, inputs: usize) -> usize {
-    (width.div_ceil(SUMS) - 1) * inputs.max(LEAST_INPUTS) + LANES
+    (width.div_ceil(SUMS) - 1) * inputs.max(LEAST_INPUTS) + SUMS
 }
 
-#[target_feature(enable = "avx2,fma,f16c")]
-#[inline]
-fn transpose([a, b, c, d, e, f, g, h]: [__m256; LANES]) -> [__m256; LANES] {
-    let quarter = |a, b, c, d| {
-        let (low, high) = (
-            [_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d)],
-            [_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d)],
-        );
-        [
-            _mm256_shuffle_ps::<0x44>(low[0], low[1]),
-            _mm256_shuffle_ps::<0xee>(low[0], low[1]),
-            _mm256_shuffle_ps::<0x44>(high[0], high[1]),
-            _mm256_shuffle_ps::<0xee>(high[0], high[1]),
-        ]
-    };
-    let (top, bottom, mut columns) = (quarter(a, b, c, d), quarter(e, f, g, h), [a; LANES]);
-    for column in 0..4 {
-        columns[column] = _mm256_permute2f128_ps::<0x20>(top[column], bottom[column]);
-        columns[column + 4] = _mm256_permute2f128_ps::<0x31>(top[column], bottom[column]);
-    }
-    columns
-}
-
-#[target_feature(enable = "avx2,fma,f16c")]
-fn interleave(simd: Avx2, inputs: &[&[f32]], output: &mut [f32]) {
+/// Lays a tile's inputs out as `[turn][step][input]`, in a row of [`Packed::tile_width`].
+#[inline(always)]
+pub(super) fn interleave<S: Transpose>(simd: S, inputs: &[&[f32]], output: &mut [f32]) {
     let (width, size) = (inputs[0].len(), inputs.len().max(LEAST_INPUTS));
     let (whole, length) = (width / SUMS, turn_length(width, size));
-    assert!(size <= TILE_INPUTS && inputs.iter().all(|input| input.len() == width) && output.len() >= SUMS * length);
-    let rows: [&[f32]; TILE_INPUTS] = std::array::from_fn(|input| inputs[input.min(inputs.len() - 1)]);
-    let mut tails = [[0.0; SUMS]; TILE_INPUTS];
-    for (padded, row) in tails.iter_mut().zip(rows) {
-        padded[..width % SUMS].copy_from_slice(&row[whole * SUMS..]);
+    assert!(
+        size <= S::PACKED_INPUTS && inputs.iter().all(|input| input.len() == width) && output.len() >= SUMS * length
+    );
+    let rows: [&[f32]; MOST_INPUTS] = std::array::from_fn(|input| inputs[input.min(inputs.len() - 1)]);
+    let mut tails = [[0.0; SUMS]; MOST_INPUTS];
+    if whole * SUMS < width {
+        for (padded, row) in tails.iter_mut().zip(rows) {
+            padded[..width % SUMS].copy_from_slice(&row[whole * SUMS..]);
+        }
     }
     for step in 0..width.div_ceil(SUMS) {
-        for first_sum in [0, LANES] {
-            let mut block = [simd.splat(0.0); LANES];
-            for input in 0..TILE_INPUTS {
+        for first_sum in (0..SUMS / S::LANES).map(|part| part * S::LANES) {
+            let mut square = [simd.splat(0.0); SUMS];
+            for input in 0..S::PACKED_INPUTS {
                 let terms =
                     if step < whole { rows[input].as_ptr().wrapping_add(step * SUMS) } else { tails[input].as_ptr() };
                 // SAFETY: both a whole step of a row and a padded tail have `SUMS` values.
-                block[input] = unsafe { simd.load(terms.add(first_sum)) };
+                square[input] = unsafe { simd.load(terms.add(first_sum)) };
             }
+            simd.transpose(&mut square);
             // The lanes past the last input are overwritten by the next step.
-            for (sum, terms) in (first_sum..).zip(transpose(block)) {
+            for (sum, &terms) in (first_sum..).zip(&square[..S::LANES]) {
                 // SAFETY: a turn has room for a vector at its last step, and the assertion covers all turns.
                 unsafe { simd.store(output.as_mut_ptr().add(turn_of(sum) * length + step * size), terms) };
             }
@@ -127,17 +82,19 @@ fn interleave(simd: Avx2, inputs: &[&[f32]], output: &mut [f32]) {
     }
 }
 
-#[target_feature(enable = "avx2,fma,f16c")]
-fn matmul(packed @ Packed(simd): Packed, weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]) {
-    let (width, count) = (weights.width, weights.count());
-    let (mut strip, stride) = (WIDENED.take(), width.div_ceil(SUMS) * STRIP + PADDING);
+/// Computes `outputs[i][j] = inputs[i] . weights[j]`, for the inputs that `tiles` hold interleaved.
+#[inline(always)]
+pub(super) fn matmul_packed<S: Transpose>(simd: S, weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]) {
+    assert!(S::PACKED_INPUTS > 0);
+    let (width, count, size) = (weights.width, weights.count(), 2 * S::LANES);
+    let (mut strip, stride) = (WIDENED.take(), width.div_ceil(SUMS) * size + PADDING);
     if strip.width() < SUMS * stride {
         strip = Matrix::unfilled(1, SUMS * stride);
     }
-    let inputs: Vec<Range<usize>> = packed.tiles(outputs.len()).collect();
-    let mut waiting = [[[simd.splat(0.0); 2]; TILE_INPUTS]; LEVELS + 1];
-    for first in (0..count).step_by(STRIP) {
-        let (rows, to) = (weights.slice(first..count.min(first + STRIP)), strip.values_mut());
+    let inputs: Vec<Range<usize>> = Packed(S::PACKED_INPUTS).tiles(outputs.len()).collect();
+    let mut waiting = [[[simd.splat(0.0); 2]; MOST_INPUTS]; LEVELS + 1];
+    for first in (0..count).step_by(size) {
+        let (rows, to) = (weights.slice(first..count.min(first + size)), strip.values_mut());
         // A literal in each arm makes the encoding a constant of the inlined loops.
         match weights.encoding {
             Encoding::Bf16 => pack(simd, WeightRows { encoding: Encoding::Bf16, ..rows }, to, stride),
@@ -145,22 +102,22 @@ fn matmul(packed @ Packed(simd): Packed, weights: WeightRows, tiles: &[&[f32]], 
             Encoding::F32 => pack(simd, WeightRows { encoding: Encoding::F32, ..rows }, to, stride),
         }
         // The next strip is fetched a little at a time while this one is used.
-        let lines = rows.bytes.len().div_ceil(CACHE_LINE * SUMS * tiles.len());
-        let mut work = Strip {
-            values: to,
-            stride,
-            width,
-            columns: first..first + rows.count(),
-            ahead: rows.bytes.as_ptr_range().end,
-            lines,
-            waiting: &mut waiting,
-        };
+        let (ahead, lines) =
+            (rows.bytes.as_ptr_range().end, rows.bytes.len().div_ceil(CACHE_LINE * SUMS * tiles.len()));
+        let mut work = Strip { simd, values: to, stride, width, ahead, lines, waiting: &mut waiting };
         for (inputs, interleaved) in inputs.iter().zip(tiles) {
-            match (inputs.len(), &mut outputs[inputs.clone()]) {
-                (..=4, outputs) => tile::<4>(simd, &mut work, interleaved, outputs),
-                (5, outputs) => tile::<5>(simd, &mut work, interleaved, outputs),
-                (_, outputs) => tile::<6>(simd, &mut work, interleaved, outputs),
+            match inputs.len() {
+                ..=4 => work.tile::<4>(interleaved),
+                5 => work.tile::<5>(interleaved),
+                size if size == 6 || S::PACKED_INPUTS == 6 => work.tile::<6>(interleaved),
+                7 => work.tile::<7>(interleaved),
+                8 => work.tile::<8>(interleaved),
+                9 => work.tile::<9>(interleaved),
+                10 => work.tile::<10>(interleaved),
+                11 => work.tile::<11>(interleaved),
+                _ => work.tile::<MOST_INPUTS>(interleaved),
             }
+            store_strip(simd, &work.waiting[LEVELS], &mut outputs[inputs.clone()], first..first + rows.count());
         }
     }
     WIDENED.set(strip);
@@ -169,133 +126,113 @@ fn matmul(packed @ Packed(simd): Packed, weights: WeightRows, tiles: &[&[f32]], 
 /// Widens and transposes weight rows into `strip` as `[turn][step][output]`. The last row is repeated to fill the
 /// strip.
 #[inline(always)]
-fn pack(simd: Avx2, weights: WeightRows, strip: &mut [f32], stride: usize) {
-    let (encoding, step_bytes) = (weights.encoding, SUMS * weights.encoding.bytes());
-    let whole = weights.width / SUMS;
-    assert!(strip.len() >= SUMS * stride && weights.width.div_ceil(SUMS) * STRIP <= stride);
-    let (count, row_bytes) = (weights.count(), weights.row_bytes());
-    let rows = tile_rows::<STRIP>(weights.bytes, row_bytes, 0, count);
-    let to = strip.as_mut_ptr();
-    for step in 0..whole {
-        // SAFETY: each row has `whole` steps, and the assertion covers the strip.
-        unsafe { pack_step(simd, encoding, rows.map(|row| row.add(step * step_bytes)), to.add(step * STRIP), stride) };
-    }
-    if !weights.width.is_multiple_of(SUMS) {
-        let mut tails = [[0u8; SUMS * size_of::<f32>()]; STRIP];
-        for (row, padded) in tails.iter_mut().enumerate() {
-            let row = &weights.bytes[row.min(count - 1) * row_bytes..][..row_bytes];
-            padded[..row.len() - whole * step_bytes].copy_from_slice(&row[whole * step_bytes..]);
+fn pack<S: Transpose>(simd: S, weights: WeightRows, strip: &mut [f32], stride: usize) {
+    let (encoding, count, row_bytes) = (weights.encoding, weights.count(), weights.row_bytes());
+    let (steps, size) = (weights.width.div_ceil(SUMS), 2 * S::LANES);
+    assert!(strip.len() >= SUMS * stride && steps * size <= stride);
+    // Two neighbouring bf16 values move as one lane, which halves the shuffles.
+    let columns = if encoding == Encoding::Bf16 { 2 * S::LANES } else { S::LANES };
+    for first_output in [0, S::LANES] {
+        let rows = tile_rows::<SUMS>(weights.bytes, row_bytes, first_output.min(count - 1), count);
+        let mut tails = [[0u8; SUMS * size_of::<f32>()]; SUMS];
+        for first in (0..steps * SUMS).step_by(columns) {
+            let (start, mut square) = (first * encoding.bytes(), [simd.splat(0.0); SUMS]);
+            let is_whole = first + columns <= weights.width;
+            if !is_whole {
+                for (row, padded) in (first_output..).zip(&mut tails) {
+                    let rest =
+                        weights.bytes[row.min(count - 1) * row_bytes..][..row_bytes].get(start..).unwrap_or_default();
+                    padded.fill(0);
+                    padded[..rest.len()].copy_from_slice(rest);
+                }
+            }
+            for row in 0..S::LANES {
+                let from = if is_whole { rows[row].wrapping_add(start) } else { tails[row].as_ptr() };
+                // SAFETY: both the row and its padded tail have `columns` values here.
+                square[row] =
+                    unsafe { simd.widen(if encoding == Encoding::Bf16 { Encoding::F32 } else { encoding }, from) };
+            }
+            simd.transpose(&mut square);
+            let to = strip.as_mut_ptr().wrapping_add(first / SUMS * size + first_output);
+            for column in 0..columns {
+                let values = if encoding == Encoding::Bf16 {
+                    simd.split_pairs(square[column / 2])[column % 2]
+                } else {
+                    square[column]
+                };
+                let sum = if columns < SUMS { first % SUMS + column } else { column % SUMS };
+                if column < SUMS || first + SUMS < steps * SUMS {
+                    // SAFETY: the assertion covers every step of every turn.
+                    unsafe { simd.store(to.add(turn_of(sum) * stride + column / SUMS * size), values) };
+                }
+            }
         }
-        // SAFETY: the padded copies hold a step of the widest encoding, and the assertion covers the strip.
-        unsafe { pack_step(simd, encoding, tails.each_ref().map(|row| row.as_ptr()), to.add(whole * STRIP), stride) };
+    }
+}
+
+struct Strip<'a, S: Simd> {
+    simd: S,
+    values: &'a [f32],
+    stride: usize,
+    width: usize,
+    /// The next address to prefetch. `lines` cache lines are prefetched in each turn.
+    ahead: *const u8,
+    lines: usize,
+    /// All tiles share this buffer for their folds, so that it need not be cleared for each.
+    waiting: &'a mut [[[S::Vector; 2]; MOST_INPUTS]; LEVELS + 1],
+}
+
+impl<S: Simd> Strip<'_, S> {
+    /// Multiplies one tile of inputs by the strip, and leaves the totals in the last level of `waiting`.
+    #[inline(always)]
+    fn tile<const INPUTS: usize>(&mut self, interleaved: &[f32]) {
+        let (simd, steps, length) = (self.simd, self.width.div_ceil(SUMS), turn_length(self.width, INPUTS));
+        assert!(
+            interleaved.len() >= SUMS * length
+                && self.values.len() >= SUMS * self.stride
+                && self.stride >= steps * 2 * S::LANES
+        );
+        for turn in 0..SUMS {
+            for _ in 0..self.lines {
+                simd.prefetch_far(self.ahead);
+                self.ahead = self.ahead.wrapping_add(CACHE_LINE);
+            }
+            let mut sums = [[simd.splat(0.0); 2]; INPUTS];
+            let (weights, inputs) = (self.values[turn * self.stride..].as_ptr(), interleaved[turn * length..].as_ptr());
+            // SAFETY: the assertion covers every step of every turn.
+            unsafe {
+                for round in 0..steps / UNROLLED {
+                    for step in 0..UNROLLED {
+                        add_step(simd, weights, inputs, round * UNROLLED + step, &mut sums);
+                    }
+                }
+                for step in steps / UNROLLED * UNROLLED..steps {
+                    add_step(simd, weights, inputs, step, &mut sums);
+                }
+            }
+            fold(simd, turn, sums, self.waiting);
+        }
     }
 }
 
 /// # Safety
-/// `SUMS` values must be readable at each of `rows`, and `STRIP` writable at `to` and `SUMS - 1` strides after it.
+/// A turn's weights and inputs must have this step.
 #[inline(always)]
-unsafe fn pack_step(simd: Avx2, encoding: Encoding, rows: [*const u8; STRIP], to: *mut f32, stride: usize) {
-    if encoding == Encoding::Bf16 {
-        // Two neighbouring bf16 values move as one 32-bit lane, which halves the shuffles.
-        for first_output in [0, LANES] {
-            let mut block = [simd.splat(0.0); LANES];
-            // SAFETY: `simd` proves that the CPU has the instructions, and the caller promises the memory.
-            unsafe {
-                for (vector, row) in block.iter_mut().zip(&rows[first_output..]) {
-                    *vector = simd.load(row.cast());
-                }
-                for (pair, vector) in transpose(block).into_iter().enumerate() {
-                    let bits = _mm256_castps_si256(vector);
-                    let (even, odd) =
-                        (_mm256_slli_epi32::<16>(bits), _mm256_and_si256(bits, _mm256_set1_epi32(-1 << 16)));
-                    simd.store(to.add(turn_of(2 * pair) * stride + first_output), _mm256_castsi256_ps(even));
-                    simd.store(to.add(turn_of(2 * pair + 1) * stride + first_output), _mm256_castsi256_ps(odd));
-                }
-            }
-        }
-        return;
-    }
-    for (first_output, first_sum) in [(0, 0), (LANES, 0), (0, LANES), (LANES, LANES)] {
-        let mut block = [simd.splat(0.0); LANES];
-        // SAFETY: `simd` proves that the CPU has the instructions, and the caller promises the memory.
-        unsafe {
-            for (vector, row) in block.iter_mut().zip(&rows[first_output..]) {
-                *vector = simd.widen(encoding, row.add(first_sum * encoding.bytes()));
-            }
-            for (sum, vector) in (first_sum..).zip(transpose(block)) {
-                simd.store(to.add(turn_of(sum) * stride + first_output), vector);
-            }
-        }
-    }
-}
-
-struct Strip<'a> {
-    values: &'a [f32],
-    stride: usize,
-    width: usize,
-    columns: Range<usize>,
-    /// The next address to prefetch. `lines` cache lines are prefetched in each turn.
-    ahead: *const u8,
-    lines: usize,
-    /// At each level, a tile's folded sums that wait to be folded with as many more. The last level ends up with the
-    /// totals. All tiles share this buffer, so that it need not be cleared for each.
-    waiting: &'a mut [[[__m256; 2]; TILE_INPUTS]; LEVELS + 1],
-}
-
-/// Multiplies one tile of inputs by a strip of weights. There may be fewer `outputs` than `INPUTS`.
-#[target_feature(enable = "avx2,fma,f16c")]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-fn tile<const INPUTS: usize>(simd: Avx2, strip: &mut Strip, interleaved: &[f32], outputs: &mut [&mut [f32]]) {
-    let (steps, length) = (strip.width.div_ceil(SUMS), turn_length(strip.width, INPUTS));
-    assert!(
-        interleaved.len() >= SUMS * length
-            && strip.values.len() >= SUMS * strip.stride
-            && strip.stride >= steps * STRIP
-    );
-    let waiting = &mut *strip.waiting;
-    for turn in 0..SUMS {
-        for _ in 0..strip.lines {
-            _mm_prefetch::<_MM_HINT_T1>(strip.ahead.cast());
-            strip.ahead = strip.ahead.wrapping_add(CACHE_LINE);
-        }
-        let mut sums = [[simd.splat(0.0); 2]; INPUTS];
-        let (weights, inputs) = (strip.values[turn * strip.stride..].as_ptr(), interleaved[turn * length..].as_ptr());
-        let mut add_step = |step: usize| {
-            // SAFETY: the assertion covers every step of every turn.
-            unsafe {
-                let (low, high) = (simd.load(weights.add(step * STRIP)), simd.load(weights.add(step * STRIP + LANES)));
-                for input in 0..INPUTS {
-                    let value = simd.splat(*inputs.add(step * INPUTS + input));
-                    sums[input] = [simd.mul_add(low, value, sums[input][0]), simd.mul_add(high, value, sums[input][1])];
-                }
-            }
-        };
-        for first in (0..steps / UNROLLED).map(|round| round * UNROLLED) {
-            for step in 0..UNROLLED {
-                add_step(first + step);
-            }
-        }
-        for step in steps / UNROLLED * UNROLLED..steps {
-            add_step(step);
-        }
-        let folds = (turn.trailing_ones() as usize).min(LEVELS);
-        for earlier in &waiting[..folds] {
-            for input in 0..INPUTS {
-                sums[input] = [
-                    _mm256_add_ps(earlier[input][0], sums[input][0]),
-                    _mm256_add_ps(earlier[input][1], sums[input][1]),
-                ];
-            }
-        }
-        waiting[folds][..INPUTS].copy_from_slice(&sums);
-    }
-    for (output, &[low, high]) in outputs.iter_mut().zip(&waiting[LEVELS]) {
-        let (output, mut last) = (&mut output[strip.columns.clone()], [0.0; STRIP]);
-        let to = if output.len() == STRIP { output.as_mut_ptr() } else { last.as_mut_ptr() };
-        // SAFETY: both a whole strip of `output` and `last` have room for two vectors.
-        unsafe { (simd.store(to, low), simd.store(to.add(LANES), high)) };
-        if output.len() < STRIP {
-            output.copy_from_slice(&last[..output.len()]);
+unsafe fn add_step<S: Simd, const INPUTS: usize>(
+    simd: S,
+    weights: *const f32,
+    inputs: *const f32,
+    step: usize,
+    sums: &mut [[S::Vector; 2]; INPUTS],
+) {
+    // SAFETY: the caller promises the memory.
+    unsafe {
+        let (low, high) =
+            (simd.load(weights.add(2 * step * S::LANES)), simd.load(weights.add((2 * step + 1) * S::LANES)));
+        for input in 0..INPUTS {
+            let value = simd.splat(*inputs.add(step * INPUTS + input));
+            sums[input] = [simd.mul_add(low, value, sums[input][0]), simd.mul_add(high, value, sums[input][1])];
         }
     }
 }

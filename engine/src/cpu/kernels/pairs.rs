@@ -5,6 +5,7 @@
 
 use super::matmul::matmul;
 use super::simd::Simd;
+use crate::formats::unpacked::Decoder;
 use crate::formats::{Encoding, WeightRows};
 
 /// A bf16 dot-product instruction. Holding a value of such a type proves that the CPU has the instruction.
@@ -33,6 +34,8 @@ pub(super) fn matmul_pairs<S: Simd>(
 
 #[derive(Clone, Copy)]
 struct Paired<S, D>(S, D);
+
+impl<S: Simd, D: DotPairs<S>> Decoder for Paired<S, D> {}
 
 impl<S: Simd, D: DotPairs<S>> Simd for Paired<S, D> {
     const LANES: usize = S::LANES;
@@ -72,11 +75,6 @@ impl<S: Simd, D: DotPairs<S>> Simd for Paired<S, D> {
     unsafe fn widen_bytes(self, from: *const i8) -> S::Vector {
         // SAFETY: the caller's promise is passed on.
         unsafe { self.0.widen_bytes(from) }
-    }
-
-    #[inline(always)]
-    fn half(self, bits: u16) -> f32 {
-        self.0.half(bits)
     }
 
     #[inline(always)]

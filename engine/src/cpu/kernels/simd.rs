@@ -2,10 +2,12 @@
 
 use std::ops::IndexMut;
 
+use super::SUMS;
 use crate::formats::Encoding;
+use crate::formats::unpacked::Decoder;
 
 /// A value of such a type proves that the CPU has the instructions.
-pub(super) trait Simd: Copy {
+pub(super) trait Simd: Decoder {
     /// The number of f32 values in a register.
     const LANES: usize;
     /// The numbers of weight rows and of inputs in a tile of `matmul`, chosen to fill the registers.
@@ -35,8 +37,38 @@ pub(super) trait Simd: Copy {
     /// `LANES` values must be readable at `from`.
     unsafe fn widen_bytes(self, from: *const i8) -> Self::Vector;
 
-    /// Converts the bits of an f16 to f32.
-    fn half(self, bits: u16) -> f32;
+    /// Computes `code * scale + offset` for the low or the high nibble of each byte. `scale` and `offset` are splats.
+    ///
+    /// # Safety
+    /// `LANES` bytes must be readable at `from`.
+    #[inline(always)]
+    unsafe fn widen_nibbles(
+        self,
+        from: *const u8,
+        is_high: bool,
+        scale: Self::Vector,
+        offset: Self::Vector,
+    ) -> Self::Vector {
+        let mut codes = [0; SUMS];
+        // SAFETY: the caller promises the bytes, and `codes` has room for as many.
+        unsafe {
+            for (lane, code) in codes[..Self::LANES].iter_mut().enumerate() {
+                *code = (*from.add(lane) >> (4 * u8::from(is_high)) & 15).cast_signed();
+            }
+            self.mul_add(self.widen_bytes(codes.as_ptr()), scale, offset)
+        }
+    }
+
+    /// The compiler turns this and [`Self::mul`] into plain instructions.
+    #[inline(always)]
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        self.mul_add(a, self.splat(1.0), b)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        self.mul_add(a, b, self.splat(-0.0))
+    }
 
     #[inline(always)]
     fn splat_half(self, bits: u16) -> Self::Vector {
@@ -51,6 +83,12 @@ pub(super) trait Simd: Copy {
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
+    /// Like [`Self::prefetch`], but for a line that is needed later, and so should come no nearer than the L2 cache.
+    #[inline(always)]
+    fn prefetch_far(self, address: *const u8) {
+        self.prefetch(address);
+    }
+
     /// # Safety
     /// `LANES` values must be readable at `from`.
     #[inline(always)]
@@ -58,4 +96,36 @@ pub(super) trait Simd: Copy {
         // SAFETY: the caller's promise is the one that `widen` needs.
         unsafe { self.widen(Encoding::F32, from.cast()) }
     }
+}
+
+/// When and how the packed kernel is used.
+#[derive(Clone, Copy)]
+pub(super) struct Packing {
+    /// The most inputs in a tile.
+    pub tile_inputs: usize,
+    /// With fewer inputs, transposing the weights costs more than it saves. The second number is for bf16 weights, which
+    /// are transposed two at a time.
+    pub least_inputs: [usize; 2],
+}
+
+#[inline(always)]
+pub(super) fn packing<S: Transpose>(_: S) -> Option<Packing> {
+    S::PACKING
+}
+
+#[inline(always)]
+pub(super) fn lanes<S: Simd>(_: S) -> usize {
+    S::LANES
+}
+
+/// What the kernels need whose lanes are outputs.
+pub(super) trait Transpose: Simd {
+    const PACKING: Option<Packing> = None;
+    const PACKED_INPUTS: usize = if let Some(packing) = Self::PACKING { packing.tile_inputs } else { 0 };
+
+    /// Transposes the first `LANES` vectors.
+    fn transpose(self, square: &mut [Self::Vector; SUMS]);
+
+    /// Widens the two bf16 values in each lane. The lower ones come first.
+    fn split_pairs(self, pairs: Self::Vector) -> [Self::Vector; 2];
 }

@@ -86,29 +86,19 @@ fn locate(entry: &Entry, file: &str, mapping: &Arc<Mapping>, data_start: usize, 
 impl Entry {
     /// Returns the tensor's element type and block format. A quantised tensor has the type U8.
     pub fn storage(&self) -> Result<(Dtype, Option<Quantisation>)> {
-        use Quantisation::*;
-        let blocks = |quantisation| Ok((Dtype::U8, Some(quantisation)));
+        if let Some(&(quantisation, _)) = Quantisation::ALL.iter().find(|&&(_, id)| id == self.type_id) {
+            return Ok((Dtype::U8, Some(quantisation)));
+        }
         let refused = match self.type_id {
             0 => return Ok((Dtype::F32, None)),
             1 => return Ok((Dtype::F16, None)),
             30 => return Ok((Dtype::BF16, None)),
-            2 => return blocks(Q4_0),
-            3 => return blocks(Q4_1),
-            6 => return blocks(Q5_0),
-            7 => return blocks(Q5_1),
-            8 => return blocks(Q8_0),
-            12 => return blocks(Q4_K),
-            13 => return blocks(Q5_K),
-            14 => return blocks(Q6_K),
-            10 => "Q2_K".into(),
-            11 => "Q3_K".into(),
-            16..=23 | 29 => "of an IQ type".into(),
-            39 => "MXFP4".into(),
+            16 | 17 | 22 => "of an IQ2 type".into(),
+            18 | 21 => "of an IQ3 type".into(),
+            19 | 29 => "of an IQ1 type".into(),
             other => format!("of type {other}"),
         };
-        bail!(
-            "tensor {} is {refused}, but as GGUF kengine reads only F32, F16, BF16, Q8_0, Q6_K, Q5_K, Q5_1, Q5_0, Q4_K, Q4_1 and Q4_0",
-            self.name
-        )
+        let known = Quantisation::ALL.map(|(quantisation, _)| format!("{quantisation:?}")).join(", ");
+        bail!("tensor {} is {refused}, but as GGUF kengine reads only F32, F16, BF16, {known}", self.name)
     }
 }

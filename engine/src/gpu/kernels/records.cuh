@@ -27,7 +27,28 @@ struct View {
     }
 };
 
-enum class Format : int { Bf16, F16, F32, Fp8, Mxfp4, Int4, Nvfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4K, Q5K, Q6K };
+enum class Format : int {
+    Bf16,
+    F16,
+    F32,
+    Fp8,
+    Mxfp4,
+    Int4,
+    Nvfp4,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    Q4K,
+    Q5K,
+    Q6K,
+    Q2K,
+    Q3K,
+    Iq4Nl,
+    Iq4Xs,
+    Mxfp4Blocks
+};
 
 struct Weights {
     const uint8_t *codes, *scales, *zero_points;

@@ -34,6 +34,15 @@ FUNCTION float doubled_e2m1(int code) {
     return float(code & 8 ? -magnitude : magnitude);
 }
 
+FUNCTION float e8m0(uint32_t exponent) {
+    return exponent == 0 ? 0x1p-127f : exponent == 255 ? not_a_number() : __uint_as_float(exponent << 23);
+}
+
+// The value of a code of IQ4_NL or IQ4_XS. Two words hold the sixteen values as bytes.
+FUNCTION float uneven(int code) {
+    return float(int8_t((code < 8 ? 0xf6eaddcfbfad9881ull : 0x7159453526190d01ull) >> 8 * (code & 7)));
+}
+
 FUNCTION int nibble(const uint8_t* bytes, size_t index) { return bytes[index / 2] >> index % 2 * 4 & 15; }
 
 // The code in a block of 32 whose low nibbles all come before its high ones. `fifths` is null in a block of four bits.
@@ -61,11 +70,7 @@ FUNCTION float weight_at(const Weights& weights, int row, int column) {
                 stacked / height * pieces(height, weights.block_rows) + stacked % height / weights.block_rows;
             return e4m3(codes[column]) * float_at(weights.scale_format, weights.scales, scale_row * groups + group);
         } else if constexpr (FORMAT == Format::Mxfp4) {
-            uint32_t exponent = weights.scales[whole_row * groups + group];
-            float scale = exponent == 0     ? 0x1p-127f
-                          : exponent == 255 ? not_a_number()
-                                            : __uint_as_float(exponent << 23);
-            return doubled_e2m1(nibble(codes, column)) * (scale * 0.5f);
+            return doubled_e2m1(nibble(codes, column)) * (e8m0(weights.scales[whole_row * groups + group]) * 0.5f);
         } else if constexpr (FORMAT == Format::Int4) {
             int zero = weights.zero_points
                            ? nibble(weights.zero_points, (whole_row / 8 * groups + group) * 8 + whole_row % 8)
@@ -89,6 +94,27 @@ FUNCTION float weight_at(const Weights& weights, int row, int column) {
             return fmaf(float(code), half_at(block), half_at(block + 2));
         else
             return float(code - (HAS_FIFTH ? 16 : 8)) * half_at(block);
+    } else if constexpr (FORMAT == Format::Mxfp4Blocks) {
+        const uint8_t* block = codes + column / 32 * 17;
+        return doubled_e2m1(small_code(block + 1, nullptr, column % 32)) * (e8m0(block[0]) * 0.5f);
+    } else if constexpr (FORMAT == Format::Iq4Nl) {
+        const uint8_t* block = codes + column / 32 * 18;
+        return uneven(small_code(block + 2, nullptr, column % 32)) * half_at(block);
+    } else if constexpr (FORMAT == Format::Iq4Xs) {
+        const uint8_t* block = codes + column / 256 * 136;
+        int run = column % 256 / 32, step = nibble(block + 4, run) | (block[2 + run / 4] >> run % 4 * 2 & 3) << 4;
+        return uneven(small_code(block + 8 + 16 * run, nullptr, column % 32)) * (half_at(block) * float(step - 32));
+    } else if constexpr (FORMAT == Format::Q2K) {
+        const uint8_t* block = codes + column / 256 * 84;
+        int run = column % 256 / 32, steps = block[column % 256 / 16];
+        int code = block[16 + run / 4 * 32 + column % 32] >> run % 4 * 2 & 3;
+        return fmaf(float(code), half_at(block + 80) * float(steps & 15), -half_at(block + 82) * float(steps >> 4));
+    } else if constexpr (FORMAT == Format::Q3K) {
+        const uint8_t* block = codes + column / 256 * 110;
+        int run = column % 256 / 32, at = column % 32, group = column % 256 / 16;
+        int code = (block[32 + run / 4 * 32 + at] >> run % 4 * 2 & 3) | (block[at] >> run & 1) << 2;
+        int step = (block[96 + group % 8] >> group / 8 * 4 & 15) | (block[104 + group % 4] >> group / 4 * 2 & 3) << 4;
+        return float(code - 4) * (half_at(block + 108) * float(step - 32));
     } else if constexpr (FORMAT == Format::Q6K) {
         const uint8_t* block = codes + column / 256 * 210;
         int half = column % 256 / 128, run = column % 128 / 32, at = column % 32;
@@ -129,6 +155,7 @@ FUNCTION void widen(const Weights& weights, int row, int first, int count, float
     switch (weights.format) {
         CASE(Bf16) CASE(F16) CASE(F32) CASE(Fp8) CASE(Mxfp4) CASE(Int4) CASE(Nvfp4)
         CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q8_0) CASE(Q4K) CASE(Q5K) CASE(Q6K)
+        CASE(Q2K) CASE(Q3K) CASE(Iq4Nl) CASE(Iq4Xs) CASE(Mxfp4Blocks)
     }
 #undef CASE
     // clang-format on

@@ -69,14 +69,14 @@ fn products_of_floats() {
 
 #[test]
 fn products_of_gguf_blocks() {
-    use Quantisation::*;
     let (gpu, _) = backends(target(), &open("tiny"));
-    for quantisation in [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K] {
+    for (quantisation, _) in Quantisation::ALL {
         let (size, block_bytes) = quantisation.block();
         for (blocks, [count, rows]) in [(1, SHAPES[1]), (if size == 32 { 5 } else { 2 }, SHAPES[3])] {
-            // Without this bit, no f16 scale is infinite.
-            let bytes =
-                bytes(rows * blocks * block_bytes, |index, byte| if index % 2 == 1 { byte & !0x40 } else { byte });
+            // Without this bit, no scale is infinite.
+            let bytes = bytes(rows * blocks * block_bytes, |index, byte| {
+                if index % 2 == 1 || index % block_bytes == 0 { byte & !0x40 } else { byte }
+            });
             let weights = BlockRows { bytes: &bytes, quantisation, width: blocks * size };
             check_product(&gpu, StoredRows::Blocks(weights), count, &format!("{quantisation:?}"));
         }
