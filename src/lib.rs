@@ -43,8 +43,13 @@ pub fn main(words: Vec<OsString>, library: Option<PathBuf>) -> u8 {
 fn run(mut typed: Vec<OsString>, library: Option<PathBuf>, terminal: &Terminal) -> Result<Outcome> {
     // Scripts for colibri set its variables and pass no command.
     let is_own_flag = |word: &str| word.starts_with("--") && !["--help", "--version"].contains(&word);
-    if typed.get(1).is_none_or(|word| is_own_flag(&word.to_string_lossy())) && commands::colibri_is_asked_for() {
-        typed.insert(typed.len().min(1), "ablate".into());
+    let is_number = |word: &&OsString| word.to_str().is_some_and(|word| word.parse::<i64>().is_ok());
+    // colibri's own arguments are the size of its cache and two numbers of bits, none of which applies here.
+    let numbers = typed.iter().skip(1).take(3).take_while(is_number).count();
+    if typed.get(1 + numbers).is_none_or(|word| is_own_flag(&word.to_string_lossy()))
+        && commands::colibri_is_asked_for()
+    {
+        typed.splice(typed.len().min(1)..typed.len().min(1 + numbers), ["ablate".into()]);
     }
     let mut definition = examples::added_to(Arguments::command());
     let matches = definition.try_get_matches_from_mut(&typed);

@@ -98,7 +98,7 @@ fn overview(architecture: &Architecture, weights_bytes: Option<usize>) -> Result
     let Architecture { info, layers, tensors, .. } = architecture;
     let attentions = || layers.iter().filter_map(Layer::attention);
     let (attention, moe) = (attentions().next(), layers.iter().find_map(Layer::moe));
-    let no_heads = Heads { queries: 0, key_values: 0, size: 0, value_size: 0, scale: 0.0 };
+    let no_heads = Heads { queries: 0, key_values: 0, size: 0, value_size: 0, values_in_keys: false, scale: 0.0 };
     let heads = attention.map_or(no_heads, |attention| attention.heads);
     let latent_size =
         moe.and_then(|moe| moe.around_experts.projections().next()).map(|linear| linear.weight.rows.len());

@@ -74,6 +74,8 @@ class Scoring(Settings, Folder, Reading, Probing, total=False):
     by: str | Sequence[str]
     against: Path
     probed_only: bool
+    llama_perplexity: bool
+    kl_divergence_base: Path
     shard: str
 
 

@@ -150,7 +150,7 @@ return self._session.job(kind, command, {**self._settings, **keywords}, items, a
         held_out: "_items.Items | None" = None,
         **keywords: Unpack[_keywords.Pruning],
     ) -> Run:
-        """Writes a checkpoint without the experts that `sweep` ranks lowest. `load` takes the result."""
+        """Writes a checkpoint without the experts that `sweep` ranks lowest. `load` takes `out`."""
         return self._job(Run, "prune", {"out": out, **keywords}, held_out, sweep)
 
     def explain(self, reference: _items.Path, candidate: _items.Path, **keywords: Unpack[_keywords.Explaining]) -> Run:

@@ -105,4 +105,6 @@ class Session:
         own["held_out" if command == "prune" else "input"] = files if values is None else KEPT_ITEMS
         words = ["kengine", command, *map(os.path.abspath, arguments), *flags(own)]
         self.ask("job", {"words": words, "items": values}, probes, options)
-        return kind(own["out"], read_record(own["out"]), scratch)
+        # A pruned GGUF file has its run folder beside it.
+        folder = own["out"] if own["out"].is_dir() else Path(f"{own['out']}.run")
+        return kind(folder, read_record(folder), scratch)

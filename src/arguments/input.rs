@@ -176,6 +176,7 @@ impl ReadingArguments {
             limit: self.limit,
             shuffle_seed: self.shuffle.then_some(seed),
             skips_invalid: self.skip_invalid,
+            llama_perplexity: false,
         }
     }
 }

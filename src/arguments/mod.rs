@@ -31,7 +31,7 @@ pub struct ModelArguments {
     /// A folder, a GGUF file, or a hub id with an optional @REVISION [default: ibm-granite/granite-3.1-1b-a400m-instruct]
     #[arg(long)]
     pub model: Option<String>,
-    /// f32 or bf16, then any exceptions for residual, norms, attention, router, experts or head: bf16,router=f32
+    /// f32, bf16 or int8, then any exceptions for residual, norms, attention, router, experts or head: bf16,router=f32
     #[arg(long, default_value = "f32")]
     precision: Precisions,
     /// cpu, cuda, cuda:N, or candle-cpu, which stands in for a GPU and gives its bits

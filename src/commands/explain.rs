@@ -50,6 +50,7 @@ pub fn run(arguments: Arguments, Context { session, terminal, invocation, .. }: 
     let verdict = match summary.finding.verdict {
         Verdict::Localised => "LOCALISED",
         Verdict::Spread => "SPREAD",
+        Verdict::Sound => "SOUND",
         Verdict::Undetermined => "UNDETERMINED",
     };
     terminal.print(&findings::paragraphs(&[
@@ -57,6 +58,7 @@ pub fn run(arguments: Arguments, Context { session, terminal, invocation, .. }: 
         [findings::verdict(&summary.comparison, &plan.comparison.rule), findings::origin(&summary.comparison)]
             .join("\n"),
         suspects(&summary),
+        pattern(&summary),
         list("Not checked", &summary.unchecked),
         dump_whole(&summary),
         summary.routing.as_ref().map_or(String::new(), routing),
@@ -126,6 +128,14 @@ fn suspects(Summary { suspects, stages, stages_checked, model, comparison, .. }:
         columns(&rows, "<<>>>>>>>>"),
         if suspects.len() > SHOWN_SUSPECTS { &more } else { "" }
     )
+}
+
+fn pattern(Summary { pattern, suspects, .. }: &Summary) -> String {
+    let multiple = |error: &OwnError| {
+        Some(format!("{} is {} times the recomputed one.", stage(error.layer, error.stage), figure(error.factor?)))
+    };
+    let multiples = suspects.iter().filter_map(multiple).take(SHOWN_SUSPECTS);
+    Vec::from_iter(pattern.iter().map(|pattern| format!("The pattern: {pattern}.")).chain(multiples)).join("\n")
 }
 
 fn dump_whole(Summary { dump_whole, .. }: &Summary) -> String {

@@ -47,8 +47,8 @@ pub struct Arguments {
     /// The seed of the interval, of --by random and of the draws in later rounds
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
-    /// The folder for the new checkpoint
-    #[arg(long, value_name = "DIR")]
+    /// The folder for the new checkpoint, or NAME.gguf if the model is GGUF
+    #[arg(long, value_name = "PATH")]
     out: PathBuf,
     /// Replace an earlier checkpoint in --out
     #[arg(long)]

@@ -19,7 +19,7 @@ enum Stages {
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Walk the tokens of a recording or a vllm.cpp goldens file, besides running free on its prompts
+    /// Walk the tokens of a recording, of vllm.cpp's goldens, or of a llama-results or --kl-divergence-base file
     #[arg(long, value_name = "RECORDING", conflicts_with_all = ["prompt", "input", "chat", "join", "template_var", "add_bos", "show_tokens", "goldens"])]
     follow: Option<PathBuf>,
     /// The most tokens after each prompt [default: 32, or all that are followed]
@@ -59,7 +59,7 @@ impl Arguments {
         };
         let whole_layers = whole_layers.or((stages == Stages::Digests).then(String::new));
         let (model, probes, format) = job.settle();
-        RecordPlan { model, tokens, probes, format, max_tokens, ignore_eos, whole_layers, goldens }
+        RecordPlan { model, tokens, probes, format, max_tokens, ignore_eos, whole_layers, goldens, walks_only: false }
     }
 }
 

@@ -1,5 +1,7 @@
+use std::path::PathBuf;
+
 use anyhow::Result;
-use kengine_store::plan::{Plan, ScorePlan};
+use kengine_store::plan::{InputFormat, Plan, ScorePlan};
 use kengine_study::score::{self, Figures, Summary};
 
 use super::Context;
@@ -15,6 +17,12 @@ pub struct Arguments {
     /// Do not run the untouched model beside probes that write. It halves the time, and gives no KL
     #[arg(long, conflicts_with = "against")]
     probed_only: bool,
+    /// Follow llama-perplexity: read running text, cut it into whole windows, and score the second half of each
+    #[arg(long, requires = "input", conflicts_with_all = ["chat", "input_format"])]
+    llama_perplexity: bool,
+    /// Also write the log-probabilities, for `llama-perplexity --kl-divergence` and `kengine compare`. It implies --llama-perplexity
+    #[arg(long, value_name = "FILE", requires = "input", conflicts_with_all = ["chat", "input_format", "shard"])]
+    kl_divergence_base: Option<PathBuf>,
     #[command(flatten)]
     corpus: CorpusArguments,
     #[command(flatten)]
@@ -27,7 +35,10 @@ impl Arguments {
     }
 
     pub fn settle(self) -> Result<ScorePlan> {
-        let (input, (model, probes, format)) = (self.corpus.input()?, self.job.settle());
+        let (mut input, (model, probes, format)) = (self.corpus.input()?, self.job.settle());
+        if self.llama_perplexity || self.kl_divergence_base.is_some() {
+            (input.reading.llama_perplexity, input.reading.format) = (true, Some(InputFormat::Text));
+        }
         let CorpusArguments { by, seed, shard, .. } = self.corpus;
         Ok(ScorePlan {
             model,
@@ -39,6 +50,7 @@ impl Arguments {
             shard,
             against: self.against,
             probed_only: self.probed_only,
+            kl_base: self.kl_divergence_base,
         })
     }
 }
@@ -102,12 +114,21 @@ pub fn comparison(of: &Figures, [untouched, altered]: [&str; 2]) -> String {
         Some(_) => format!("95% interval {}", interval(of.delta_nll_low, of.delta_nll_high)),
         None => "an interval needs 5 items".into(),
     };
+    let quantiles = of.kl_median.map_or(String::new(), |median| {
+        format!(
+            "\nThe KL has a median of {}, a 99th percentile of {} and a 99.9th of {}.",
+            figure(median),
+            figure(of.kl_p99),
+            figure(of.kl_p999)
+        )
+    });
     format!(
-        "{}\nThe NLL changes by {} nats a token ({range}), with a KL of {}.\nThe likeliest token flips at {} of {} positions.",
+        "{}\nThe NLL changes by {} nats a token ({range}), with a KL of {}.{quantiles}\nThe likeliest token flips at {} of {} positions, and is the same at {}.",
         columns(&rows, "<>>"),
         figure(of.delta_nll),
         figure(of.kl),
         of.flips.unwrap_or(0),
-        of.tokens
+        of.tokens,
+        percent(of.same_top)
     )
 }

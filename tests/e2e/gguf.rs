@@ -51,7 +51,7 @@ fn no_bit_depends_on_batches_or_the_kernel_and_a_sweep_equals_a_plain_run() {
         assert_eq!(number(&scratch.table("cells")[0]["kl"]), number(&alone["kl"]), "{model}");
     }
     scratch.kengine("sweep --model gguf/olmoe.gguf --input in.jsonl --proxies-only --out map").succeeds();
-    scratch.kengine("prune map --keep 4 --by reap --out small").fails(&["cannot read GGUF", "prune the original"]);
+    scratch.kengine("prune map --keep 4 --by reap --out small").fails(&["ends in .gguf"]);
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn a_faulty_file_is_refused_with_the_cause() {
         (edited(b"olmoe.rope.freq_base", b"olmoe.rope.freq_bass"), "olmoe.rope.freq_bass is set"),
         (edited(b"olmoe.block_count", b"other.block_count"), "olmoe.block_count is missing"),
         (edited(b"blk.1.attn_k_norm", b"blk.1.attn_x_norm"), "blk.1.attn_k_norm.weight is missing"),
-        (edited(&router, &[&router[..], &[11]].concat()), "blk.0.ffn_gate_inp.weight is Q3_K"),
+        (edited(&router, &[&router[..], &[18]].concat()), "blk.0.ffn_gate_inp.weight is of an IQ3 type"),
         (scratch.bytes("gguf/split-00001-of-00002.gguf"), "one of 2 parts"),
     ] {
         scratch.write("bad.gguf", bytes);

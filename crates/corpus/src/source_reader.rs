@@ -72,14 +72,15 @@ impl<'a, 'c> SourceReader<'a, 'c> {
         let Collector { input, encoder, purpose, .. } = *self.collector;
         let in_place = || place.to_owned();
         let frame = tokenise::frame(encoder, &input.prompting, &mut self.collector.remarks).with_context(in_place)?;
-        let mut windows = Windows::new(pieces, self.window, frame, encoder, purpose).with_context(in_place)?;
+        let mut windows = Windows::new(pieces, self.window, input.reading.llama_perplexity, frame, encoder, purpose)
+            .with_context(in_place)?;
         self.has_windows = true;
-        while let Some((name, value)) = windows.next().with_context(in_place)? {
+        while let Some(fields) = windows.next().with_context(in_place)? {
             ensure!(
-                name == "text" || !input.prompting.chat || self.label.is_some(),
+                fields.contains_key("text") || !input.prompting.chat || self.label.is_some(),
                 "{place}: {CHAT} needs a text that fits one window: raise {WINDOW}, or give {INPUT_FORMAT} lines"
             );
-            let fields = [(name.to_owned(), value)].into_iter().chain(labels.clone()).collect();
+            let fields = fields.into_iter().chain(labels.clone()).collect();
             if self.offer(in_place(), Ok(fields))? == Demand::Enough {
                 return Ok(Demand::Enough);
             }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use kengine_base::setting::WINDOW;
 use kengine_engine::TokenStream;
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
 use crate::formats::Pieces;
 use crate::{Encoder, Purpose};
@@ -33,23 +33,59 @@ pub(crate) struct Windows<'a> {
     window: usize,
     context: usize,
     purpose: Purpose,
+    /// The number of windows so far, if they are cut as `llama-perplexity` cuts them.
+    llama_windows: Option<usize>,
 }
 
 impl<'a> Windows<'a> {
     pub fn new(
         pieces: Pieces<'a>,
         window: usize,
+        is_llama: bool,
         frame: [Vec<u32>; 2],
         encoder: &Encoder<'a>,
         purpose: Purpose,
     ) -> Result<Self> {
         ensure!(window > frame.concat().len(), "{WINDOW} {window} leaves no room beside the special tokens");
         let (stream, context) = (Some(TokenStream::new(encoder.tokenizer()?)), encoder.info.context_length);
-        Ok(Self { pieces, stream, waiting: Vec::new(), whole: Some(String::new()), frame, window, context, purpose })
+        let waiting = if is_llama { frame[0].clone() } else { Vec::new() };
+        Ok(Self {
+            llama_windows: is_llama.then_some(0),
+            pieces,
+            stream,
+            waiting,
+            whole: Some(String::new()),
+            frame,
+            window,
+            context,
+            purpose,
+        })
+    }
+
+    /// Returns the fields of the next window's item.
+    pub fn next(&mut self) -> Result<Option<Map<String, Json>>> {
+        let Some(count) = self.llama_windows else {
+            return Ok(self.next_framed()?.map(|(name, value)| Map::from_iter([(name.into(), value)])));
+        };
+        let (window, context) = (self.window, self.context);
+        ensure!((3..=context).contains(&window), "{WINDOW} {window} is not from 3 to the model's context of {context}");
+        while self.waiting.len() < window && self.read_more()? {}
+        if self.waiting.len() < window {
+            ensure!(count > 0, "its {} tokens do not fill a {WINDOW} of {window}", self.waiting.len());
+            return Ok(None);
+        }
+        // The text is framed once, and a BOS then replaces each window's first token.
+        let mut ids = Vec::from_iter(self.waiting.drain(..window));
+        ids[0] = self.frame[0].first().copied().unwrap_or(ids[0]);
+        self.llama_windows = Some(count + 1);
+        Ok(Some(Map::from_iter([
+            ("input_ids".into(), ids.into()),
+            ("kengine.prompt_length".into(), (window / 2 + 1).into()),
+        ])))
     }
 
     /// Returns the name and the value of the field that holds the next window.
-    pub fn next(&mut self) -> Result<Option<(&'static str, Json)>> {
+    fn next_framed(&mut self) -> Result<Option<(&'static str, Json)>> {
         let (window, context, [before, after]) = (self.window, self.context, self.frame.clone());
         let own = window - before.len() - after.len();
         while self.waiting.len() <= own.min(context) && self.read_more()? {}

@@ -16,7 +16,7 @@ use crate::{Rounding, Run, Shape, Source, Walk};
 struct Generation {
     id: Option<Json>,
     input_ids: Vec<u32>,
-    generated_ids: Vec<u32>,
+    generated_ids: Option<Vec<u32>>,
     followed_ids: Option<Vec<u32>>,
 }
 
@@ -43,7 +43,10 @@ pub(crate) fn read(folder: &Path) -> Result<Run> {
 
 fn read_record(run: &mut Run, record: RunRecord) -> Result<()> {
     ensure!(record.format_version.is_some(), "it has no format_version");
-    run.rounding = Some(Rounding::parse(record.precision.as_deref().context("it states no precision")?)?);
+    run.rounding = Some(Rounding::parse(
+        record.precision.as_deref().context("it states no precision")?,
+        record.kv_cache.as_deref(),
+    )?);
     (run.model, run.engine) = (record.model.clone().unwrap_or_default(), record.engine.clone());
     (run.shape, run.record) = (Shape::from(&run.model), Some(record));
     Ok(())
@@ -55,13 +58,20 @@ fn walk(line: &str) -> Result<Walk> {
 }
 
 impl Walk {
+    /// The walk of a run that was given all its tokens.
+    pub(crate) fn given(tokens: Vec<u32>, prompt_length: usize, vocabulary: usize) -> Result<Self> {
+        ensure!(tokens.iter().all(|&token| (token as usize) < vocabulary), "a token is outside its vocabulary");
+        Ok(Self { tokens: Some(tokens), prompt_length: Some(prompt_length), is_followed: true, ..Self::default() })
+    }
+
     pub(crate) fn new(
         id: Option<Json>,
         prompt: Vec<u32>,
-        generated: Vec<u32>,
+        generated: Option<Vec<u32>>,
         followed: Option<Vec<u32>>,
     ) -> Result<Self> {
-        let walked = followed.as_ref().unwrap_or(&generated);
+        let walked =
+            followed.as_ref().or(generated.as_ref()).context("it has neither generated_ids nor followed_ids")?;
         ensure!(!prompt.is_empty(), "input_ids is empty");
         ensure!(!walked.is_empty(), "no token follows the prompt");
         Ok(Self {
@@ -69,7 +79,7 @@ impl Walk {
             prompt_length: Some(prompt.len()),
             tokens: Some([&prompt[..], walked].concat()),
             is_followed: followed.is_some(),
-            generated: Some(generated),
+            generated,
             final_logits: Vec::new(),
         })
     }

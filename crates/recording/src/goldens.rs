@@ -44,7 +44,7 @@ pub(crate) fn read(lines: Lines) -> Result<Run> {
         let id = prompt.filter(|text| !text.is_empty()).map(Json::from);
         Ok(Walk {
             final_logits: ids.into_iter().zip(logits).collect(),
-            ..Walk::new(id, input_ids, generated_ids, None)?
+            ..Walk::new(id, input_ids, Some(generated_ids), None)?
         })
     };
     let numbered = |(item, golden)| Ok((item, walk(golden).with_context(|| format!("prompt {item}"))?));

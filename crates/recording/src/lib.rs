@@ -6,6 +6,9 @@ mod colibri;
 mod folder;
 pub mod goldens;
 mod held;
+pub mod kl_base;
+mod llama_results;
+pub mod log_probs;
 mod npy;
 mod playback;
 mod positions;
@@ -18,7 +21,7 @@ mod trace;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Cursor, Read};
+use std::io::{BufRead, BufReader, Cursor, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -34,7 +37,7 @@ pub use positions::Positions;
 pub use rounding::{Float, Rounding};
 pub use series::Series;
 pub use shape::Shape;
-pub use stage_id::{EXPERTS, SCORES, StageId, in_layer};
+pub use stage_id::{EXPERTS, LOG_PROBS, SCORES, StageId, in_layer};
 pub use trace::Trace;
 
 /// The number of leading bytes that are read to detect a file's format.
@@ -47,6 +50,8 @@ pub enum Source {
     StageLog,
     RouteTrace,
     RoutedExperts,
+    LlamaResults,
+    KlBase,
 }
 
 impl Source {
@@ -57,7 +62,14 @@ impl Source {
             Self::StageLog => "stage log",
             Self::RouteTrace => "route trace",
             Self::RoutedExperts => "routed_experts",
+            Self::LlamaResults => "llama-results",
+            Self::KlBase => "kl-divergence-base",
         }
+    }
+
+    /// Whether such a run has all its tokens, so that a model can walk them again.
+    pub fn has_tokens(self) -> bool {
+        matches!(self, Self::Recording | Self::Goldens | Self::LlamaResults | Self::KlBase)
     }
 }
 
@@ -68,7 +80,7 @@ pub struct Walk {
     pub prompt_length: Option<usize>,
     /// The token ids of the prompt and of the continuation that the run took.
     pub tokens: Option<Vec<u32>>,
-    /// The token ids that the run itself chose.
+    /// The token ids that the run itself chose, unless it only walked given ones.
     pub generated: Option<Vec<u32>>,
     /// Whether the continuation in `tokens` was forced to follow another run.
     pub is_followed: bool,
@@ -172,6 +184,15 @@ impl Run {
         self.traces.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Begins every chunk of a base file with `bos`, if the first chunk begins with it. llama.cpp does so as it runs a model
+    /// that adds a BOS, but stores the token that it replaced.
+    pub fn restore_bos(&mut self, bos: u32) {
+        let mut firsts = self.walks.values_mut().filter_map(|walk| walk.tokens.as_mut()?.first_mut());
+        if self.source == Source::KlBase && firsts.next().is_some_and(|first| *first == bos) {
+            firsts.for_each(|first| *first = bos);
+        }
+    }
+
     /// Gives a one-item log its real item index, once its tokens have shown which item it is.
     pub fn renumber(&mut self, item: usize) {
         self.walks = self.walks.pop_first().map(|(_, walk)| (item, walk)).into_iter().collect();
@@ -187,7 +208,18 @@ fn read_file(path: &Path, hints: Hints) -> Result<Run> {
     let mut reader: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
     let mut start = Vec::new();
     reader.by_ref().take(SNIFFED_BYTES).read_to_end(&mut start).context("cannot read it")?;
-    let whole = Cursor::new(start.clone()).chain(reader);
+    let mut whole = Cursor::new(start.clone()).chain(reader);
+    if start.starts_with(kl_base::MAGIC) || start.starts_with(llama_results::MAGIC) {
+        // These files are large and are read out of order, so one that cannot be is first copied to a plain file.
+        let file = if is_gzip || !path.is_file() {
+            let mut copy = tempfile::tempfile()?;
+            std::io::copy(&mut whole, &mut copy).context("it is cut short, or there is no room to unpack it")?;
+            copy.rewind().map(|()| copy)?
+        } else {
+            File::open(path)?
+        };
+        return if start.starts_with(kl_base::MAGIC) { kl_base::read(file) } else { llama_results::read(file) };
+    }
     if start.starts_with(b"\x93NUMPY") {
         return npy::read(whole, hints);
     }

@@ -1,4 +1,4 @@
-//! The floating-point precision that a recorded run computed in.
+//! The precision that a recorded run computed in.
 
 use anyhow::{Context, Result};
 use kengine_engine::{Operation, Precision, Precisions};
@@ -36,37 +36,76 @@ impl Float {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rounding {
-    /// A set of precisions that kengine itself can run in.
-    Ours(Precisions),
-    F16,
+/// The types that a KV cache may have, each with the size of its steps relative to a typical value.
+const CACHES: [(&str, f64); 10] = [
+    ("f32", 0.0),
+    ("f16", 1.0 / 1024.0),
+    ("bf16", 1.0 / 128.0),
+    ("q8_0", 1.0 / 128.0),
+    ("q5_0", 1.0 / 16.0),
+    ("q5_1", 1.0 / 16.0),
+    ("fp8", 1.0 / 16.0),
+    ("q4_0", 1.0 / 8.0),
+    ("q4_1", 1.0 / 8.0),
+    ("iq4_nl", 1.0 / 8.0),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rounding {
+    /// The precisions, if kengine itself can run in them. `None` is f16.
+    pub ours: Option<Precisions>,
+    /// The KV cache's type, if the run declares one.
+    cache: Option<(&'static str, f64)>,
 }
 
 impl Rounding {
-    pub const BF16: Self = Self::Ours(Precisions::all(Precision::Bf16));
+    pub const BF16: Self = Self { ours: Some(Precisions::all(Precision::Bf16)), cache: None };
 
-    pub fn parse(text: &str) -> Result<Self> {
-        if text == Float::F16.name() {
-            return Ok(Self::F16);
-        }
-        text.parse().map(Self::Ours).with_context(|| format!("the precision \"{text}\" is not f32, f16 or bf16"))
+    pub fn parse(text: &str, cache: Option<&str>) -> Result<Self> {
+        let ours = (text != Float::F16.name())
+            .then(|| text.parse())
+            .transpose()
+            .with_context(|| format!("the precision \"{text}\" is not f32, f16, bf16 or int8"))?;
+        let known = |name: &str| {
+            let found = CACHES.into_iter().find(|(own, _)| own.eq_ignore_ascii_case(name));
+            found.with_context(|| {
+                format!("the kv_cache \"{name}\" is not one of {}", CACHES.map(|(own, _)| own).join(", "))
+            })
+        };
+        Ok(Self { ours, cache: cache.map(known).transpose()? })
     }
 
+    /// The format of an operation's results.
     pub fn of(self, kind: Operation) -> Float {
-        match self {
-            Self::Ours(precisions) if precisions.of(kind) == Precision::F32 => Float::F32,
-            Self::Ours(_) => Float::Bf16,
-            Self::F16 => Float::F16,
+        match self.ours.map(|precisions| precisions.of(kind)) {
+            Some(Precision::F32 | Precision::Int8) => Float::F32,
+            Some(Precision::Bf16) => Float::Bf16,
+            None => Float::F16,
         }
     }
 
+    pub fn is_int8(self, kind: Operation) -> bool {
+        self.ours.is_some_and(|precisions| precisions.of(kind) == Precision::Int8)
+    }
+
+    /// Whether it has int8 products or a KV cache of its own type.
+    pub fn is_quantised(self) -> bool {
+        self.cache.is_some() || Operation::ALL.into_iter().any(|kind| self.is_int8(kind))
+    }
+
+    pub fn cache_epsilon(self) -> f64 {
+        self.cache.map_or(0.0, |(_, epsilon)| epsilon)
+    }
+
+    /// The format in whose ULPs differences are counted. Steps of 8 bits are about as large as those of bf16.
     pub fn coarsest(self) -> Float {
-        Operation::ALL.into_iter().map(|kind| self.of(kind)).fold(Float::F32, Float::max)
+        let of_cache = [Float::F32, Float::F16].into_iter().find(|float| self.cache_epsilon() <= float.epsilon());
+        let of_kind = |kind| if self.is_int8(kind) { Float::Bf16 } else { self.of(kind) };
+        Operation::ALL.into_iter().map(of_kind).fold(of_cache.unwrap_or(Float::Bf16), Float::max)
     }
 
     pub fn name(self) -> String {
-        let Self::Ours(precisions) = self else { return Float::F16.name().into() };
-        precisions.to_string()
+        let own = self.ours.map_or(Float::F16.name().into(), |precisions| precisions.to_string());
+        self.cache.map_or(own.clone(), |(cache, _)| format!("{own} with a KV cache in {cache}"))
     }
 }

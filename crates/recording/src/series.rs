@@ -4,16 +4,20 @@ use std::borrow::Cow;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail};
 use half::{bf16, f16};
 use safetensors::Dtype;
 
+use crate::log_probs;
+
 #[derive(Clone)]
 pub(crate) enum Store {
-    /// A file, and the byte offset at which the tensor starts. No other series may share the file's cursor.
-    File(Arc<File>, u64),
+    /// A file, and the byte offset at which the tensor starts.
+    File(Arc<Mutex<File>>, u64),
+    /// The same, for rows as [`log_probs`] encodes them.
+    KlBase(Arc<Mutex<File>>, u64),
     Memory(Arc<Vec<u8>>),
 }
 
@@ -71,15 +75,26 @@ impl Series {
     }
 
     fn bytes(&self, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        let read = |file: &Mutex<File>, start: u64, row_bytes: usize| {
+            let (mut file, mut bytes) =
+                (file.lock().unwrap_or_else(PoisonError::into_inner), vec![0; rows.len() * row_bytes]);
+            let read = file
+                .seek(SeekFrom::Start(start + (rows.start * row_bytes) as u64))
+                .and_then(|_| file.read_exact(&mut bytes));
+            read.map(|()| bytes).with_context(|| format!("cannot read {}", self.name))
+        };
         let row_bytes = self.width * self.dtype.bitsize() / 8;
-        let (first, length) = (rows.start * row_bytes, rows.len() * row_bytes);
         match &self.store {
-            Store::Memory(bytes) => Ok(bytes[first..][..length].into()),
-            Store::File(file, start) => {
-                let (mut file, mut bytes) = (&**file, vec![0; length]);
-                (file.seek(SeekFrom::Start(start + first as u64)).and_then(|_| file.read_exact(&mut bytes)))
-                    .with_context(|| format!("cannot read {}", self.name))?;
-                Ok(bytes.into())
+            Store::Memory(bytes) => Ok(bytes[rows.start * row_bytes..rows.end * row_bytes].into()),
+            Store::File(file, start) => Ok(read(file, *start, row_bytes)?.into()),
+            Store::KlBase(file, start) => {
+                let size = log_probs::row_bytes(self.width);
+                let encoded = read(file, *start, size)?;
+                Ok(encoded
+                    .chunks(size)
+                    .flat_map(|row| log_probs::decode(row, self.width))
+                    .flat_map(f32::to_le_bytes)
+                    .collect())
             }
         }
     }

@@ -2,6 +2,8 @@
 
 use kengine_engine::Stage;
 
+/// Logits less their log total, of which those far below the largest are clipped to minus infinity.
+pub const LOG_PROBS: &str = "kl-base";
 pub const EXPERTS: &str = "experts";
 pub const WEIGHTS: &str = "weights";
 pub const SCORES: &str = "scores";

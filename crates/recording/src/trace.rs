@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::series::{Series, Store};
-use crate::stage_id::{EXPERTS, SCORES, SPAN, StageId, WEIGHTS, split_layer};
+use crate::stage_id::{EXPERTS, LOG_PROBS, SCORES, SPAN, StageId, WEIGHTS, split_layer};
 
 /// The folders of the probes that write a recording's tensors. Any tensor may be in either.
 const FOLDERS: [&str; 2] = ["stage-dump", "route-dump"];
@@ -43,6 +43,10 @@ impl Trace {
             trace.add_file(Arc::new(path.clone())).with_context(|| path.display().to_string())?;
         }
         Ok(trace)
+    }
+
+    pub(crate) fn of_one(series: Series) -> Self {
+        Self { entries: [(series.name.clone(), Entry::Held(series))].into(), length: None }
     }
 
     fn add_file(&mut self, path: Arc<PathBuf>) -> Result<()> {
@@ -95,7 +99,9 @@ impl Trace {
         let is_route =
             |name: &str| split_layer(name).is_some_and(|(_, name)| [EXPERTS, WEIGHTS, SCORES].contains(&name));
         let names = self.entries.keys().map(|name| without_digest_part(name));
-        names.filter(move |name| !name.ends_with(POSITIONS) && !is_route(name) && StageId::named(name).is_none())
+        names.filter(move |name| {
+            !name.ends_with(POSITIONS) && !is_route(name) && *name != LOG_PROBS && StageId::named(name).is_none()
+        })
     }
 
     pub fn spans(&self, stage_id: StageId) -> Result<Option<Series>> {
@@ -136,7 +142,7 @@ impl Trace {
         };
         ensure!(rows.max(width) <= MAX_SIDE, "{name} is past the limit of {MAX_SIDE} rows or columns");
         let file = File::open(&**path).with_context(|| format!("cannot open {}", path.display()))?;
-        let store = Store::File(Arc::new(file), data + info.data_offsets.0 as u64);
+        let store = Store::File(Arc::new(file.into()), data + info.data_offsets.0 as u64);
         Ok(Some((Series { name, positions: Arc::default(), width, dtype: info.dtype, store }, rows)))
     }
 }

@@ -149,10 +149,13 @@ fn explanation(summary: &Explanation) -> Vec<String> {
         all @ [first, ..] => format!("{} of the {checked} checked are suspects, and the first is {first}.", all.len()),
     };
     let whole = if summary.reason.ends_with('%') { " of the divergence" } else { "" };
-    let cause = format!("The cause is {}: {}{whole}.", summary.verdict, summary.reason);
+    let opening =
+        if summary.verdict == "sound" { "The verdict".into() } else { format!("The cause is {}", summary.verdict) };
+    let cause = format!("{opening}: {}{whole}.", summary.reason);
+    let pattern = summary.pattern.as_ref().map(|pattern| format!("The pattern: {pattern}."));
     let share = summary.routing.as_ref().and_then(|routing| routing.share);
     let routing = share.map(|Figure(share)| format!("Routing's share of the KL is {}.", percent(share)));
-    [lead, cause].into_iter().chain(routing).chain(verdict(&summary.comparison)).collect()
+    [lead, cause].into_iter().chain(pattern).chain(routing).chain(verdict(&summary.comparison)).collect()
 }
 
 fn patching(summary: &Patching) -> Vec<String> {

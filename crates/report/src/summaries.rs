@@ -189,6 +189,7 @@ pub(crate) struct Explanation {
     pub reason: String,
     pub suspects: Vec<Stage>,
     pub stages_checked: usize,
+    pub pattern: Option<String>,
     pub routing: Option<RoutingShare>,
     pub comparison: Comparison,
 }

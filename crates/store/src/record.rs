@@ -56,6 +56,9 @@ pub struct RunRecord {
     /// The precision is text, since another engine may have one that kengine lacks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub precision: Option<String>,
+    /// The type of another engine's KV cache, if it is narrower than the activations.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kv_cache: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<Device>,
     /// The kernel that ran, if the device is the CPU.
@@ -132,6 +135,7 @@ impl RunRecord {
             against: None,
             precision: plan.model().map(|model| model.precision.to_string()),
             device: plan.model().map(|model| model.device),
+            kv_cache: None,
             kernel: None,
             threads: None,
             batch_tokens: plan.model().map(|model| model.batch_tokens),

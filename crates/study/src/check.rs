@@ -90,6 +90,7 @@ impl Trial {
                 shard: None,
                 against: None,
                 probed_only: false,
+                kl_base: None,
             };
             (score::score(session, &plan, &destination)?.probe_seconds, 0)
         } else {

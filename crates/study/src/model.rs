@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use kengine_base::{CancelToken, Classify, ErrorKind, Reporter};
 use kengine_corpus::Encoder;
 use kengine_engine::{
-    Batch, BatchRow, Checkpoint, Device, Kernel, Lens, Model, ModelInfo, Operation, Placement, Precisions, Tokenizer,
+    Batch, BatchRow, Checkpoint, Device, Kernel, Lens, Model, ModelInfo, Operation, Placement, Precision, Precisions,
+    Tokenizer,
 };
 use kengine_host::ModelView;
 use kengine_store::plan::{ModelPlan, Plan};
@@ -40,6 +41,7 @@ pub(crate) fn kernel_named(name: Option<&str>) -> Result<Kernel> {
 }
 
 fn placement(plan: &ModelPlan) -> Result<Placement> {
+    ensure!(plan.device == Device::Cpu || !plan.precision.uses(Precision::Int8), "int8 runs only on the CPU");
     let threads = plan.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
     Ok(Placement {
         device: plan.device,
@@ -106,6 +108,10 @@ impl LoadedModel {
         (is_same && self.check_weights().is_ok()).then(|| Self::new(self.resident.clone(), plan))
     }
 
+    pub(crate) fn in_precision(&self, precision: Precisions) -> Self {
+        Self::new(self.resident.clone(), &ModelPlan { precision, ..self.plan.clone() })
+    }
+
     /// Returns a model that takes the precision and the weights of `donor` for these kinds of operation.
     pub(crate) fn repaired(&self, donor: &Self, kinds: &[Operation], cancel: &CancelToken) -> Result<Self> {
         let mut plan = self.plan.clone();
@@ -170,7 +176,8 @@ impl LoadedModel {
     /// Warns if the precision is not f32. A job that measures an effect calls this before it starts.
     pub(crate) fn warn_of_rounding(&self, reporter: &dyn Reporter) {
         if self.plan.precision != Precisions::F32 {
-            reporter.note("warning: bf16 rounding adds to every effect, and can outweigh one expert's. Use f32 to measure small ones");
+            let name = if self.plan.precision.uses(Precision::Int8) { "int8" } else { "bf16" };
+            reporter.note(&format!("warning: {name} rounding adds to every effect, and can outweigh one expert's. Use f32 to measure small ones"));
         }
     }
 

@@ -1,5 +1,6 @@
 //! `kengine record`: a greedy run, or a walk on another run's tokens, saved by `stage-dump` and `route-dump`.
 
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -19,6 +20,7 @@ use serde_json::json;
 use crate::generator::{Event, Generator, refuse_gradients};
 use crate::job::{Outline, Prepared};
 use crate::measure::Walker;
+use crate::model::without_weights;
 use crate::passes::{PassRow, write_items};
 use crate::probes::OwnProbe;
 use crate::{LoadedModel, Session};
@@ -49,9 +51,20 @@ pub fn record(session: &Session, plan: &RecordPlan, destination: &Destination) -
         Tokens::Own(input) | Tokens::Given(input) => input.clone(),
         Tokens::Followed(path) => {
             guard.reads_run("followed run", path)?;
-            followed_items(followed.insert(Run::open(path, Hints::default())?), plan.max_tokens)?
+            let run = followed.insert(Run::open(path, Hints::default())?);
+            if run.source == Source::KlBase {
+                let bos = without_weights(&plan.model, session.reporter())?
+                    .1
+                    .map(|tokenizer| tokenizer.frame())
+                    .transpose()?;
+                bos.iter().flat_map(|[before, _]| before.first()).for_each(|&bos| run.restore_bos(bos));
+            }
+            followed_items(run, plan.max_tokens)?
         }
     };
+    let has_no_free_run = |run: &Run| plan.goldens.is_none() && run.walks.values().all(|walk| walk.generated.is_none());
+    let plan =
+        &RecordPlan { walks_only: plan.walks_only || followed.as_ref().is_some_and(has_no_free_run), ..plan.clone() };
     let goldens = plan.goldens.as_deref().map(|path| claim_goldens(&guard, path, destination));
     let goldens = goldens.transpose().context(GOLDENS)?;
 
@@ -81,8 +94,7 @@ pub fn record(session: &Session, plan: &RecordPlan, destination: &Destination) -
 
 fn followed_items(run: &Run, max_tokens: Option<usize>) -> Result<Input> {
     let (name, source) = (run.name.clone(), run.source);
-    let has_tokens = [Source::Recording, Source::Goldens].contains(&source);
-    ensure!(has_tokens, "{name} is a {}, whose tokens cannot be followed", source.name());
+    ensure!(source.has_tokens(), "{name} is a {}, whose tokens cannot be followed", source.name());
     let item = |walk: &Walk| {
         let (tokens, prompt_length) = (walk.tokens.as_ref()?, walk.prompt_length?);
         let length = tokens.len().min(prompt_length.saturating_add(max_tokens.unwrap_or(usize::MAX)));
@@ -152,7 +164,20 @@ fn walk(
         first_pass: if plan.follows() { items } else { 0 },
         reporter,
     };
-    generator.run(&mut corpus, on_event)?;
+    if plan.walks_only {
+        for item in corpus.items()? {
+            let item = item?;
+            let (prompt, followed) = item.sequences[0].tokens.split_at(item.sequences[0].prompt_length);
+            writeln!(
+                generations,
+                "{}",
+                json!({"id": item.id, "input_ids": prompt, "item": item.index, "followed_ids": followed})
+            )?;
+            summary.decode_positions += followed.len();
+        }
+    } else {
+        generator.run(&mut corpus, on_event)?;
+    }
     hooks.finish()?;
     passes.close()?;
     // The text of every token is kept, since a comparison may flip to any.

@@ -11,6 +11,8 @@ pub(crate) struct Heads {
     /// The width of a query head and of a key head.
     pub size: usize,
     pub value_size: usize,
+    /// Whether each value is the start of its key, as in MLA, so that a cache need not hold it apart.
+    pub values_in_keys: bool,
     /// This factor multiplies each query-key product.
     pub scale: f32,
 }

@@ -55,6 +55,10 @@ impl Attention<'_> {
         self.heads.queries / self.heads.key_values
     }
 
+    fn picks_of(&self, row: usize) -> Option<&[u32]> {
+        self.picks?[row].as_deref()
+    }
+
     pub fn run(&self) -> Matrix {
         let mut order: Vec<usize> = (0..self.rows.len()).collect();
         order.sort_by_key(|&row| (self.rows[row].cache, self.rows[row].position));
@@ -65,13 +69,18 @@ impl Attention<'_> {
         let mut tiles = Vec::new();
         for same_cache in order.chunk_by(|&a, &b| self.rows[a].cache == self.rows[b].cache) {
             for head in 0..self.heads.key_values {
-                for rows in same_cache.chunks(TILE_QUERIES.div_ceil(self.group())) {
+                // A row with picks has a tile to itself.
+                let runs = same_cache.chunk_by(|&a, &b| self.picks_of(a).or(self.picks_of(b)).is_none());
+                for rows in runs.flat_map(|run| run.chunks(TILE_QUERIES.div_ceil(self.group()))) {
                     let outputs = rows.iter().filter_map(|&row| parts[row].next()).collect();
                     tiles.push(Tile { head, rows, outputs });
                 }
             }
         }
-        tiles.into_par_iter().with_max_len(1).for_each(|tile| self.attend(tile));
+        tiles.into_par_iter().with_max_len(1).for_each(|tile| match self.picks_of(tile.rows[0]) {
+            Some(picks) => self.attend_picked(tile, picks),
+            None => self.attend(tile),
+        });
         output
     }
 
@@ -115,22 +124,17 @@ impl Attention<'_> {
     }
 
     fn attend(&self, Tile { head, rows, outputs }: Tile) {
-        let (size, group, width) = (self.heads.value_size, self.group(), value_width(self.heads));
+        let (group, width) = (self.group(), value_width(self.heads));
         let Scored { origin, positions, blocks, mut scores } = self.scores(head, rows);
         let (count, stride) = (scores.row_count(), scores.width());
         let mut totals = Vec::with_capacity(count);
         for (query, scores) in scores.rows_mut().enumerate() {
             let (row, position) = (rows[query / group], positions[query / group]);
-            if let Some(picks) = self.picks.and_then(|picks| picks[row].as_deref()) {
-                let picked: Vec<f32> = picks.iter().map(|&at| scores[at as usize]).collect();
-                scores.fill(f32::NEG_INFINITY);
-                picks.iter().zip(picked).for_each(|(&at, score)| scores[at as usize] = score);
-            }
+
             // Positions outside the window get probability 0 and add nothing, so the tile's extent does not matter.
             let (unseen, seen) = scores[..=position].split_at_mut(self.rows[row].first_seen(self.window) - origin);
             unseen.fill(0.0);
-            let sink = self.sinks.get(head * group + query % group).copied().unwrap_or(f32::NEG_INFINITY);
-            totals.push(self.kernel.exponentiate(seen, self.heads.scale, sink));
+            totals.push(self.exponentiate(head * group + query % group, seen));
         }
 
         let shares = Strided { values: scores.values(), stride };
@@ -147,8 +151,10 @@ impl Attention<'_> {
                 width,
             );
         };
+        let mut room = Matrix::unfilled(usize::from(self.heads.values_in_keys), BLOCK * width);
         for (index, block) in blocks.iter().enumerate() {
-            let (mut start, end, values) = (index * BLOCK, (index + 1) * BLOCK, block.values.row(head));
+            let (mut start, end) = (index * BLOCK, (index + 1) * BLOCK);
+            let values = block.values_of(self.kernel, self.heads, head, room.values_mut());
             // Each stretch of positions goes at once to all the rows that lie past it.
             let mut first = positions.partition_point(|&position| position <= start);
             while start < end
@@ -159,13 +165,87 @@ impl Attention<'_> {
                 (start, first) = (stop, positions.partition_point(|&position| position <= stop));
             }
         }
-        let mut own_value = vec![0.0; width];
         for (index, &row) in rows.iter().enumerate() {
-            own_value[..size].copy_from_slice(&self.values.row(row)[head * size..][..size]);
-            mix(index..index + 1, positions[index], &own_value);
+            mix(index..index + 1, positions[index], &self.own_value(head, row));
+        }
+        self.finish(outputs, &mixed, totals);
+    }
+
+    /// Attends for one row to its picks alone. The bits are those of giving all other positions a probability of 0.
+    fn attend_picked(&self, Tile { head, rows, outputs }: Tile, picks: &[u32]) {
+        let (kernel, heads, group, width) = (self.kernel, self.heads, self.group(), value_width(self.heads));
+        let (row, CacheSlot { cache, position, .. }) = (rows[0], self.rows[rows[0]]);
+        let mut earlier = Vec::from_iter(picks.iter().map(|&pick| pick as usize));
+        earlier.sort_unstable();
+        earlier.dedup();
+        let has_itself = earlier.pop_if(|last| *last == position).is_some();
+        let gathered = |picks: &[usize]| {
+            let mut block = Block::empty(heads);
+            block.gather(heads, head, &self.caches[cache].blocks, picks);
+            block
+        };
+        let blocks = Vec::from_iter(earlier.chunks(BLOCK).map(gathered));
+
+        let queries = Strided { values: &self.queries.row(row)[head * group * heads.size..], stride: heads.size };
+        let stride = blocks.len() * BLOCK + SUMS;
+        let mut scores = Matrix::zeros(group, stride);
+        for (index, block) in blocks.iter().enumerate() {
+            kernel.add_products(
+                group,
+                queries,
+                block.keys.row(head),
+                BLOCK,
+                &mut scores.values_mut()[index * BLOCK..],
+                stride,
+            );
+        }
+        // The order of the softmax's sum goes by position, so the scores return to their positions for it.
+        let (own_key, mut spread) = (&self.keys.row(row)[head * heads.size..][..heads.size], vec![0.0; position + 1]);
+        let mut totals = Vec::with_capacity(group);
+        for (query, scores) in scores.rows_mut().enumerate() {
+            spread.fill(f32::NEG_INFINITY);
+            earlier.iter().zip(&*scores).for_each(|(&at, &score)| spread[at] = score);
+            if has_itself {
+                spread[position] = kernel.ordered_dot(&queries.from(query, 0).values[..heads.size], own_key);
+            }
+            totals.push(self.exponentiate(head * group + query, &mut spread));
+            scores.iter_mut().zip(earlier.iter().chain([&position])).for_each(|(share, &at)| *share = spread[at]);
         }
 
-        let outputs = outputs.into_iter().flat_map(|output| output.chunks_exact_mut(size));
+        let (shares, mut mixed) = (Strided { values: scores.values(), stride }, Matrix::zeros(group, width));
+        let mut room = Matrix::unfilled(1, BLOCK * width);
+        for (index, (block, picks)) in blocks.iter().zip(earlier.chunks(BLOCK)).enumerate() {
+            let values = &block.values_of(kernel, heads, head, room.values_mut())[..picks.len() * width];
+            kernel.add_products(group, shares.from(0, index * BLOCK), values, width, mixed.values_mut(), width);
+        }
+        kernel.add_products(
+            group,
+            shares.from(0, earlier.len()),
+            &self.own_value(head, row),
+            width,
+            mixed.values_mut(),
+            width,
+        );
+        self.finish(outputs, &mixed, totals);
+    }
+
+    /// Turns a query head's scores into shares, and returns their total.
+    fn exponentiate(&self, query_head: usize, scores: &mut [f32]) -> f32 {
+        self.kernel.exponentiate(
+            scores,
+            self.heads.scale,
+            self.sinks.get(query_head).copied().unwrap_or(f32::NEG_INFINITY),
+        )
+    }
+
+    fn own_value(&self, head: usize, row: usize) -> Vec<f32> {
+        let (size, mut padded) = (self.heads.value_size, vec![0.0; value_width(self.heads)]);
+        padded[..size].copy_from_slice(&self.values.row(row)[head * size..][..size]);
+        padded
+    }
+
+    fn finish(&self, outputs: Vec<&mut [f32]>, mixed: &Matrix, totals: Vec<f32>) {
+        let outputs = outputs.into_iter().flat_map(|output| output.chunks_exact_mut(self.heads.value_size));
         for ((output, mixed), total) in outputs.zip(mixed.rows()).zip(totals) {
             output.iter_mut().zip(mixed).for_each(|(output, mixed)| *output = mixed / total);
         }

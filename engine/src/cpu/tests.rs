@@ -391,12 +391,15 @@ fn elementwise_kernels() {
 
 #[test]
 fn attention_at_the_edges_of_blocks() {
-    for (queries, key_values, size) in [(1, 1, 2), (6, 2, 18), (4, 2, 64), (30, 1, 16)] {
-        let heads = Heads { queries, key_values, size, value_size: size, scale: 0.7 };
+    for (queries, key_values, size, values_in_keys) in
+        [(1, 1, 2, false), (6, 2, 18, false), (4, 2, 64, false), (30, 1, 16, false), (5, 1, 37, true)]
+    {
+        let heads = Heads { queries, key_values, size, value_size: size, values_in_keys, scale: 0.7 };
         let plain = [1, 2, 13, 63, 64, 65, 129].map(|length| (length, None));
         for (length, window) in plain.into_iter().chain([1, 5, 64, 65, 70].map(|window| (200, Some(window)))) {
             let queries = random_matrix(1, length, queries * size);
-            let [keys, values] = [2, 3].map(|seed| random_matrix(seed, length, key_values * size));
+            let [keys, values] =
+                [2, 3 - usize::from(values_in_keys)].map(|seed| random_matrix(seed, length, key_values * size));
             let mut expected = Vec::new();
             for (position, head) in
                 (0..length).flat_map(|position| (0..heads.queries).map(move |head| (position, head)))

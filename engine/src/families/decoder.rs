@@ -81,7 +81,14 @@ impl Config {
         );
         let size = self.optional_size("head_dim")?.or(default_size).unwrap_or(self.size("hidden_size")? / queries);
         ensure!(size > 0, "num_attention_heads ({queries}) is above hidden_size");
-        Ok(Heads { queries, key_values, size, value_size: size, scale: (1.0 / (size as f64).sqrt()) as f32 })
+        Ok(Heads {
+            queries,
+            key_values,
+            size,
+            value_size: size,
+            values_in_keys: false,
+            scale: (1.0 / (size as f64).sqrt()) as f32,
+        })
     }
 }
 

@@ -126,7 +126,14 @@ fn latent_attention(
     Ok(Attention {
         projections: Projections::Latent(latent),
         o_proj: tensors.linear(&name("o_proj"), [hidden, heads * value_size], bias),
-        heads: Heads { queries: heads, key_values: 1, size: rank + rotated_size, value_size: rank, scale },
+        heads: Heads {
+            queries: heads,
+            key_values: 1,
+            size: rank + rotated_size,
+            value_size: rank,
+            values_in_keys: true,
+            scale,
+        },
         sinks: None,
         window: None,
     })

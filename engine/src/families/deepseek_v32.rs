@@ -34,7 +34,7 @@ pub(super) fn indexer(decoder: &mut Decoder, config: &Config, layer: usize, pair
         },
         head_weights: tensors.linear(&name("weights_proj"), [queries, hidden], false),
         // The model's own scale factors are positive and cannot change the ranking of positions, so they are left out.
-        heads: Heads { queries, key_values: 1, size, value_size: size, scale: 1.0 },
+        heads: Heads { queries, key_values: 1, size, value_size: size, values_in_keys: true, scale: 1.0 },
         top_k: config.optional_size("index_topk")?.unwrap_or(2048),
         pairing,
     }))

@@ -12,7 +12,6 @@ const UNEVEN: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 3
 /// not a multiple of 256 wide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(non_camel_case_types, reason = "users know them by these names")]
-#[expect(clippy::upper_case_acronyms, reason = "as above")]
 pub(crate) enum Quantisation {
     Q4_0,
     Q4_1,

@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 
-use super::{ExpertGroup, Gate, Routing, Slot, Standing, count};
+use super::{ExpertGroup, Routing, Slot, Standing, count};
+use crate::ranking::top;
 
 impl Routing {
     fn row_slots(&self, row: usize) -> Result<&[Option<Slot>]> {
@@ -37,6 +38,25 @@ impl Routing {
         let slots = self.weighed_under(row, self.scores.chosen_under(row, &standings), &standings);
         ensure!(slots.len() == top_k, "without expert {expert}, the best groups have fewer than {top_k} experts left");
         Ok(slots)
+    }
+
+    /// Lists the experts whose exclusion could change `row` although it did not choose them, or returns `None` if all could.
+    pub fn bystanders(&self, row: usize) -> Option<Vec<u32>> {
+        let rule = &self.scores.rule;
+        if rule.shares_among_all() {
+            return None;
+        }
+        let Some(groups) = rule.groups else { return Some(Vec::new()) };
+        // Such an expert makes up the score of a group that was kept.
+        let (size, ranking) =
+            (rule.experts / groups.count, rule.ranking(self.scores.logits.row(row), self.scores.standings(row)));
+        let best = |(first, group): (u32, &[f32])| {
+            top(group, groups.scored_by)
+                .into_iter()
+                .filter(|(score, _)| *score > f32::NEG_INFINITY)
+                .map(move |(_, place)| first + place)
+        };
+        Some((0..).step_by(size).zip(ranking.chunks(size)).flat_map(best).collect())
     }
 
     /// Has the backward pass run `expert` on `row` too, so that the gradient of its routing weight is known.
@@ -78,7 +98,7 @@ impl Routing {
             let taken = if rule.renormalises { total * share } else { 0.0 };
             sums[slot.expert as usize] += (term(slot) - taken) * rule.log_slope(logits[slot.expert as usize]);
         }
-        if matches!(rule.gate, Gate::SoftmaxOfChosen | Gate::Softmax) && !rule.renormalises {
+        if rule.shares_among_all() {
             let shares = rule.shares_of_all(logits, self.scores.standings(row));
             sums.iter_mut().zip(shares).for_each(|(sum, share)| *sum -= total * share);
         }

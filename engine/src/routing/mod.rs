@@ -39,6 +39,15 @@ impl Scores {
         Self { rule, standings: vec![Standing::Free; logits.values().len()], logits }
     }
 
+    pub fn of_rows(&self, rows: &[usize]) -> Self {
+        let logits = Matrix::from_rows(self.rule.experts, rows.iter().map(|&row| self.logits.row(row)));
+        Self {
+            rule: self.rule.clone(),
+            logits,
+            standings: rows.iter().flat_map(|&row| self.standings(row)).copied().collect(),
+        }
+    }
+
     /// Routes `row` as if the checkpoint did not have `expert`. It overrides an earlier `force`.
     pub fn exclude(&mut self, row: usize, expert: u32) -> Result<()> {
         let RoutingRule { experts, top_k, .. } = self.rule;

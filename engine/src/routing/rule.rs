@@ -143,7 +143,12 @@ impl RoutingRule {
 
     /// Whether excluding an expert can change a row that did not choose it.
     pub fn couples_experts(&self) -> bool {
-        self.groups.is_some() || (matches!(self.gate, Gate::SoftmaxOfChosen | Gate::Softmax) && !self.renormalises)
+        self.groups.is_some() || self.shares_among_all()
+    }
+
+    /// Whether a weight is a share of a softmax over all experts.
+    pub(super) fn shares_among_all(&self) -> bool {
+        matches!(self.gate, Gate::SoftmaxOfChosen | Gate::Softmax) && !self.renormalises
     }
 
     /// The weights of a row's chosen experts before any factor, in the order of their slots.

@@ -99,3 +99,22 @@ fn a_rejected_group_loses_even_to_negative_scores() {
     let row = crate::Row { pass: 0, item: 0, position: 0, token: 0 };
     assert!(scores.route_with(&mut crate::NoHooks, 0, &[row]).unwrap_err().to_string().contains("fewer than 2"));
 }
+
+#[test]
+fn only_a_chosen_expert_or_a_bystander_changes_a_row_by_its_absence() {
+    let mut random = ChaCha8Rng::seed_from_u64(11);
+    let mut changed_by_bystanders = 0;
+    for gate in [Gate::BiasAfterSigmoid, Gate::Softmax].repeat(300) {
+        let [logits, bias] = [0; 2].map(|_| Vec::from_iter((0..16).map(|_| (random.next_u32() % 7) as f32 / 4.0)));
+        let mut scores = biased(gate, &logits, &bias, 2);
+        scores.rule.renormalises = true;
+        scores.rule.limit_to_groups(4, 2).unwrap();
+        let routing = scores.route();
+        for expert in (0..16).filter(|&expert| routing.scores().chosen(0).all(|own| own != expert)) {
+            let changes = !routing.without(0, expert).unwrap().iter().eq(routing.slots().iter().flatten());
+            assert!(!changes || routing.bystanders(0).unwrap().contains(&expert), "{logits:?} {bias:?} {expert}");
+            changed_by_bystanders += usize::from(changes);
+        }
+    }
+    assert!(changed_by_bystanders > 20, "{changed_by_bystanders}");
+}

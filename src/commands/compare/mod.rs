@@ -14,7 +14,7 @@ use crate::arguments::{FolderArguments, OutputArguments, count, kernel_from_envi
 #[derive(clap::Args)]
 #[group(id = "comparison")]
 pub struct Arguments {
-    /// A recording, vllm.cpp's goldens or stage log, colibri's route trace, or vLLM's routed_experts as .npy
+    /// A recording, a llama-results or --kl-divergence-base file, vllm.cpp's goldens or stage log, colibri's route trace, or vLLM's routed_experts as .npy
     reference: PathBuf,
     /// Any of the same [default: the other arm of a stage log]
     candidate: Option<PathBuf>,

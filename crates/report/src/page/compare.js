@@ -2,6 +2,7 @@
 
 const VERDICT_TONES = new Map([
   ["pass", "good"],
+  ["sound", "good"],
   ["fail", "bad"],
 ]);
 const STAGE_FIGURES = [

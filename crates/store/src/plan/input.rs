@@ -94,6 +94,9 @@ pub struct Reading {
     pub shuffle_seed: Option<u64>,
     /// Whether an item that cannot be used is left out with a warning, and does not stop the job.
     pub skips_invalid: bool,
+    /// Whether running text is cut and scored as `llama-perplexity` does it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub llama_perplexity: bool,
 }
 
 /// The user's settings for how an item becomes tokens.

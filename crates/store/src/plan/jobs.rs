@@ -65,6 +65,9 @@ pub struct ScorePlan {
     /// Whether the untouched model is left out, although a probe writes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub probed_only: bool,
+    /// Where to write the file that `llama-perplexity --kl-divergence` reads.
+    #[serde(default, skip_serializing_if = "Option::is_none", serialize_with = "lossy_if_any")]
+    pub kl_base: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -124,6 +127,9 @@ pub struct RecordPlan {
     pub whole_layers: Option<String>,
     #[serde(serialize_with = "lossy_if_any")]
     pub goldens: Option<PathBuf>,
+    /// Whether the free run is left out, as it is when the followed run had none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub walks_only: bool,
 }
 
 impl RecordPlan {

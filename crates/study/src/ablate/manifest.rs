@@ -2,6 +2,9 @@
 //! then T tokens.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use kengine_base::hex;
@@ -19,6 +22,9 @@ use crate::ablation::{check_expert, check_together};
 /// Our mode for each of colibri's mode numbers. colibri's mode 0 has no cells, so any of our modes will do for it.
 const MODES: [Mode; 4] = [Mode::Zero, Mode::Zero, Mode::RouteAround, Mode::Swap];
 
+const DIGEST_PREFIX: &str = "coli-ablate-manifest/2\n";
+/// colibri's limit on the cells of an item.
+const COLIBRI_CELLS: usize = 16;
 const QUOTED_CHARACTERS: usize = 40;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -94,12 +100,31 @@ pub(super) struct Totals {
     pub items: usize,
     pub targets: usize,
     pub tokens: usize,
+    /// The first line with more cells than colibri takes.
+    crowded_line: Option<u64>,
+}
+
+impl Totals {
+    /// Says why colibri's checker will refuse the manifest, which was read from `path` unless it came through a pipe.
+    pub fn objection(&self, path: Option<&Path>) -> Result<Option<String>> {
+        if let Some(line) = self.crowded_line {
+            return Ok(Some(format!("line {line} has more than {COLIBRI_CELLS} cells")));
+        }
+        let Some(path) = path.filter(|path| path.is_file()) else { return Ok(None) };
+        let mut digest = Sha256::new_with_prefix(DIGEST_PREFIX);
+        for line in BufReader::new(File::open(path)?).split(b'\n') {
+            let line = line?;
+            digest.update([line.strip_suffix(b"\r").unwrap_or(&line), b"\n"].concat());
+        }
+        Ok((hex(&digest.finalize()) != self.sha256)
+            .then(|| "it takes only single spaces, no blank lines and no byte-order mark".into()))
+    }
 }
 
 impl Manifest {
     pub fn read(name: &str, mut lines: Lines, schema: Schema, info: &ModelInfo) -> Result<Self> {
         let (mut entries, mut totals, mut first_lines) = (Spool::new()?, Totals::default(), HashMap::new());
-        let mut digest = Sha256::new_with_prefix("coli-ablate-manifest/2\n");
+        let mut digest = Sha256::new_with_prefix(DIGEST_PREFIX);
         let mut read_all = || {
             while let Some(line) = lines.next_filled()? {
                 let entry = Entry::parse(&line, schema, info)?;
@@ -107,6 +132,7 @@ impl Manifest {
                 ensure!(first == lines.number(), "item {} is already on line {first}", entry.item);
                 digest.update(line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n");
                 totals.items += 1;
+                totals.crowded_line = totals.crowded_line.or((entry.cells.len() > COLIBRI_CELLS).then_some(first));
                 totals.targets += entry.tokens.len() - entry.first_scored();
                 totals.tokens += entry.tokens.len();
                 entries.push(&entry)?;

@@ -69,6 +69,11 @@ pub fn ablate(session: &Session, plan: &Plan) -> Result<Summary> {
     let mut trace_file = plan.route_trace.as_deref().map(|path| claim_trace(&guard, path, plan.force)).transpose()?;
     let model = session.load_guarded(&plan.model, &guard)?;
     let Manifest { mut entries, totals } = Manifest::read(&name, lines, plan.schema, model.info())?;
+    if plan.schema == Schema::Two
+        && let Some(why) = totals.objection(plan.manifest.as_deref())?
+    {
+        reporter.note(&format!("warning: colibri's checker will refuse {name}: {why}"));
+    }
     reporter.outputs_opened();
     // An empty write shows before the work whether the trace can be written, as the header does for the records.
     trace_file.as_mut().map_or(Ok(()), |file| file.write(|_| Ok(())))?;

@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 use kengine_engine::{Distribution, Kernel, argmax, top};
-use kengine_recording::{Series, StageId};
+use kengine_recording::log_probs::unclipped;
+use kengine_recording::{LOG_PROBS, Series, StageId, Trace};
 use kengine_store::plan::Rule;
 use serde::Serialize;
 
@@ -55,7 +56,8 @@ pub(crate) struct Judge<'a> {
 
 impl<'a> Judge<'a> {
     pub fn new(item: &'a SharedItem<'a>, rule: &'a Rule) -> Result<Self> {
-        let [reference, candidate] = item.traces.each_ref().map(|trace| trace.series(&StageId::Logits.tensor()));
+        let name = |trace: &Trace| if trace.has(LOG_PROBS) { LOG_PROBS.into() } else { StageId::Logits.tensor() };
+        let [reference, candidate] = item.traces.each_ref().map(|trace| trace.series(&name(trace)));
         Ok(Self { item, rule, logits: [reference?, candidate?] })
     }
 
@@ -106,10 +108,13 @@ impl<'a> Judge<'a> {
                 }),
             }
         });
-        Ok(Judgement {
-            flip,
-            kl: reference.map(|reference| divergence(self.item.kernel, reference, tested).unwrap_or(f64::INFINITY)),
-        })
+        let kl = |reference: &[f32]| {
+            if self.item.traces.iter().any(|trace| trace.has(LOG_PROBS)) {
+                return divergence(self.item.kernel, &unclipped(reference, tested), &unclipped(tested, reference));
+            }
+            divergence(self.item.kernel, reference, tested)
+        };
+        Ok(Judgement { flip, kl: reference.map(|reference| kl(reference).unwrap_or(f64::INFINITY)) })
     }
 }
 
@@ -209,11 +214,11 @@ pub(crate) struct Adjudication {
 
 pub(crate) fn adjudicate(item: &SharedItem, rule: &Rule, omissions: &mut Omissions) -> Result<Adjudication> {
     let (mut outcome, judge) = (Adjudication::default(), Judge::new(item, rule)?);
-    let [Some(ours), Some(theirs)] = item.walks.map(|walk| walk.generated.as_ref()) else {
-        let counts = item.walks.map(|walk| walk.generated.as_ref().map_or(0, Vec::len));
-        omissions.lacking("generated tokens and logits", None, counts, "decode position");
+    let [ours, theirs] = item.walks.map(|walk| walk.generated.as_deref().unwrap_or_default());
+    if item.walks.iter().any(|walk| walk.generated.is_none() && !walk.is_followed) {
+        omissions.lacking("generated tokens and logits", None, [ours.len(), theirs.len()], "decode position");
         return Ok(outcome);
-    };
+    }
     let (prompt_length, tokens) = (item.prompt_length.unwrap_or(1), item.tokens().unwrap_or_default());
     let judged = |count: usize| (0..count).filter(|&decode_position| rule.judges(decode_position, prompt_length));
 

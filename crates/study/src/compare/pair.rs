@@ -177,11 +177,25 @@ fn fit(run: &mut Run, other: &Run) -> Result<()> {
             *expert_layers.last().with_context(|| format!("nothing to compare: {} has no routes", other.name))?;
         run.number_layers(guide.shape.layers.or(guide.stacked_layers()).unwrap_or(last + 1), &expert_layers)?;
     }
+    if let Some(&first) = other.walks.get(&1).and_then(|walk| walk.tokens.as_ref()?.first()) {
+        run.restore_bos(first);
+    }
+    if let (Source::LlamaResults, Some(walk), Some(theirs)) = (run.source, run.walks.get_mut(&0), other.walks.get(&0)) {
+        fit_results(walk, theirs);
+    }
     match run.basis {
         Basis::Tokens => find_item(run, other),
         Basis::Custom => check_custom(run, other),
         _ => Ok(()),
     }
+}
+
+/// The walk of `llama-results` has no prompt and no last token of its own, so it takes those of the other side.
+fn fit_results(walk: &mut Walk, other: &Walk) {
+    let (Some(ours), Some(theirs)) = (&mut walk.tokens, &other.tokens) else { return };
+    let last = ours.len() - 1;
+    ours[last] = theirs.get(last).copied().unwrap_or(ours[last]);
+    walk.prompt_length = other.prompt_length.filter(|&length| length <= last).or(walk.prompt_length);
 }
 
 fn find_item(run: &mut Run, other: &Run) -> Result<()> {

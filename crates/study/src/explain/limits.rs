@@ -70,7 +70,7 @@ impl Limit {
             let [median, worst] = if is_f32 { in_f32 } else { in_16_bits }.map(|count| count * float.epsilon());
             exact(median, worst)
         };
-        match (check, kind) {
+        let limit = match (check, kind) {
             (Check::Groups, _) => Self { excused: if is_f32 { 0.005 } else { 0.1 }, ..exact(0.5, 0.5) },
             (Check::Picks, _) if is_f32 => Self { excused: 0.05, ..exact(0.002, 0.002) },
             (Check::Picks, _) => Self { excused: 0.05, ..exact(0.1, 0.25) },
@@ -82,6 +82,19 @@ impl Limit {
             (_, Operation::Attention) => {
                 Self { per_position: f32::EPSILON.into(), ..epsilons([128.0, 1024.0], [6.0, 24.0]) }
             }
+        };
+        if check != Check::Values {
+            return limit;
         }
+        let cache = if kind == Operation::Attention { rounding.cache_epsilon() } else { 0.0 };
+        // The least difference before an input is rounded to 8 bits may tip a value by a whole step.
+        let [median, worst] = match kind {
+            _ if !rounding.is_int8(kind) => [0.0, 0.0],
+            Operation::Attention if cache > 0.0 => [0.02, 0.06],
+            Operation::Attention | Operation::Experts => [0.002, 0.02],
+            Operation::Router | Operation::Head => [0.0, 0.005],
+            Operation::Residual | Operation::Norms => [0.0, 0.0],
+        };
+        Self { median: limit.median + median + 6.0 * cache, worst: limit.worst + worst + 24.0 * cache, ..limit }
     }
 }

@@ -3,6 +3,7 @@
 mod coverage;
 mod limits;
 mod own_error;
+mod pattern;
 mod recorded_model;
 mod repairs;
 mod replay;
@@ -42,6 +43,8 @@ pub struct Summary {
     pub rule: &'static str,
     /// The suspect stages in the order of computation, each with the first of its checks that fails.
     pub suspects: Vec<OwnError>,
+    /// How large the own errors are, by kind of operation.
+    pub pattern: Option<String>,
     pub stages: usize,
     pub stages_checked: usize,
     pub unchecked: Vec<String>,
@@ -76,7 +79,10 @@ pub struct RoutingShare {
 
 pub fn explain(session: &Session, plan: &ExplainPlan, destination: &Destination) -> Result<Summary> {
     let ComparePlan { rule, format, .. } = &plan.comparison;
-    ensure!(plan.model.precision == Precisions::F32, "explain recomputes in f32, and takes no other {PRECISION}");
+    ensure!(
+        plan.model.precision == Precisions::F32,
+        "explain recomputes in f32 or as the candidate declares, and takes no other {PRECISION}"
+    );
     let (guard, mut entries) = (Guard::default(), compare::entries(*format));
     entries.extend([OWN_ERRORS, REPAIRS].map(|table| format.file_name(table)));
     let pair = &compare::open_pair(&plan.comparison, kernel_named(plan.model.kernel.as_deref())?, &guard)?;
@@ -136,8 +142,7 @@ impl Sides {
         model: &LoadedModel,
         notes: &mut Vec<String>,
     ) -> Result<Option<Self>> {
-        let has_tokens = [Source::Recording, Source::Goldens].contains(&pair.reference().source);
-        if !has_tokens || pair.candidate().source != Source::Recording {
+        if !pair.reference().source.has_tokens() || pair.candidate().source != Source::Recording {
             notes.push(
                 "routing's share and repairs need the reference's tokens, and a recording as the candidate".into(),
             );
@@ -226,12 +231,14 @@ impl Inquiry<'_> {
         folder.table(OWN_ERRORS, OwnError::schema())?.close_with(&errors)?;
         folder.table(REPAIRS, RepairRow::schema())?.close_with(&repairs)?;
 
+        let pattern = pattern::describe(&errors);
         errors.retain(|error| error.suspect);
         if errors.iter().any(|error| limits::operation(error.stage_id) == Operation::Attention) {
             self.notes.extend(epsilon_note(&self.model));
         }
         let unchecked = coverage.unchecked.describe();
-        let finding = verdict::judge(&repairs, &errors, unchecked.is_empty(), unrepaired);
+        let finding =
+            verdict::judge(&repairs, &errors, pair.candidate().rounding.filter(|_| unchecked.is_empty()), unrepaired);
         errors.dedup_by_key(|error| error.stage_id);
         let dump_whole = coverage.to_dump_whole(&self.comparison, !errors.is_empty(), self.model.info());
         Ok(Summary {
@@ -240,6 +247,7 @@ impl Inquiry<'_> {
             finding,
             rule: verdict::RULE,
             suspects: errors,
+            pattern,
             stages: coverage::all_stage_ids(self.model.info()).len(),
             stages_checked: coverage.checked.len(),
             unchecked,

@@ -1,10 +1,10 @@
-//! Measures each operation's own error, by running the model in f32 with every input and every choice of experts taken
+//! Measures each operation's own error, by running the model with every input and every choice of experts taken
 //! from the candidate.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::Result;
-use kengine_engine::{Operation, Stage};
+use kengine_engine::{Operation, Precision, Precisions, Stage};
 use kengine_host::{Discard, ProbeSet};
 use kengine_recording::{Rounding, StageId};
 use kengine_store::Schema;
@@ -40,6 +40,8 @@ pub struct OwnError {
     /// The error of the worst row, which is infinite if the candidate's output holds NaN or infinity.
     pub worst: f64,
     pub worst_limit: f64,
+    /// The factor by which the stage is a constant multiple of the recomputed one, if that explains a suspect.
+    pub factor: Option<f64>,
     pub item: usize,
     pub position: u32,
     pub decode_position: Option<i64>,
@@ -63,6 +65,7 @@ impl OwnError {
             .column("item", |row| row.item)
             .column("position", |row| row.position)
             .column("decode_position", |row| row.decode_position)
+            .column("factor", |row| row.factor)
     }
 }
 
@@ -73,6 +76,8 @@ struct Reading {
     distance: f32,
     /// The scale by which the distance is divided.
     size: f32,
+    /// The multiple of the recomputed row that lies nearest to the candidate's, and its distance from there over its norm.
+    multiple: [f32; 2],
 }
 
 #[derive(Default)]
@@ -86,21 +91,47 @@ struct Readings {
 
 impl Readings {
     fn push(&mut self, stage_id: StageId, check: Check, [item, position]: [f64; 2], distance: f64, size: f64) {
+        self.push_with(stage_id, check, [item, position], distance, size, [1.0, 0.0]);
+    }
+
+    fn push_with(
+        &mut self,
+        stage_id: StageId,
+        check: Check,
+        [item, position]: [f64; 2],
+        distance: f64,
+        size: f64,
+        multiple: [f64; 2],
+    ) {
         if distance.is_finite() || self.spoilt.insert(item as u32) {
-            let reading =
-                Reading { item: item as u32, position: position as u32, distance: distance as f32, size: size as f32 };
+            let reading = Reading {
+                item: item as u32,
+                position: position as u32,
+                distance: distance as f32,
+                size: size as f32,
+                multiple: multiple.map(|value| value as f32),
+            };
             self.by_check.entry((stage_id, check)).or_default().push(reading);
         }
     }
 
-    fn add_patch(&mut self, [item, position, layer, stage, distance, norm]: [f64; 6]) {
+    fn add_patch(&mut self, [item, position, layer, stage, distance, norm, recorded]: [f64; 7]) {
         let layer = layer.is_finite().then_some(layer as usize);
         let Some(stage_id) = StageId::new(layer, STAGE_NAMES[stage as usize]) else { return };
         let check = if matches!(stage_id, StageId::In(_, Stage::AttnPicks)) { Check::Picks } else { Check::Values };
         // A residual sum that cancels keeps the rounding of its terms, so the stream's earlier norm counts too.
         let before = (operation(stage_id) == Operation::Residual)
             .then(|| self.streams.insert((item as u32, position as u32), norm));
-        self.push(stage_id, check, [item, position], distance, norm.max(before.flatten().unwrap_or(0.0)));
+        let factor = (norm * norm + recorded * recorded - distance * distance) / (2.0 * norm * norm);
+        let aside = ((recorded / (factor * norm)).powi(2) - 1.0).abs().sqrt();
+        self.push_with(
+            stage_id,
+            check,
+            [item, position],
+            distance,
+            norm.max(before.flatten().unwrap_or(0.0)),
+            [factor, aside],
+        );
     }
 
     fn add_replay(&mut self, [item, position, layer, shortfall, best, worst, weight_error]: [f64; 7]) {
@@ -130,6 +161,12 @@ pub(super) fn measure(
     if coverage.checked.is_empty() && coverage.selections.is_empty() {
         return Ok(Vec::new());
     }
+    // An int8 product is repeated as such, since its rounding would hide a small fault.
+    let mut precisions = Precisions::F32;
+    for kind in Operation::ALL.into_iter().filter(|&kind| rounding.is_int8(kind)) {
+        *precisions.of_mut(kind) = Precision::Int8;
+    }
+    let model = &model.in_precision(precisions);
     let stages: HashSet<&str> = coverage.whole.iter().map(|stage_id| stage_id.stage()).collect();
     let skip = ("missing", "skip".to_owned());
     let mut own = vec![OwnProbe { name: "stage-patch", options: vec![skip.clone(), ("stages", listed(&stages))] }];
@@ -145,7 +182,7 @@ pub(super) fn measure(
     let probes =
         own.iter().map(|probe| replayer.playing(probe, replayer.pair.candidate())).collect::<Result<Vec<_>>>()?;
 
-    let columns = ["item", "position", "layer", "stage", "distance", "norm"];
+    let columns = ["item", "position", "layer", "stage", "distance", "norm", "recorded_norm"];
     let patches = Tap::new("patches", columns, Readings::default(), Readings::add_patch).knowing(&STAGE_NAMES);
     let columns = ["item", "position", "layer", "shortfall", "best_score", "worst_score", "weight_error"];
     let replays = patches.also("replays", columns, Readings::add_replay);
@@ -187,7 +224,15 @@ fn judge(stage_id: StageId, check: Check, readings: &[Reading], limit: Limit) ->
     let worst = readings.iter().copied().fold(readings[0], worse);
     let rows_beyond = readings.iter().filter(|&&row| excess(limit.worst)(row) > 1.0).count();
     let excused = (limit.excused * readings.len() as f64).ceil() as usize;
+
+    let factor = f64::from(median(readings.to_vec(), |row| row.multiple[0].into()).multiple[0]);
+    let left = |row: Reading| {
+        (f64::from(row.multiple[0]) / factor - 1.0).hypot(row.multiple[1].into()) / allowed(limit.median, row)
+    };
+    let is_multiple =
+        check == Check::Values && excess(limit.median)(typical) > 1.0 && left(median(readings.to_vec(), left)) <= 1.0;
     OwnError {
+        factor: is_multiple.then_some(factor),
         layer: stage_id.layer(),
         stage: stage_id.stage(),
         check: check.name(),

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use kengine_engine::Kernel;
-use kengine_recording::{Rounding, Run};
+use kengine_recording::Run;
 use kengine_store::plan::ModelPlan;
 
 use crate::{LoadedModel, Session};
@@ -11,7 +11,7 @@ use crate::{LoadedModel, Session};
 /// one of `loaded` will serve. The first of `loaded` is the model that `explain` itself uses.
 pub(super) fn recorded_model(session: &Session, run: &Run, loaded: &[&LoadedModel]) -> Result<LoadedModel> {
     let own_record = run.record.as_ref().filter(|record| record.kengine_version.is_some());
-    let (Some(Rounding::Ours(precision)), Some(record)) = (run.rounding, own_record) else {
+    let (Some(precision), Some(record)) = (run.rounding.and_then(|rounding| rounding.ours), own_record) else {
         bail!("another engine made it");
     };
     if let Some(probe) = record.probes.iter().find(|probe| probe.writes) {

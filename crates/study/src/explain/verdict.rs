@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use kengine_base::counted;
 use kengine_engine::Operation;
+use kengine_recording::Rounding;
 use kengine_store::plan::Repair;
 use serde::Serialize;
 
@@ -34,13 +35,14 @@ pub(super) const RULE: &str = "localised: a repair of one or two kinds, or a pat
     and without a firm suspect of the median KL too; or no repair was tried, every stage was checked, and all suspects are \
     of one kind and one is firm. spread: every kind was repaired alone and each leaves more of the one or of the other, though all together clear it. \
     a share counts only if its whole 95% interval is on one side of 20%, and a suspect is firm if its median row or 5 rows \
-    are beyond the limit, or 3 rows with one 100 times beyond. undetermined: anything else";
+    are beyond the limit, or 3 rows with one 100 times beyond. sound: no repair was tried, every stage was checked, and none is a suspect. undetermined: anything else";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Localised,
     Spread,
+    Sound,
     Undetermined,
 }
 
@@ -119,8 +121,9 @@ fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
 }
 
-/// Gives the verdict. `suspects` has every check that failed, and `recorded` compares the two recordings.
-pub(super) fn judge(rows: &[RepairRow], suspects: &[OwnError], is_all_checked: bool, recorded: &Tally) -> Finding {
+/// Gives the verdict. `suspects` has every check that failed, and `recorded` compares the two recordings. `checked` is the
+/// candidate's precision, if all its stages were checked.
+pub(super) fn judge(rows: &[RepairRow], suspects: &[OwnError], checked: Option<Rounding>, recorded: &Tally) -> Finding {
     let (positions, has_diverged) = (recorded.compared, recorded.kl != Some(0.0));
     let undetermined = |why: &str| Finding::new(Verdict::Undetermined, why);
     let unrepaired = rows.iter().find(|row| row.repair == Repair::NONE);
@@ -129,8 +132,17 @@ pub(super) fn judge(rows: &[RepairRow], suspects: &[OwnError], is_all_checked: b
     let is_rerun_exact = unrepaired.is_some_and(|none| none.source == "rerun" && none.tally.kl == Some(0.0));
     let misses_fault = is_rerun_exact && (has_diverged || !suspects.is_empty());
     let has_repairs = rows.iter().any(|row| row.kinds > 0 && !(misses_fault && row.source == "rerun"));
-    if !has_repairs && kinds.len() == 1 && is_all_checked {
+    if !has_repairs && kinds.len() == 1 && checked.is_some() {
         return by_suspects(suspects, &name_of(&Vec::from_iter(kinds)), positions);
+    }
+    let is_foreign = unrepaired.is_none_or(|none| none.source != "rerun");
+    if let Some(rounding) = checked.filter(|_| is_foreign && !has_repairs && suspects.is_empty()) {
+        // Programs expect one of the three other verdicts for a recording that declares only floats.
+        let verdict = if rounding.is_quantised() { Verdict::Sound } else { Verdict::Undetermined };
+        return Finding::new(
+            verdict,
+            format!("the engine is sound: every operation is within what {} explains", rounding.name()),
+        );
     }
     match unrepaired {
         _ if misses_fault && !has_repairs => {

@@ -6,15 +6,15 @@ mod warnings;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, ensure};
-use kengine_base::setting::{BY, HELD_OUT, KEEP, MODEL, ROUNDS};
+use anyhow::{Context, Result, bail, ensure};
+use kengine_base::setting::{BY, HELD_OUT, KEEP, MODEL, OUT, ROUNDS};
 use kengine_base::{Unit, counted};
 use kengine_corpus::{Item, OpenInput, Purpose};
 use kengine_engine::{ModelInfo, Pruned};
 use kengine_host::{Discard, Pass, ProbeSet};
 use kengine_store::names::{PROGRESS_FOLDER, PRUNING_FILE};
 use kengine_store::plan::{Choice, Design, ModelPlan, Plan, PrunePlan, Ranking};
-use kengine_store::{Destination, Guard, ModelRecord, RunFolder, RunRecord};
+use kengine_store::{Destination, Guard, ModelRecord, OutputFile, RunFolder, RunRecord};
 use serde::Serialize;
 use serde_json::json;
 
@@ -30,6 +30,8 @@ use rounds::Rounds;
 /// The version of `pruning.json`.
 const FORMAT_VERSION: u32 = 1;
 
+/// The run folder of a pruned GGUF file lies beside it, with this added to the name.
+const RUN_EXTENSION: &str = "run";
 /// Two NLLs of one model may differ by this much, which leaves room for another version's rounding.
 const NLL_TOLERANCE: f64 = 1e-5;
 
@@ -96,9 +98,19 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
     let at_once = choice::removed(&plan.choice, &guard, &evidence, info, plan.seed)?;
     let (kept, keep) = (kept_without(&at_once, info), info.experts - at_once.len() / info.expert_layers.len().max(1));
     fetch_companions(&model.plan.name, reporter)?;
-    let pruned = Pruned::new(model.checkpoint(), &kept)?;
-    let mut entries = [pruned.file_names(), vec![PRUNING_FILE.into()]].concat();
     model.protect(&guard)?;
+    let (mut entries, mut file, mut destination) = (vec![PRUNING_FILE.to_owned()], None, destination.clone());
+    let named_file =
+        destination.out.clone().filter(|out| out.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf")));
+    match (Pruned::new(model.checkpoint(), &kept)?, &named_file) {
+        (Pruned::Folder(pruned), None) => entries.splice(..0, pruned.file_names()).for_each(drop),
+        (Pruned::Gguf(_), Some(path)) => {
+            file = Some(OutputFile::claim_new(&guard, "pruned model", path, destination.force)?);
+            destination.out = Some(path.with_added_extension(RUN_EXTENSION));
+        }
+        (Pruned::Folder(_), Some(_)) => bail!("prune does not convert: give {OUT} a folder, or sweep the GGUF file"),
+        (Pruned::Gguf(_), None) => bail!("the model is GGUF, so give {OUT} a file whose name ends in .gguf"),
+    }
 
     let schedule = &rounds::schedule(info, keep, rounds);
     let mut record =
@@ -115,7 +127,7 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
     record.fingerprint.clone_from(&fingerprint);
     entries.extend(fingerprint.iter().map(|_| PROGRESS_FOLDER.to_owned()));
 
-    in_folder(session, &guard, destination, &entries, record, |folder| {
+    in_folder(session, &guard, &destination, &entries, record, |folder| {
         if let Some(corpus) = &mut held_out {
             corpus.report_notes(reporter);
             warnings::of_overlap(corpus, &sweep, reporter)?;
@@ -148,24 +160,32 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
 
         let kept = kept_without(&removed, info);
         let pruned = Pruned::new(model.checkpoint(), &kept)?;
-        if pruned.keeps_prediction_layers == Some(false) {
+        if pruned.keeps_prediction_layers() == Some(false) {
             reporter.note(
                 "The multi-token prediction layers are dropped, since the config has one number of experts for all \
                  layers. The pruned model cannot draft tokens for speculative decoding.",
             );
         }
         let pairs = |cells: &[Cell]| cells.iter().map(|cell| [cell.layer, cell.expert]).collect();
+        let weights_bytes = match &pruned {
+            Pruned::Folder(pruned) => pruned.write(folder.path(), session.cancel_token())?,
+            Pruned::Gguf(pruned) => {
+                let mut file = file.context("no file was named")?;
+                let bytes = pruned.write(session.cancel_token(), |piece| file.write(|to| to.write_all(piece)))?;
+                file.publish().map(|()| bytes)?
+            }
+        };
         let summary = Summary {
-            out: folder.path().display().to_string(),
+            out: named_file.as_deref().unwrap_or(folder.path()).display().to_string(),
             by: if let Choice::Keep { by, .. } = plan.choice { Some(by) } else { None },
             experts_before: info.experts,
             experts: keep,
             weights_bytes_before: model.checkpoint().identity().weights_bytes,
-            weights_bytes: pruned.write(folder.path(), session.cancel_token())?,
+            weights_bytes,
             removed: pairs(&removed),
             unobserved: pairs(&unobserved),
             rounds: schedule.len(),
-            prediction_layers: pruned.keeps_prediction_layers.map(|keeps| if keeps { "kept" } else { "dropped" }),
+            prediction_layers: pruned.keeps_prediction_layers().map(|keeps| if keeps { "kept" } else { "dropped" }),
             held_out: held_out.is_some(),
             joint,
         };

@@ -108,6 +108,7 @@ fn redirected(session: &Session, earlier: &StoredRun, overrides: &Overrides) -> 
         }
     }
     if let Plan::Score(plan) = &mut plan {
+        plan.kl_base = None;
         plan.against = earlier.record.against.as_ref().and_then(ModelRecord::locator);
     }
     if let Some(model) = plan.model_mut() {

@@ -36,12 +36,15 @@ impl<T> From<ByRule<T>> for (T, T) {
 }
 
 /// The sums over one sequence, which for a multiple-choice item is that of the right choice.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Tally {
     pub tokens: u32,
     pub probed: Sums,
     pub untouched: Option<Sums>,
     change: Change,
+    /// The KL at each token. A shard of the first release lacks them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    kls: Vec<f64>,
 }
 
 impl Tally {
@@ -55,6 +58,7 @@ impl Tally {
                 sums.nll += prediction.nll;
                 sums.correct += u32::from(prediction.is_correct());
                 tally.change += *change;
+                tally.kls.push(change.kl);
             }
         }
         tally
@@ -83,6 +87,12 @@ pub struct Figures {
     pub delta_nll_high: Option<f64>,
     pub kl: Option<f64>,
     pub flips: Option<u64>,
+    /// The median of the tokens' KLs, and their 99th and 99.9th percentiles.
+    pub kl_median: Option<f64>,
+    pub kl_p99: Option<f64>,
+    pub kl_p999: Option<f64>,
+    /// The share of the tokens at which both models find the same token likeliest.
+    pub same_top: Option<f64>,
 }
 
 impl Figures {
@@ -106,6 +116,10 @@ impl Figures {
             .column("delta_nll_high", |row| row.delta_nll_high)
             .column("kl", |row| row.kl)
             .column("flips", |row| row.flips)
+            .column("kl_median", |row| row.kl_median)
+            .column("kl_p99", |row| row.kl_p99)
+            .column("kl_p999", |row| row.kl_p999)
+            .column("same_top", |row| row.same_top)
     }
 
     pub(crate) fn of(tallies: &[Tally], seed: u64) -> Self {
@@ -127,6 +141,10 @@ impl Figures {
         let (counts, deltas): (Vec<f64>, Vec<f64>) =
             tallies.iter().map(|tally| (f64::from(tally.tokens), tally.change.delta_nll)).unzip();
         let interval = change.and_then(|_| intervals(&counts, &[deltas], seed)[0]);
+        let mut kls = Vec::from_iter(tallies.iter().flat_map(|tally| tally.kls.iter().copied()));
+        kls.sort_unstable_by(f64::total_cmp);
+        let [kl_median, kl_p99, kl_p999] =
+            [0.5, 0.99, 0.999].map(|share| (tokens > 0 && kls.len() as u64 == tokens).then(|| quantile(&kls, share)));
         Self {
             items: tallies.len(),
             tokens,
@@ -146,8 +164,19 @@ impl Figures {
             delta_nll_high: interval.map(|interval| interval.high),
             kl: change.map(|change| change.kl / tokens as f64),
             flips: change.map(|change| change.flips),
+            kl_median,
+            kl_p99,
+            kl_p999,
+            same_top: change.map(|change| 1.0 - change.flips as f64 / tokens as f64),
         }
     }
+}
+
+/// Interpolates between the two nearest of the sorted values, as NumPy and llama.cpp do.
+fn quantile(sorted: &[f64], share: f64) -> f64 {
+    let place = share * (sorted.len() - 1) as f64;
+    let (low, high) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+    low + (high - low) * place.fract()
 }
 
 /// Uses a correctly rounded exponential, so that a rerun on any system finds the same figure.

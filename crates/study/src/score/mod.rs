@@ -2,6 +2,7 @@
 
 mod against;
 mod figures;
+mod kl_base;
 mod tables;
 
 use std::collections::BTreeMap;
@@ -13,9 +14,10 @@ use kengine_base::Unit;
 use kengine_corpus::{Corpus, Group, Item, Purpose};
 use kengine_engine::Loss;
 use kengine_host::{Discard, Pass, PassKind, Probe, ProbeSet};
+use kengine_recording::log_probs;
 use kengine_store::names::{CHOICES, LABELS, SHARD_FOLDER, TALLIES_FILE, TOKENS};
 use kengine_store::plan::{Plan, ScorePlan, Shard};
-use kengine_store::{Destination, Guard, ProbeFolders, RunFolder, RunRecord, Schema, StoredRun, Words};
+use kengine_store::{Destination, Guard, OutputFile, ProbeFolders, RunFolder, RunRecord, Schema, StoredRun, Words};
 use serde::Serialize;
 
 pub use figures::Figures;
@@ -78,6 +80,7 @@ pub fn score(session: &Session, plan: &ScorePlan, destination: &Destination) -> 
         files: tables.into_iter().chain(plan.shard.map(|_| SHARD_FOLDER.into())).collect(),
     };
     let guard = Guard::default();
+    let base = plan.kl_base.as_ref().map(|path| kl_base::claim(&guard, plan, path, destination.force)).transpose()?;
     let mut job = Prepared::new(session, &guard, destination, outline)?;
     let (groups, portion) = (groups(&mut job.corpus, &plan.by)?, Portion::of(plan.shard, &mut job.corpus)?);
     if !job.losses.is_empty() {
@@ -94,7 +97,7 @@ pub fn score(session: &Session, plan: &ScorePlan, destination: &Destination) -> 
         if plan.shard.is_some() {
             shard::keep_items(folder, &mut job.corpus)?;
         }
-        let (tallies, probe_seconds) = walk(session, job, plan, original.as_ref(), &portion, folder)?;
+        let (tallies, probe_seconds) = walk(session, job, plan, original.as_ref(), &portion, base, folder)?;
         if plan.shard.is_some() {
             shard::keep(folder, TALLIES_FILE, tallies.iter().map(Ok))?;
         }
@@ -135,10 +138,12 @@ fn walk(
     plan: &ScorePlan,
     original: Option<&LoadedModel>,
     portion: &Portion,
+    mut base: Option<OutputFile>,
     folder: &RunFolder,
 ) -> Result<(Vec<Tally>, BTreeMap<String, f64>)> {
     let (Prepared { model, probes, mut corpus, .. }, reporter) = (job, session.reporter());
     write_items(folder, &mut corpus)?;
+    base.as_mut().map_or(Ok(()), |file| kl_base::begin(file, &mut corpus, model.info().vocab_size))?;
     Words::of(model.tokenizer(), corpus.tokens()?).write(folder)?;
     let (mut pass_table, mut token_table) = (PassRow::table(folder)?, TokenRow::table(folder)?);
     let mut choice_table = ChoiceTable::create(folder)?;
@@ -171,21 +176,33 @@ fn walk(
     });
 
     let (mut tallies, mut choices) = (Vec::new(), Vec::new());
-    let on_end = |pass: Pass, (item, sequence): (Rc<Item>, usize), tokens: Vec<Scored>| {
+    let mut on_end = |pass: Pass, (item, sequence): (Rc<Item>, usize), tokens: Vec<Scored>| {
         let choice = item.answer.map(|_| sequence);
         for &scored in &tokens {
             token_table.push(&TokenRow { pass: pass.index, item: pass.item, choice, scored })?;
         }
         choices.push(Tally::of(&tokens));
         if choices.len() == item.sequences.len() {
-            tallies
-                .push(item.answer.map_or(Ok(choices[0]), |answer| choice_table.judge(item.index, &choices, answer))?);
+            tallies.push(
+                item.answer
+                    .map_or(Ok(choices[0].clone()), |answer| choice_table.judge(item.index, &choices, answer))?,
+            );
             choices.clear();
         }
         pass_table.push(&PassRow::new(&pass, &item, sequence))
     };
     let walker = Walker { untouched, original, seed: plan.seed, ..Walker::new(&model, &mut hooks, reporter) };
-    walker.run(passes, |scored| scored, on_end)?;
+    match &mut base {
+        None => walker.run(passes, |scored| scored, on_end)?,
+        Some(file) => walker.run_with_logits(
+            passes,
+            |_, scored, logits| Ok((scored, log_probs::encode(logits, scored.prediction.log_total))),
+            |pass, tag, rows| {
+                file.write(|to| rows.iter().try_for_each(|(_, row)| to.write_all(row)))?;
+                on_end(pass, tag, rows.into_iter().map(|(scored, _)| scored).collect())
+            },
+        )?,
+    }
     reporter.task_ends();
     joinable.enter(Phase::Finishing);
     let seconds = probes.iter().map(|probe| probe.name().to_owned()).zip(hooks.seconds()).collect();
@@ -194,6 +211,7 @@ fn walk(
     pass_table.close()?;
     token_table.close()?;
     choice_table.close()?;
+    base.map_or(Ok(()), OutputFile::publish)?;
     Ok((tallies, seconds))
 }
 
@@ -208,7 +226,7 @@ fn summarise(
     let (seed, against) = (plan.seed, plan.against.clone());
     let figures = |Group { label, value, items }| {
         let own: Vec<Tally> =
-            items.into_iter().filter_map(|item: usize| tallies.get(item.checked_sub(first)?).copied()).collect();
+            items.into_iter().filter_map(|item: usize| tallies.get(item.checked_sub(first)?).cloned()).collect();
         own.first().map(|_| LabelFigures { label, value, figures: Figures::of(&own, seed) })
     };
     let labels: Vec<LabelFigures> = groups.into_iter().filter_map(figures).collect();

@@ -69,11 +69,18 @@ impl ChoiceTable {
     pub fn judge(&mut self, item: u32, choices: &[Tally], answer: usize) -> Result<Tally> {
         let probed = likeliest(choices, |tally| Some(tally.probed.nll));
         let untouched = likeliest(choices, |tally| Some(tally.untouched?.nll));
-        for (choice, &tally) in choices.iter().enumerate() {
+        for (choice, tally) in choices.iter().enumerate() {
             let [picked, untouched_picked] = [probed, untouched].map(|best| best.map(|best| best.total == choice));
-            self.0.push(&ChoiceRow { item, choice, is_answer: choice == answer, tally, picked, untouched_picked })?;
+            self.0.push(&ChoiceRow {
+                item,
+                choice,
+                is_answer: choice == answer,
+                tally: tally.clone(),
+                picked,
+                untouched_picked,
+            })?;
         }
-        let mut tally = choices[answer];
+        let mut tally = choices[answer].clone();
         for (sums, best) in [&mut tally.probed].into_iter().chain(&mut tally.untouched).zip([probed, untouched]) {
             sums.won = best.map(|best| ByRule { total: best.total == answer, per_token: best.per_token == answer });
         }

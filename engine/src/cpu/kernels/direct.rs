@@ -65,7 +65,6 @@ pub(super) fn q8_0<S: Simd>(simd: S, weights: BlockRows, input: &[f32], output: 
 /// A block is 16 bytes of scales and offsets. Each 32 bytes after them hold one run in their low nibbles, and the next
 /// in their high ones.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 pub(super) fn q4_k<S: Simd>(simd: S, weights: BlockRows, input: &[f32], output: &mut [f32]) {
     by_blocks::<S, 256, 144>(
         simd,

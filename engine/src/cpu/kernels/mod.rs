@@ -275,7 +275,8 @@ macro_rules! dispatch {
 dispatch! {
     pub(super) fn matmul::matmul(weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
     pub(super) fn products::add_products(count: usize, left: Strided, right: &[f32], width: usize, out: &mut [f32], out_stride: usize);
-    pub(super) fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
+        pub(super) fn products::transpose(rows: &[f32], width: usize, out: &mut [f32]);
+pub(super) fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
     pub(crate) fn elementwise::exponentiate(scores: &mut [f32], scale: f32, sink: f32) -> f32;
     pub(super) fn elementwise::gate_times(activation: Activation, gate: &mut [f32], up: &[f32]);
     pub(super) fn elementwise::soft_cap(values: &mut [f32], cap: f32);

@@ -1,7 +1,7 @@
 //! The matrix product behind attention and the backward pass, summed term by term.
 
 use super::SUMS;
-use super::simd::Simd;
+use super::simd::{Simd, Transpose};
 
 /// Rows that lie `stride` apart.
 #[derive(Clone, Copy)]
@@ -112,5 +112,28 @@ impl Tile<'_> {
             }
         }
         VECTORS * S::LANES
+    }
+}
+
+/// Writes the columns of `rows` as rows, padded with zeros to a multiple of [`SUMS`]. `width` must be such a multiple.
+#[inline(always)]
+pub(super) fn transpose<S: Transpose>(simd: S, rows: &[f32], width: usize, out: &mut [f32]) {
+    let (count, stride) = (rows.len() / width, (rows.len() / width).next_multiple_of(SUMS));
+    assert!(width.is_multiple_of(SUMS) && out.len() >= width * stride);
+    for first in (0..stride).step_by(S::LANES) {
+        for column in (0..width).step_by(S::LANES) {
+            let mut square = [simd.splat(0.0); SUMS];
+            for (row, vector) in (first..).zip(&mut square[..S::LANES]) {
+                if row < count {
+                    // SAFETY: the row exists, and has a whole vector from this column on.
+                    *vector = unsafe { simd.load(rows.as_ptr().add(row * width + column)) };
+                }
+            }
+            simd.transpose(&mut square);
+            for (column, &vector) in (column..).zip(&square[..S::LANES]) {
+                // SAFETY: the assertion covers every column.
+                unsafe { simd.store(out.as_mut_ptr().add(column * stride + first), vector) };
+            }
+        }
     }
 }

@@ -18,7 +18,6 @@ pub(super) const fn turn_of(sum: usize) -> usize {
 /// Takes a turn's sums, two vectors for each input. At each level of `waiting`, folded sums wait for as many more. The
 /// last level ends up with the totals.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 pub(super) fn fold<S: Simd, const INPUTS: usize, const ROOM: usize>(
     simd: S,
     turn: usize,
@@ -31,9 +30,7 @@ pub(super) fn fold<S: Simd, const INPUTS: usize, const ROOM: usize>(
             sums[input] = [simd.add(earlier[input][0], sums[input][0]), simd.add(earlier[input][1], sums[input][1])];
         }
     }
-    for input in 0..INPUTS {
-        waiting[folds][input] = sums[input];
-    }
+    waiting[folds][..INPUTS].copy_from_slice(&sums);
 }
 
 /// Writes each input's totals to the `columns` of its output, which may be fewer than two vectors hold.

@@ -1,6 +1,7 @@
 //! The start of a GGUF file: its metadata, and where its tensors lie.
 
 use std::io::{ErrorKind, Read, Take};
+use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
@@ -24,6 +25,8 @@ pub(crate) struct Entry {
 
 pub struct Header {
     pub(crate) metadata: Config,
+    /// Where each key lies in the file, with its value.
+    pub(super) spans: Vec<(String, Range<usize>)>,
     pub(crate) tensors: Vec<Entry>,
     pub(crate) alignment: usize,
     pub(crate) data_start: usize,
@@ -43,19 +46,29 @@ impl Header {
         let (tensor_count, key_count) = (reader.u64()?, reader.u64()?);
         ensure!(tensor_count <= MAX_TENSORS, "it claims {tensor_count} tensors, past the limit of {MAX_TENSORS}");
         reader.spend(key_count)?;
-        let mut metadata = Map::new();
+        let (mut metadata, mut spans) = (Map::new(), Vec::new());
         for _ in 0..key_count {
-            let (key, kind) = (reader.string()?, reader.u32()?);
+            let (start, key, kind) = (reader.position(), reader.string()?, reader.u32()?);
             let value = reader.value(kind).with_context(|| key.clone())?;
             ensure!(!metadata.contains_key(&key), "{key} is there twice");
+            spans.push((key.clone(), start..reader.position()));
             metadata.insert(key, value);
         }
         let tensors = (0..tensor_count).map(|_| reader.entry()).collect::<Result<_>>()?;
         let metadata = Config::from(metadata);
         let alignment = metadata.optional_size("general.alignment")?.unwrap_or(32);
         ensure!(alignment.is_multiple_of(8), "general.alignment is no multiple of 8");
-        let length = (MAX_BYTES - reader.source.limit()) as usize;
-        Ok(Self { metadata, tensors, alignment, data_start: length.next_multiple_of(alignment) })
+        Ok(Self { metadata, spans, tensors, alignment, data_start: reader.position().next_multiple_of(alignment) })
+    }
+
+    /// The shape of the tensor of this name and ggml type, and where the file has its data.
+    pub fn locate(&self, name: &str, type_id: u32) -> Option<(&[usize], u64)> {
+        let entry = self.tensors.iter().find(|entry| entry.name == name && entry.type_id == type_id)?;
+        Some((&entry.shape, entry.offset.saturating_add(self.data_start as u64)))
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.metadata.value(key)?.as_str()
     }
 }
 
@@ -65,6 +78,10 @@ struct Reader<R> {
 }
 
 impl<R: Read> Reader<R> {
+    fn position(&self) -> usize {
+        (MAX_BYTES - self.source.limit()) as usize
+    }
+
     fn ended(&self) -> anyhow::Error {
         match self.source.limit() {
             0 => anyhow!("its header is past the limit of {} MiB", MAX_BYTES >> 20),

@@ -1,9 +1,10 @@
 //! A model as llama.cpp stores it: one GGUF file, or a numbered series of them.
 
 mod header;
+mod writer;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,6 +12,7 @@ use safetensors::Dtype;
 
 pub(crate) use header::Entry;
 pub use header::Header;
+pub(crate) use writer::{Edit, Tensor, write};
 
 use super::DOWNLOAD_AGAIN;
 use super::blocks::Quantisation;
@@ -32,6 +34,13 @@ pub fn part_names(name: &str) -> Vec<String> {
     series().unwrap_or_else(|| vec![name.to_owned()])
 }
 
+fn part_paths(path: &Path) -> Vec<PathBuf> {
+    match path.file_name().and_then(|name| name.to_str()) {
+        Some(name) => part_names(name).iter().map(|name| path.with_file_name(name)).collect(),
+        None => vec![path.to_owned()],
+    }
+}
+
 /// Joins the headers of a series into one, with the first part's metadata and the tensors of all parts.
 pub(crate) fn join(mut headers: Vec<Header>) -> Result<Header> {
     let (found, mut first) = (headers.len(), headers.remove(0));
@@ -44,11 +53,7 @@ pub(crate) fn join(mut headers: Vec<Header>) -> Result<Header> {
 /// Maps a GGUF file or series, and reads only the headers.
 pub(crate) fn open(path: &Path) -> Result<(Header, Shards)> {
     let (mut headers, mut tensors, mut files) = (Vec::new(), BTreeMap::<String, Stored>::new(), WeightFiles::default());
-    let parts = match path.file_name().and_then(|name| name.to_str()) {
-        Some(name) => part_names(name).iter().map(|name| path.with_file_name(name)).collect(),
-        None => vec![path.to_owned()],
-    };
-    for part in parts {
+    for part in part_paths(path) {
         let (mapping, file) = (Mapping::open(&part)?, part.file_name().unwrap_or_default().to_string_lossy());
         let mut read = || {
             let header = Header::read(&mapping[..])?;

@@ -158,7 +158,7 @@ fn attention_and_its_adjoint() {
         ([16, 2, 6, 6], 33, Some(16)),
         ([2, 2, 257, 258], 17, None),
     ] {
-        let heads = Heads { queries, key_values, size, value_size, scale: 0.7 };
+        let heads = Heads { queries, key_values, size, value_size, values_in_keys: false, scale: 0.7 };
         let both = attention(&gpu, heads, length, window).into_iter().zip(attention(&cpu, heads, length, window));
         for ((gpu, cpu), part) in both.zip(["output", "branches", "queries", "keys", "values"]) {
             assert_same_bits(&gpu, &cpu, &format!("{part} of {heads:?} over {length}"));

@@ -1,4 +1,4 @@
-//! Writes a checkpoint again with only some of its experts.
+//! A pruned checkpoint in the Hugging Face layout.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
@@ -11,48 +11,23 @@ use kengine_base::CancelToken;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Map, Value, json};
 
-use super::{Checkpoint, Settings, companion_files};
+use super::{Cut, Kept};
+use crate::checkpoint::{Checkpoint, Settings, companion_files};
 use crate::families;
 
 use crate::formats::names::{is_activation_scale, owner_of};
-use crate::formats::{
-    CONFIG_FILE, GENERATION_FILE, INDEX_FILE, Layout, QUANTISATION_FILE, SINGLE_FILE, Shards, Stored,
-};
+use crate::formats::{CONFIG_FILE, GENERATION_FILE, INDEX_FILE, Layout, QUANTISATION_FILE, SINGLE_FILE, Shards};
 use crate::inventory::Role;
 use crate::text::TEXT_FILES;
 
-/// A checkpoint that is about to be written. The kept experts keep their order, and are numbered from 0.
-pub struct Pruned<'a> {
+pub struct PrunedFolder<'a> {
     source: &'a Checkpoint,
-    /// The experts that each layer keeps, ascending.
-    kept: &'a BTreeMap<usize, Vec<usize>>,
+    kept: &'a Kept,
     roles: HashMap<&'a str, Role>,
     config: Value,
     /// The vision and audio towers, which are copied as they are.
     towers: Shards,
-    /// Whether the source's multi-token prediction layers stay, or `None` if it has none.
-    pub keeps_prediction_layers: Option<bool>,
-}
-
-struct Cut<'a> {
-    stored: &'a Stored,
-    shape: Vec<usize>,
-    /// The indices that stay along the first dimension. `None` keeps all.
-    kept: Option<&'a [usize]>,
-}
-
-impl Cut<'_> {
-    /// The stretches of the stored bytes that stay, in order.
-    fn pieces(&self) -> Vec<&[u8]> {
-        let bytes = self.stored.values();
-        let Some(kept) = self.kept else { return vec![bytes] };
-        let each = bytes.len() / self.stored.shape[0];
-        kept.iter().map(|expert| &bytes[expert * each..][..each]).collect()
-    }
-
-    fn byte_count(&self) -> usize {
-        self.pieces().iter().map(|piece| piece.len()).sum()
-    }
+    pub(super) keeps_prediction_layers: Option<bool>,
 }
 
 /// Writes straight to `path`. The library's own writer goes through a hidden file, which a kill would leave behind.
@@ -83,30 +58,9 @@ fn is_drafting(source: &Checkpoint, tensor: &str) -> bool {
     source.architecture.tensors.prediction_layers.iter().any(|start| tensor.starts_with(start))
 }
 
-impl<'a> Pruned<'a> {
-    pub fn new(source: &'a Checkpoint, kept: &'a BTreeMap<usize, Vec<usize>>) -> Result<Self> {
-        ensure!(
-            source.path().is_dir(),
-            "prune writes safetensors, and so cannot read GGUF: prune the original checkpoint, and convert the result"
-        );
+impl<'a> PrunedFolder<'a> {
+    pub(super) fn new(source: &'a Checkpoint, kept: &'a Kept, experts: usize) -> Result<Self> {
         let info = source.info();
-        let experts = kept.values().next().map_or(0, Vec::len);
-        let is_sound = |ids: &Vec<usize>| {
-            ids.len() == experts && ids.is_sorted_by(|a, b| a < b) && ids.iter().all(|&id| id < info.experts)
-        };
-        ensure!(
-            experts >= info.top_k && kept.keys().eq(&info.expert_layers) && kept.values().all(is_sound),
-            "every layer must keep the same number of its experts, and at least {}",
-            info.top_k
-        );
-        let (size, groups) = (info.experts / info.expert_groups, info.expert_groups);
-        let is_even = |ids: &Vec<usize>| {
-            (0..groups).all(|group| ids.iter().filter(|&id| id / size == group).count() * groups == experts)
-        };
-        ensure!(
-            kept.values().all(is_even),
-            "the model's experts compete in {groups} groups, so each group must keep as many"
-        );
         // One count in the config serves all layers, and nothing ranks the experts of a layer that is not run.
         let drafting: Vec<&String> = source.shards.tensors.keys().filter(|name| is_drafting(source, name)).collect();
         let fits = experts == info.experts || !drafting.iter().any(|name| name.contains(".experts."));
@@ -135,7 +89,7 @@ impl<'a> Pruned<'a> {
     fn weight_files(&self) -> Vec<(String, Vec<(String, Cut<'_>)>)> {
         let mut by_file = BTreeMap::<&str, Vec<_>>::new();
         for (name, stored) in self.source.shards.tensors.iter().chain(&self.towers.tensors) {
-            let (mut new_name, mut cut) = (name.clone(), Cut { stored, shape: stored.shape.clone(), kept: None });
+            let (mut new_name, mut cut) = (name.clone(), Cut::whole(stored));
             // A tensor of quantisation scales is pruned in the same way as its weights.
             match self.roles.get(owner_of(name).as_str()) {
                 None if is_drafting(self.source, name) && self.keeps_prediction_layers == Some(true) => {}
@@ -165,7 +119,7 @@ impl<'a> Pruned<'a> {
         companion_files(self.source.path()).into_iter().filter(|name| self.source.path().join(name).is_file())
     }
 
-    /// The files that [`Pruned::write`] writes, and what a loader would read in their place if an older model had left
+    /// The files that [`Self::write`] writes, and what a loader would read in their place if an older model had left
     /// it.
     pub fn file_names(&self) -> Vec<String> {
         let fixed =
