@@ -20,25 +20,9 @@ from typing import Any
 
 import torch
 from harness import ROOT, Outcome, kengine, tokens
-from hybrid import write_checkpoint
+from shapes import QWEN3, write_checkpoint
 from transformers import AutoModelForCausalLM
 
-CONFIG: dict[str, Any] = {
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "model_type": "qwen3_moe",
-    "vocab_size": 151936,
-    "tie_word_embeddings": False,
-    "hidden_size": 2048,
-    "max_position_embeddings": 40960,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "rope_theta": 1000000.0,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 768,
-    "norm_topk_prob": True,
-}
 SMALL = {"vocab_size": 49155, "hidden_size": 64, "moe_intermediate_size": 16, "num_hidden_layers": 2}
 PREFILL = 512
 DECODE = 64
@@ -142,7 +126,7 @@ def main() -> int:
 
     fixtures, failures = ROOT / "tests/fixtures/models", 0
     tiny = sorted([*(config.parent for config in fixtures.glob("*/config.json")), *fixtures.glob("gguf/[!s]*.gguf")])
-    config = CONFIG | {"num_hidden_layers": arguments.layers} | (SMALL if arguments.small else {})
+    config = QWEN3 | {"num_hidden_layers": arguments.layers} | (SMALL if arguments.small else {})
     with tempfile.TemporaryDirectory() as parent:
         large = Path(parent) / "random"
         write_checkpoint(large, config)

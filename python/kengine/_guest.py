@@ -122,7 +122,7 @@ class Guest:
         return self
 
     def __exit__(self, *_: object) -> None:
-                attributes = vars(self.probe)
+        attributes = vars(self.probe)
         del attributes["_is_running"]
         # The options get the user's own objects back, so that a change to a list counts in the next run.
         given = attributes.get("_given", {})

@@ -41,7 +41,7 @@ def _is_one_item(items: Any) -> bool:
 def fields_of(item: Any) -> dict[str, Any]:
     if isinstance(item, str):
         return {"text": item}
-        if isinstance(item, bytes) or not isinstance(item, Iterable):
+    if isinstance(item, bytes) or not isinstance(item, Iterable):
         raise InputError(f"an item is a text, a list of token ids or a dictionary, and not {type(item).__name__}")
     if _is_one_item(item):
         return {str(name): _unbatched(value) if name == "input_ids" else value for name, value in dict(item).items()}
@@ -60,7 +60,7 @@ def _unbatched(ids: Any) -> Any:
 
 def split(items: Any) -> tuple[list[Path], list[dict[str, Any]] | None]:
     """Returns the files to read, or else the items as values."""
-        if _is_path(items):
+    if _is_path(items):
         return [items], None
     if (pandas := sys.modules.get("pandas")) and isinstance(items, pandas.DataFrame):
         if not items.columns.is_unique:
@@ -68,7 +68,7 @@ def split(items: Any) -> tuple[list[Path], list[dict[str, Any]] | None]:
         # A named index is data, such as the items' ids.
         has_own_index = all(name is not None and name not in items.columns for name in items.index.names)
         items = (items.reset_index() if has_own_index else items).to_dict("records")
-        if _is_one_item(items):
+    if _is_one_item(items):
         return [], [fields_of(items)]
     listed: list[Any] = items.tolist() if hasattr(items, "tolist") else [*items]
     if listed and all(map(_is_path, listed)):

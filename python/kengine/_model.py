@@ -76,11 +76,11 @@ class Model:
         `gradients` names stages, or `gates`. The loss is the summed NLL of all tokens but the first, or of the
         continuation if `item` is {"prompt": ..., "continuation": ...}. `layers` limits stages, gradients and terms.
         """
-                if unknown := keywords.keys() - _keywords.Tracing.__optional_keys__:
+        if unknown := keywords.keys() - _keywords.Tracing.__optional_keys__:
             raise InputError(f"trace has no keyword `{min(unknown)}`")
         if wrong_names := {*_names(stages)} - {*self.stages, *(GRADIENT + name for name in [*self.stages, "gates"])}:
             raise InputError(f"the model has no stage {min(wrong_names)}: it has {', '.join(self.stages)}")
-own: dict[str, Any] = {**self._settings, **keywords}
+        own: dict[str, Any] = {**self._settings, **keywords}
         probes, options, fields = listed(own.pop("probes", ())), own.pop("options", None), _items.fields_of(item)
         chosen = None if layers is None else [*layers] if isinstance(layers, Iterable) else [layers]
         if wrong := [layer for layer in chosen or [] if layer not in range(self.layers)]:
@@ -118,9 +118,9 @@ own: dict[str, Any] = {**self._settings, **keywords}
         items: "_items.Items | None",
         *arguments: _items.Path,
     ) -> AnyRun:
-                if "model" in keywords:
+        if "model" in keywords:
             raise InputError("a job runs on its own model: load the other one with kengine.load")
-return self._session.job(kind, command, {**self._settings, **keywords}, items, arguments)
+        return self._session.job(kind, command, {**self._settings, **keywords}, items, arguments)
 
     def generate(self, items: _items.Items, **keywords: Unpack[_keywords.Generating]) -> Generation:
         """Continues each item, as `kengine run` does."""

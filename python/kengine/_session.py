@@ -32,7 +32,9 @@ def _option_value(value: object, stack: ExitStack) -> object:
     """An option of the kind `bytes` is read from a file. Texts go as JSON if a list between commas would alter them."""
     if is_collection(value):
         elements = [*value]
-        is_altered = any(isinstance(text, str) and (not text or "," in text or text != text.strip()) for text in elements)
+        is_altered = any(
+            isinstance(text, str) and (not text or "," in text or text != text.strip()) for text in elements
+        )
         return json.dumps([*map(str, elements)]) if is_altered else elements
     if not isinstance(value, bytes):
         return value

@@ -54,7 +54,7 @@ class KengineLM(TemplateLM):  # type: ignore[misc]
         **settings: Any,
     ) -> None:
         super().__init__()
-                settings = {key: value for key, value in settings.items() if key not in _WITHOUT_EFFECT}
+        settings = {key: value for key, value in settings.items() if key not in _WITHOUT_EFFECT}
         dotted = {key: str(settings.pop(key)).replace(";", ",") for key in [*settings] if "." in key}
         if isinstance(pretrained, Model) and settings:
             raise InputError(f"the model is already loaded, so give {min(settings)} to kengine.load")
@@ -107,9 +107,9 @@ class KengineLM(TemplateLM):  # type: ignore[misc]
             return []
         items = []
         for _key, context, continuation in requests:
-                        if not 0 < len(continuation) <= self.max_length:
+            if not 0 < len(continuation) <= self.max_length:
                 raise InputError(f"a continuation has {len(continuation)} tokens, and needs 1 to {self.max_length}")
-# The last token is only predicted, so one more fits than the model has positions.
+            # The last token is only predicted, so one more fits than the model has positions.
             tokens = (context + continuation)[-self.max_length - 1 :]
             items.append({"input_ids": tokens, "kengine.prompt_length": len(tokens) - len(continuation)})
         scored = self.model.score(items, probed_only=True, **self._probing).table("tokens").groupby("item")
@@ -171,7 +171,7 @@ class KengineLM(TemplateLM):  # type: ignore[misc]
         prompts = [
             (self.tok_encode(context) or [self.prefix_token_id])[limit - self.max_length :] for context in contexts
         ]
-                # A task's `max_length` counts the prompt too, so each prompt then has a limit of its own.
+        # A task's `max_length` counts the prompt too, so each prompt then has a limit of its own.
         batches = [(prompts, limit)] if total is None else [([prompt], total - len(prompt)) for prompt in prompts]
         texts = [
             text
@@ -186,7 +186,7 @@ class KengineLM(TemplateLM):  # type: ignore[misc]
 def _main() -> None:
     from lm_eval.__main__ import cli_evaluate
 
-        # The harness's own defaults are transformers and a GPU. The user's flags come later, and so override these.
+    # The harness's own defaults are transformers and a GPU. The user's flags come later, and so override these.
     if sys.argv[1:] and sys.argv[1] not in ("ls", "validate", "-h", "--help"):
         sys.argv[1 : 1 + (sys.argv[1] == "run")] = ["run", "--model", "kengine", "--device", "cpu"]
     cli_evaluate()

@@ -39,9 +39,9 @@ def describe_failure(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not any(part in frame.filename for part in _OWN_FOLDERS)]
     place = f" ({own[-1].filename.rpartition('/')[2]}, line {own[-1].lineno})" if own else ""
-        if isinstance(error, ValueError) and "read-only" in str(error):
+    if isinstance(error, ValueError) and "read-only" in str(error):
         place += ": to edit in a hook, name it in the class's `writes`"
-return (error.value if isinstance(error, _wit.results.Err) else f"{type(error).__name__}: {error}") + place
+    return (error.value if isinstance(error, _wit.results.Err) else f"{type(error).__name__}: {error}") + place
 
 
 class Glue:
@@ -95,7 +95,7 @@ class Glue:
         for option in self.options:
             vars(probe)[option._attribute] = option._read(setup)
         probe.configure()
-                layers, experts = _numbers(probe.at_layers), _numbers(probe.at_experts)
+        layers, experts = _numbers(probe.at_layers), _numbers(probe.at_experts)
         if self.has_passes:
             setup.subscribe_passes()
         for hook in self.hooks:

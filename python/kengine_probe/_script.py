@@ -50,7 +50,7 @@ class _Sources(Loader):
 def _load() -> Glue:
     with open(0, "rb", closefd=False) as stdin:
         script = json.load(stdin)
-        files = {file: zlib.compress(base64.b64decode(text), 0) for file, text in script["files"].items()}
+    files = {file: zlib.compress(base64.b64decode(text), 0) for file, text in script["files"].items()}
     sources, neighbours = _Sources(files, ""), {file: text for file, text in files.items() if file != script["main"]}
     # As in any Python program, a module beside the probe hides one of the same name in the standard library.
     sys.meta_path[:] = [_Sources(neighbours, ""), *sys.meta_path, sources]

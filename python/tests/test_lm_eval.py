@@ -80,7 +80,17 @@ def test_every_kind_of_request_gets_the_answer_of_the_transformers_backend(refer
 
 def test_the_harness_command_takes_probes(model, tasks, tmp_path):
     arguments = f"pretrained={TINY},probes=top-p,top-p.p=0.3"
-    command = ["--model_args", arguments, "--trust_remote_code", "-t", "roll", "--include_path", tasks, "--output_path", tmp_path]
+    command = [
+        "--model_args",
+        arguments,
+        "--trust_remote_code",
+        "-t",
+        "roll",
+        "--include_path",
+        tasks,
+        "--output_path",
+        tmp_path,
+    ]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "python")}
     subprocess.run([sys.executable, "-m", "kengine.lm_eval", *command], check=True, env=environment)
     (results,) = tmp_path.rglob("results_*.json")

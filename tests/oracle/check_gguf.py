@@ -16,7 +16,7 @@ import torch
 from fixtures import ROOT
 from generation import GRANITE
 
-TYPES = ["BF16", "F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"]
+TYPES = ["BF16", "F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_NL", "IQ4_XS", "MXFP4_MOE", "Q3_K_M", "Q2_K"]
 TOLERANCE = 1e-3
 
 

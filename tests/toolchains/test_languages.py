@@ -179,7 +179,7 @@ def test_a_python_file_takes_its_neighbours_and_an_edit_builds_nothing(folder):
         folder.write("probe.py", NEIGHBOURLY.replace("ACT", act))
         assert cause in folder.error(job("--probe probe.py --probe-memory-mib 200"))
 
-        folder.write("probe.py", NEIGHBOURLY.replace("ACT", "pass").replace("statistics.OWN", "0"))
+    folder.write("probe.py", NEIGHBOURLY.replace("ACT", "pass").replace("statistics.OWN", "0"))
     folder.kengine("probe build . --out whole.wasm")
     folder.kengine(job("--probe probe=whole.wasm"))
     assert folder.table("probe/seen") == [{"total": 211}]

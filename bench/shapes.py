@@ -1,7 +1,8 @@
-"""Times kengine and its peers on random weights of Qwen3.5-35B-A3B's shapes, cut to four layers.
+"""Times kengine and its peers on random weights of a large model's shapes, cut to four layers.
 
-The weights are kept in FOLDER, in safetensors and in GGUF, and take 18 GB of disk together. transformers needs 19 GB of
-memory for them in f32. `bench/setup` builds the peers. The exit code is 1 if a sweep needs 2 GB beyond the mapping.
+The weights are kept in FOLDER, in safetensors and in GGUF. Qwen3-30B-A3B's take 13 GB of disk, and Qwen3.5-35B-A3B's 18
+GB. transformers needs as much memory for them in f32. `bench/setup` builds the peers.
+The exit code is 1 if a sweep needs 2 GB beyond the mapping.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from peers import forward_speed, llama_bench, llama_settings, loaded
 from speed import DECODE, decode, prefill, spread
 from transformers import AutoConfig, AutoModelForCausalLM
 
-CONFIG: dict[str, Any] = {
+QWEN3_5: dict[str, Any] = {
     "architectures": ["Qwen3_5MoeForCausalLM"],
     "model_type": "qwen3_5_moe_text",
     "dtype": "bfloat16",
@@ -57,6 +58,23 @@ CONFIG: dict[str, Any] = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+QWEN3: dict[str, Any] = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "tie_word_embeddings": False,
+    "hidden_size": 2048,
+    "max_position_embeddings": 40960,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "rope_theta": 1000000.0,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+SHAPES = {"qwen3": QWEN3 | {"num_hidden_layers": 4, "dtype": "bfloat16"}, "qwen3.5": QWEN3_5}
 PROMPT_TOKENS = 512
 PIECE_VALUES = 1 << 24
 # A cell of layer 0 runs through all later recurrent layers. At token scope it changes only one token in 32.
@@ -84,7 +102,7 @@ def values(name: str, _dtype: str, shape: list[int], zero_centred: bool) -> Iter
             yield torch.empty(min(PIECE_VALUES, count - start)).normal_(std=scale).bfloat16()
 
 
-def write_checkpoint(folder: Path, config: dict[str, Any] = CONFIG) -> None:
+def write_checkpoint(folder: Path, config: dict[str, Any]) -> None:
     torch.manual_seed(0)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
@@ -95,15 +113,16 @@ def write_checkpoint(folder: Path, config: dict[str, Any] = CONFIG) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def convert(checkpoint: Path, gguf: Path) -> None:
+def convert(checkpoint: Path, gguf: Path, config: dict[str, Any]) -> None:
     """Runs llama.cpp's converter as a library, because its command insists on a tokenizer."""
     source = max(TOOLS.glob("llama_cpp_python-*/vendor/llama.cpp"))
     sys.path[:0] = [str(source), str(source / "gguf-py")]
-    converter = importlib.import_module("conversion.qwen").Qwen3_5MoeTextModel
+    models = importlib.import_module("conversion.qwen")
+    converter = models.Qwen3MoeModel if config["model_type"] == "qwen3_moe" else models.Qwen3_5MoeTextModel
 
     def set_vocab(model: Any) -> None:
         model.gguf_writer.add_tokenizer_model("none")
-        model.gguf_writer.add_vocab_size(CONFIG["vocab_size"])
+        model.gguf_writer.add_vocab_size(config["vocab_size"])
 
     converter.set_vocab, converter.no_mtp = set_vocab, True
     unfinished = gguf.with_name("partial.gguf")
@@ -171,6 +190,7 @@ def show_sweeps(checkpoint: Path, scopes: list[str], lengths: list[int], count: 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", choices=SHAPES)
     parser.add_argument("folder", metavar="FOLDER", type=Path)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to measure")
     parser.add_argument("--rounds", type=int, default=3, help="of prefill and decode (default: 3)")
@@ -181,13 +201,13 @@ def main() -> int:
     if min(arguments.rounds, arguments.items, *arguments.lengths) < 1:
         parser.error("that leaves nothing to measure")
 
-    checkpoint, gguf = (arguments.folder.resolve() / name for name in ["checkpoint", "bf16.gguf"])
+    checkpoint, gguf = (arguments.folder.resolve() / arguments.shapes / name for name in ["checkpoint", "bf16.gguf"])
     if not (checkpoint / "config.json").exists():
         print(f"Writing {checkpoint}", file=sys.stderr)
-        write_checkpoint(checkpoint)
+        write_checkpoint(checkpoint, SHAPES[arguments.shapes])
     if "decode" in arguments.only and not gguf.exists():
         print(f"Writing {gguf}", file=sys.stderr)
-        in_own_process(partial(convert, checkpoint, gguf))
+        in_own_process(partial(convert, checkpoint, gguf, SHAPES[arguments.shapes]))
     if arguments.prepare:
         return 0
 
