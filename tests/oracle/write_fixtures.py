@@ -3,7 +3,7 @@
 pip install -r tests/oracle/requirements.txt pyarrow compressed-tensors==0.21.0 tiktoken
 python tests/oracle/write_fixtures.py [PART ...]
 
-The part `gguf` also needs the llama.cpp that bench/setup builds.
+The parts whose names start with `gguf` also need the llama.cpp that bench/setup builds.
 """
 
 import sys
@@ -11,6 +11,7 @@ import sys
 import chats
 import families
 import generation
+import gguf_vocabularies
 import gradients
 import head_sizes
 import llama_cpp
@@ -37,6 +38,7 @@ PARTS = {
     "head_sizes": head_sizes.write_head_sizes,
     "tiktoken": tiktoken_file.write_tiktoken,
     "gguf": llama_cpp.write_gguf,
+    "gguf_vocabularies": gguf_vocabularies.write_gguf_vocabularies,
     "smol": families.write_smol,
 }
 

@@ -5,6 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value as Json, json};
 
+use super::tiktoken;
+use super::words::Words;
 use crate::formats::Config;
 
 const NORMAL: i32 = 1;
@@ -15,18 +17,11 @@ const USER_DEFINED: i32 = 4;
 /// The character that SentencePiece uses for a space.
 const SPACE: &str = "\u{2581}";
 
-/// The pre-tokenizer that cuts text into words for a byte-level BPE. A GGUF file gives only its name.
-#[derive(Clone, Copy)]
-pub(super) enum Words {
-    Gpt2 { composes: bool },
-    SingleDigits,
-    Qwen2,
-    Llama3,
-}
-
 #[derive(Clone, Copy)]
 pub(super) enum Recipe {
     SentencePiece,
+    /// Gemma 4's BPE, which spells text as SentencePiece does but has a list of merges.
+    Gemma,
     ByteLevel(Words),
 }
 
@@ -35,17 +30,13 @@ impl Recipe {
     /// rebuild.
     pub fn of(metadata: &Config) -> Result<Self, String> {
         let text = |key: &str| metadata.value(key).and_then(Json::as_str).unwrap_or("none");
-        Ok(Self::ByteLevel(match (text("tokenizer.ggml.model"), text("tokenizer.ggml.pre")) {
-            ("llama", _) => return Ok(Self::SentencePiece),
-            // llama.cpp labels Granite's pre-tokenizer as Refact's and splits off digits, which Granite's own does not.
-            ("gpt2", "gpt-2" | "refact") => Words::Gpt2 { composes: false },
-            ("gpt2", "olmo") => Words::Gpt2 { composes: true },
-            ("gpt2", "smollm" | "starcoder") => Words::SingleDigits,
-            ("gpt2", "qwen2" | "deepseek-r1-qwen") => Words::Qwen2,
-            ("gpt2", "llama-bpe" | "llama3") => Words::Llama3,
-            ("none" | "no_vocab", _) => return Err("no vocabulary".into()),
-            (model, words) => return Err(format!("a tokenizer that kengine does not implement ({model}, {words})")),
-        }))
+        match (text("tokenizer.ggml.model"), text("tokenizer.ggml.pre")) {
+            ("llama", _) => Ok(Self::SentencePiece),
+            ("gemma4", _) => Ok(Self::Gemma),
+            ("none" | "no_vocab", _) => Err("no vocabulary".into()),
+            (model, words) => (Words::named(words).filter(|_| model == "gpt2").map(Self::ByteLevel))
+                .ok_or_else(|| format!("a tokenizer that kengine does not implement ({model}, {words})")),
+        }
     }
 
     pub fn tokenizer_json(self, metadata: &Config) -> Result<Json> {
@@ -60,7 +51,8 @@ impl Recipe {
             json!({"id": id, "content": tokens[id], "special": special, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false})
         });
         let mut tokenizer = match self {
-            Self::ByteLevel(words) => byte_level(words, metadata)?,
+            Self::ByteLevel(words) => byte_level(words, metadata, &tokens, &kinds)?,
+            Self::Gemma => gemma(metadata, &tokens, &kinds)?,
             Self::SentencePiece => sentence_piece(metadata, &tokens, &kinds, &ids)?,
         };
         (tokenizer["model"]["type"], tokenizer["model"]["vocab"]) = (json!("BPE"), json!(ids));
@@ -72,9 +64,8 @@ impl Recipe {
     /// Builds the post-processor, which adds the BOS and EOS tokens around a text.
     fn frame(self, metadata: &Config, tokens: &[String]) -> Result<Json> {
         let (mut single, mut special) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], json!({}));
-        for (kind, default) in
-            [("bos", matches!(self, Self::SentencePiece | Self::ByteLevel(Words::Llama3))), ("eos", false)]
-        {
+        let adds_bos = !matches!(self, Self::ByteLevel(Words { adds_bos: false, .. }));
+        for (kind, default) in [("bos", adds_bos), ("eos", false)] {
             if metadata.flag_or(&format!("tokenizer.ggml.add_{kind}_token"), default)? {
                 let id: usize = metadata.required(&format!("tokenizer.ggml.{kind}_token_id"))?;
                 let text = tokens.get(id).with_context(|| format!("the {kind} token is outside the vocabulary"))?;
@@ -89,26 +80,36 @@ impl Recipe {
     }
 }
 
-fn byte_level(words: Words, metadata: &Config) -> Result<Json> {
+fn byte_level(words: Words, metadata: &Config, tokens: &[String], kinds: &[i32]) -> Result<Json> {
     let prefix = metadata.flag_or("tokenizer.ggml.add_space_prefix", false)?;
     let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": false, "use_regex": splits});
-    let split = |digits: &str| {
-        let pattern = format!(
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        );
-        json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
+    let merges = if words.merges_by_rank() {
+        let ranked = tokens.iter().zip(kinds).filter(|(_, kind)| **kind == NORMAL);
+        json!(tiktoken::merges(&ranked.map(|(token, _)| token.clone()).collect::<Vec<_>>()))
+    } else {
+        json!(metadata.required::<Vec<String>>("tokenizer.ggml.merges")?)
     };
-    let steps = match words {
-        Words::Gpt2 { .. } => vec![bytes(true)],
-        Words::SingleDigits => vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)],
-        Words::Qwen2 => vec![split(""), bytes(false)],
-        Words::Llama3 => vec![split("{1,3}"), bytes(false)],
-    };
+    let steps = [words.steps(), vec![bytes(words.ends_with_gpt2())]].concat();
     Ok(json!({
-        "normalizer": matches!(words, Words::Gpt2 { composes: true } | Words::Qwen2).then(|| json!({"type": "NFC"})),
+        "normalizer": words.composes.then(|| json!({"type": "NFC"})),
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "decoder": bytes(true),
-        "model": {"merges": metadata.required::<Vec<String>>("tokenizer.ggml.merges")?, "ignore_merges": matches!(words, Words::Llama3)},
+        "model": {"merges": merges, "ignore_merges": words.ignores_merges},
+    }))
+}
+
+fn gemma(metadata: &Config, tokens: &[String], kinds: &[i32]) -> Result<Json> {
+    metadata.allow_only_flag("tokenizer.ggml.add_space_prefix", false)?;
+    let merges: Vec<String> = metadata.required("tokenizer.ggml.merges")?;
+    let unknown = kinds.iter().position(|&kind| kind == UNKNOWN).map(|id| &tokens[id]);
+    Ok(json!({
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
+        "decoder": {"type": "Sequence", "decoders": [
+            {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+        ]},
+        "model": {"merges": merges, "byte_fallback": true, "fuse_unk": true, "unk_token": unknown},
     }))
 }
 
@@ -206,6 +207,32 @@ pub(crate) fn end_tokens(metadata: &Config) -> Result<Vec<u32>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn cuts_of_real_vocabularies_give_the_tokens_of_transformers() {
+        let cuts: HashMap<String, Json> =
+            serde_json::from_str(include_str!("../../../tests/fixtures/expected/gguf_vocabularies.json")).unwrap();
+        for (name, cut) in cuts {
+            let metadata = Config::from(cut["metadata"].as_object().unwrap().clone());
+            let json = Recipe::of(&metadata).unwrap().tokenizer_json(&metadata).unwrap();
+            let tokenizer: tokenizers::Tokenizer = json.to_string().parse().unwrap();
+            for (text, ids) in serde_json::from_value::<Vec<(String, Vec<u32>)>>(cut["texts"].clone()).unwrap() {
+                assert_eq!(tokenizer.encode(&*text, false).unwrap().get_ids(), ids, "{name}: {text:?}");
+                // Normalising loses the difference between a combining accent and an accented letter.
+                let composes = json["normalizer"]["type"] == "NFC" && !text.is_ascii();
+                assert!(composes || tokenizer.decode(&ids, false).unwrap() == text, "{name}: {text:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn kimi_merges_any_pair_that_spells_a_token() {
+        let metadata = json!({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "kimi-k2", "tokenizer.ggml.tokens": ["a", "b", "c", "bc", "ab", "abc"]});
+        let metadata = Config::from(metadata.as_object().unwrap().clone());
+        let json = Recipe::of(&metadata).unwrap().tokenizer_json(&metadata).unwrap();
+        let tokenizer: tokenizers::Tokenizer = json.to_string().parse().unwrap();
+        assert_eq!(tokenizer.encode("abcab", false).unwrap().get_ids(), [5, 4]);
+    }
 
     #[test]
     fn end_tokens_are_known_by_their_metadata_and_by_their_text() {

@@ -8,6 +8,7 @@ mod special_tokens;
 mod stream;
 mod tiktoken;
 mod tokenizer;
+mod words;
 
 pub use chat::ChatTemplate;
 pub(crate) use gguf::end_tokens as gguf_end_tokens;

@@ -20,7 +20,7 @@ const RESERVED: usize = 256;
 const MAX_TOKEN_BYTES: usize = 1024;
 
 /// Text is split into runs of Han, words with their contractions, up to three digits, punctuation and white space.
-fn split_pattern() -> String {
+pub(super) fn split_pattern() -> String {
     let (lead, contraction) = (r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?");
     let [upper, lower] =
         [r"\p{Lu}\p{Lt}", r"\p{Ll}"].map(|cased| format!(r"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]"));
@@ -47,16 +47,21 @@ fn tokens(file: &str) -> Result<Vec<String>> {
     Ok(tokens.into_values().collect())
 }
 
+/// tiktoken merges the pair that spells the lowest-ranked token, so every way to spell one of `tokens` is a merge.
+pub(super) fn merges(tokens: &[String]) -> Vec<(&str, &str)> {
+    let known: HashSet<&str> = tokens.iter().map(String::as_str).collect();
+    // A byte's letter takes at most two bytes.
+    let searched = tokens.iter().filter(|token| token.len() <= 2 * MAX_TOKEN_BYTES);
+    let splits = searched.flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
+    splits.filter(|(left, right)| known.contains(left) && known.contains(right)).collect()
+}
+
 /// Builds the `tokenizer.json` that a tiktoken `file` and its `tokenizer_config.json` stand for.
 pub(super) fn tokenizer_json(file: &str, config: &Config) -> Result<Json> {
     let tokens = tokens(file)?;
     let known: HashSet<&str> = tokens.iter().map(String::as_str).collect();
     ensure!(known.len() == tokens.len(), "a token has two ranks");
     ensure!((0..=u8::MAX).all(|byte| known.contains(&*letter_of(byte).to_string())), "a byte has no token");
-    // tiktoken merges the pair that spells the lowest-ranked token, so every way to spell a token is a merge.
-    let splits = tokens.iter().flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
-    let merges: Vec<(&str, &str)> =
-        splits.filter(|(left, right)| known.contains(left) && known.contains(right)).collect();
 
     let named: BTreeMap<String, Json> = config.optional("added_tokens_decoder")?.unwrap_or_default();
     let reserved = tokens.len()..tokens.len() + RESERVED;
@@ -81,6 +86,6 @@ pub(super) fn tokenizer_json(file: &str, config: &Config) -> Result<Json> {
         "added_tokens": added.collect::<Vec<_>>(),
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},
         "decoder": bytes,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": true},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges(&tokens), "ignore_merges": true},
     }))
 }
