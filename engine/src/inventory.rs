@@ -54,7 +54,12 @@ pub(crate) struct Inventory {
 impl Inventory {
     pub fn add(&mut self, names: Vec<String>, shape: &[usize], role: Role) -> Weight {
         self.specs.push(TensorSpec { names, shape: shape.to_vec(), role });
-        Weight { tensor: self.specs.len() - 1, rows: 0..shape[..shape.len() - 1].iter().product() }
+        self.whole(self.specs.len() - 1)
+    }
+
+    /// All rows of the tensor with this index.
+    pub fn whole(&self, tensor: usize) -> Weight {
+        Weight { tensor, rows: 0..self.specs[tensor].shape.iter().rev().skip(1).product() }
     }
 
     /// Changes the start of every name that begins with `from`.

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use serde_json::Map;
 
 use crate::formats::Config;
+use crate::inventory::Weight;
 use crate::{Matrix, Row};
 
 const ROWS_PER_TASK: usize = 32;
@@ -29,6 +30,8 @@ pub(crate) struct Rope {
     /// YaRN's factor on the attention scores of MLA, in which most of a head's values are not rotated.
     pub latent_gain: f64,
     frequencies: Vec<f32>,
+    /// This tensor divides the frequencies when the checkpoint is opened.
+    pub divisors: Option<Weight>,
     /// The factor on the cosines and sines.
     magnitude: f32,
     /// The context length that YaRN reaches, which `max_position_embeddings` may understate. It is 0 without YaRN.
@@ -84,9 +87,18 @@ impl Rope {
         Ok(rope)
     }
 
+    /// The number of pairs in a head that have an angle.
+    pub fn pairs(&self) -> usize {
+        self.frequencies.len()
+    }
+
+    pub fn divide_frequencies(&mut self, divisors: &[f32]) {
+        self.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
+    }
+
     /// Returns, for each row, the cosines of its angles and then their sines.
     pub fn rotations(&self, rows: &[Row]) -> Matrix {
-        let pairs = self.frequencies.len();
+        let pairs = self.pairs();
         let mut rotations = Matrix::zeros(rows.len(), 2 * pairs);
         let by_row = rotations.values_mut().par_chunks_mut((2 * pairs).max(1)).zip(rows);
         by_row.with_min_len(ROWS_PER_TASK).for_each(|(rotation, row)| {
@@ -142,7 +154,14 @@ impl Scaling<'_> {
 
     fn each(&self, frequency: impl Fn(usize, f32) -> f32) -> Rope {
         let frequencies = self.periods.iter().enumerate().map(|(pair, &period)| frequency(pair, period)).collect();
-        Rope { pairing: Pairing::Halves, latent_gain: 1.0, frequencies, magnitude: 1.0, stretched_context: 0 }
+        Rope {
+            pairing: Pairing::Halves,
+            latent_gain: 1.0,
+            frequencies,
+            divisors: None,
+            magnitude: 1.0,
+            stretched_context: 0,
+        }
     }
 
     /// Llama 3 scaling divides low frequencies by the factor, keeps high ones, and blends those in between.

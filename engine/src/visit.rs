@@ -7,6 +7,7 @@ use crate::architecture::{
     Moe, Norm, Operator, Projections, QkNorms, QueryCompression, Recurrent, Scan, Sparsity, Stack, Update,
 };
 use crate::inventory::Weight;
+use crate::rope::Rope;
 
 pub(crate) trait VisitWeights {
     fn visit_weights(&mut self, visit: &mut dyn FnMut(&mut Weight));
@@ -53,7 +54,7 @@ visit_fields! {
     }
     Indexer { q_proj, k_proj, k_norm, head_weights; heads, top_k, pairing }
     Attention { projections, o_proj, sinks; heads, window }
-    Scan { convolution, convolution_bias, a_log, dt_bias, update; inputs, shape }
+    Scan { convolution, convolution_bias, a_log, dt_bias, update; inputs, shape, holds_rates, head_order }
     Recurrent { in_projections, scan, norm, out_proj; gate, gates_before_norm }
     Mlp<P> { gating, down; }
     Experts { stacks; }
@@ -62,8 +63,14 @@ visit_fields! {
     Block { norm, operator, post_norm; }
     Layer { blocks, scale; }
     Architecture {
-        embedding, layers, final_norm, head;
-        info, tensors, embedding_multiplier, ropes, residual_multiplier, logits_divisor, logits_cap
+        embedding, ropes, layers, final_norm, head;
+        info, tensors, embedding_multiplier, residual_multiplier, logits_divisor, logits_cap
+    }
+}
+
+impl VisitWeights for Rope {
+    fn visit_weights(&mut self, visit: &mut dyn FnMut(&mut Weight)) {
+        self.divisors.visit_weights(visit);
     }
 }
 
@@ -89,7 +96,7 @@ impl<P: VisitWeights> VisitWeights for Gating<P> {
     fn visit_weights(&mut self, visit: &mut dyn FnMut(&mut Weight)) {
         match self {
             Self::SquaredRelu { up } => up.visit_weights(visit),
-            Self::Gated { gate, up, activation: _ } => {
+            Self::Gated { gate, up, activation: _ } | Self::ClampedApart { gate, up, alpha: _, limit: _ } => {
                 [gate, up].into_iter().for_each(|part| part.visit_weights(visit))
             }
             Self::Clamped { both, alpha: _, limit: _ } => both.visit_weights(visit),

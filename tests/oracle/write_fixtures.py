@@ -11,6 +11,7 @@ import sys
 import chats
 import families
 import generation
+import gguf_families
 import gguf_vocabularies
 import gradients
 import head_sizes
@@ -38,6 +39,7 @@ PARTS = {
     "head_sizes": head_sizes.write_head_sizes,
     "tiktoken": tiktoken_file.write_tiktoken,
     "gguf": llama_cpp.write_gguf,
+    "gguf_families": gguf_families.write_gguf_families,
     "gguf_vocabularies": gguf_vocabularies.write_gguf_vocabularies,
     "smol": families.write_smol,
 }

@@ -29,6 +29,8 @@ pub(crate) enum Gating<P = Linear> {
     /// The activation is `gate * sigmoid(alpha * gate) * (up + 1)`. Gate and up alternate in one projection's output.
     /// The gate is clamped from above, and `up` on both sides.
     Clamped { both: P, alpha: f32, limit: f32 },
+    /// The activation is that of [`Self::Clamped`], but gate and up are two projections.
+    ClampedApart { gate: P, up: P, alpha: f32, limit: f32 },
 }
 
 impl<P> Mlp<P> {
@@ -38,7 +40,7 @@ impl<P> Mlp<P> {
 
     pub fn parts(&self) -> Vec<&P> {
         match &self.gating {
-            Gating::Gated { gate, up, .. } => vec![gate, up, &self.down],
+            Gating::Gated { gate, up, .. } | Gating::ClampedApart { gate, up, .. } => vec![gate, up, &self.down],
             Gating::SquaredRelu { up } => vec![up, &self.down],
             Gating::Clamped { both, .. } => vec![both, &self.down],
         }
@@ -82,6 +84,9 @@ impl Experts {
             }
             Gating::SquaredRelu { up } => Gating::SquaredRelu { up: up.get(expert) },
             &Gating::Clamped { ref both, alpha, limit } => Gating::Clamped { both: both.get(expert), alpha, limit },
+            &Gating::ClampedApart { ref gate, ref up, alpha, limit } => {
+                Gating::ClampedApart { gate: gate.get(expert), up: up.get(expert), alpha, limit }
+            }
         };
         Mlp { gating, down: self.stacks.down.get(expert) }
     }

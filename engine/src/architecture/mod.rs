@@ -10,7 +10,7 @@ pub(crate) use attention::{
     Attention, Grouped, Heads, Indexer, Latent, Projections, QkNorms, QueryCompression, Sparsity,
 };
 pub(crate) use feed_forward::{Activation, Adapter, Adapters, Experts, Gating, Mlp, Moe, Stack};
-pub(crate) use recurrent::{Columns, MAX_TAPS, Recurrent, Scan, ScanShape, Update};
+pub(crate) use recurrent::{Columns, HeadOrder, MAX_TAPS, Recurrent, Scan, ScanShape, Update};
 
 use crate::Stage;
 use crate::inventory::{Inventory, Weight};

@@ -49,15 +49,27 @@ pub(crate) struct Scan {
     pub convolution: Weight,
     pub convolution_bias: Option<Weight>,
     pub a_log: Weight,
+    /// Whether the tensor `a_log` holds `-exp(a_log)` instead.
+    pub holds_rates: bool,
     pub dt_bias: Weight,
     pub shape: ScanShape,
+    pub head_order: HeadOrder,
     pub update: Update,
+}
+
+/// Which heads form a group, and so share a query and a key.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum HeadOrder {
+    /// Each group is a run of heads.
+    Consecutive,
+    /// The first head of every group comes first, then the second of every group, and so on.
+    Alternating,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ScanShape {
     pub heads: usize,
-    /// The number of queries, and of keys. Consecutive heads share one.
+    /// The number of queries, and of keys. The heads of a group share one.
     pub groups: usize,
     pub key_size: usize,
     pub value_size: usize,
@@ -90,6 +102,18 @@ pub(crate) enum Update {
 }
 
 impl Scan {
+    /// How far apart the first heads of neighbouring groups are, and how far the neighbouring heads of one group.
+    pub fn head_strides(&self) -> [usize; 2] {
+        match self.head_order {
+            HeadOrder::Consecutive => [self.shape.heads / self.shape.groups, 1],
+            HeadOrder::Alternating => [1, self.shape.groups],
+        }
+    }
+
+    pub fn group_of(&self, head: usize) -> usize {
+        head / self.head_strides()[0] % self.shape.groups
+    }
+
     /// The channels at which the queries, the keys and the values begin.
     pub fn starts(&self) -> [usize; 3] {
         let (keys, values) = (self.shape.key_width(), self.shape.value_width());

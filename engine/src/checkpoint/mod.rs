@@ -41,7 +41,7 @@ pub struct Identity {
     pub weights_bytes: usize,
 }
 
-/// A model whose config we implement and whose tensors match it. Only headers and router biases have been read.
+/// A model whose config we implement and whose tensors match it. Only headers and a few small tensors have been read.
 #[derive(Clone)]
 pub struct Checkpoint {
     text: TextSource,
@@ -97,6 +97,7 @@ impl Checkpoint {
     ) -> Result<Self> {
         let tensors = shards.bind(&architecture.tensors, scheme)?;
         read_routing_rules(&mut architecture, &tensors)?;
+        read_rope_divisors(&mut architecture, &tensors)?;
         let identity = Identity {
             config_sha256: sha256(config),
             weights_fingerprint: hex(&shards.fingerprint().finalize()),
@@ -192,6 +193,17 @@ fn read_routing_rules(architecture: &mut Architecture, tensors: &[MappedTensor])
         if let Operator::Moe(moe) = &mut block.operator {
             (moe.rule.bias, moe.rule.expert_scales) = (read(&moe.bias)?, read(&moe.expert_scales)?);
         }
+    }
+    Ok(())
+}
+
+/// Applies the divisors of RoPE's frequencies now, because the angles are computed on the host too.
+fn read_rope_divisors(architecture: &mut Architecture, tensors: &[MappedTensor]) -> Result<()> {
+    for rope in &mut architecture.ropes {
+        let Some(tensor) = rope.divisors.as_ref().map(|weight| &tensors[weight.tensor]) else { continue };
+        let divisors = tensor.all().to_f32();
+        ensure!(divisors.iter().all(|&divisor| divisor > 0.0), "tensor {} must hold positive numbers", tensor.name);
+        rope.divide_frequencies(&divisors);
     }
     Ok(())
 }

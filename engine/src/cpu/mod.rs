@@ -110,6 +110,15 @@ impl Cpu {
             Gating::SquaredRelu { up } => vec![self.project(inputs, up, precision)],
             Gating::Gated { gate, up, .. } => self.project_each(inputs, [gate, up], precision).into(),
             Gating::Clamped { both, .. } => vec![self.project(inputs, both, precision)],
+            Gating::ClampedApart { gate, up, .. } => {
+                let [gate, up] = self.project_each(inputs, [gate, up], precision);
+                let mut both = Matrix::unfilled(gate.row_count(), 2 * gate.width());
+                each_row(&mut both, Precision::F32, |index, row| {
+                    let pairs = gate.row(index).iter().zip(up.row(index));
+                    row.as_chunks_mut().0.iter_mut().zip(pairs).for_each(|(pair, (&gate, &up))| *pair = [gate, up]);
+                });
+                vec![both]
+            }
         }
     }
 
@@ -124,7 +133,7 @@ impl Cpu {
             Gating::SquaredRelu { .. } => each_row(&mut gated, precision, |_, row| {
                 row.iter_mut().for_each(|up| *up = if *up < 0.0 { 0.0 } else { *up * *up })
             }),
-            Gating::Clamped { alpha, limit, .. } => {
+            Gating::Clamped { alpha, limit, .. } | Gating::ClampedApart { alpha, limit, .. } => {
                 let half = Matrix::unfilled(gated.row_count(), gated.width() / 2);
                 let both = std::mem::replace(&mut gated, half);
                 each_row(&mut gated, precision, |index, row| {

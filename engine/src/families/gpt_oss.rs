@@ -31,18 +31,23 @@ pub(super) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
             Extras { qkv_bias: bias, output_bias: bias, window: window.filter(|_| slides[index]), ..Extras::NONE };
         let attention = Attention { sinks, ..decoder.attention(index, heads, extras) };
 
-        // An expert's matrix has a row for each input when stored as floats, but a row for each output in MXFP4.
-        let transposed = !matches!(layout, Layout::Mxfp4);
-        let [both, down] =
-            [("gate_up_proj", 2 * inner, hidden), ("down_proj", hidden, inner)].map(|(name, outputs, inputs)| {
-                let (suffix, rows, columns) =
-                    if transposed { ("", inputs, outputs) } else { (mxfp4::CODES_SUFFIX, outputs, inputs) };
-                let weights = decoder.stacked(index, &[format!("mlp.experts.{name}{suffix}")], &[count, rows, columns]);
-                let biases = decoder.stacked(index, &[format!("mlp.experts.{name}_bias")], &[count, outputs]);
-                let first = Linear { weight: weights.slice(0, rows), bias: Some(biases.slice(0, 1)), transposed };
-                Stack::Strided { first, stride: rows }
-            });
-        let experts = Experts { stacks: Mlp { gating: Gating::Clamped { both, alpha, limit }, down } };
+        // An expert's matrix has a row for each input when fused as floats, and otherwise a row for each output.
+        let transposed = !matches!(layout, Layout::Mxfp4 | Layout::Stacked);
+        let suffix = if let Layout::Mxfp4 = layout { mxfp4::CODES_SUFFIX } else { "" };
+        let mut stack = |name: &str, outputs: usize, inputs: usize| {
+            let (rows, columns) = if transposed { (inputs, outputs) } else { (outputs, inputs) };
+            let weights = decoder.stacked(index, &[format!("mlp.experts.{name}{suffix}")], &[count, rows, columns]);
+            let biases = decoder.stacked(index, &[format!("mlp.experts.{name}_bias")], &[count, outputs]);
+            let first = Linear { weight: weights.slice(0, rows), bias: Some(biases.slice(0, 1)), transposed };
+            Stack::Strided { first, stride: rows }
+        };
+        let gating = if let Layout::Stacked = layout {
+            let [gate, up] = ["gate_proj", "up_proj"].map(|name| stack(name, inner, hidden));
+            Gating::ClampedApart { gate, up, alpha, limit }
+        } else {
+            Gating::Clamped { both: stack("gate_up_proj", 2 * inner, hidden), alpha, limit }
+        };
+        let experts = Experts { stacks: Mlp { gating, down: stack("down_proj", hidden, inner) } };
         let mut moe = Moe::new(decoder.stacked(index, &["mlp.router.weight"], &[count, hidden]), rule.clone(), experts);
         moe.router.bias = Some(decoder.stacked(index, &["mlp.router.bias"], &[count]));
         decoder.layer(index, attention, moe)

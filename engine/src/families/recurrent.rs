@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::decoder::Decoder;
-use crate::architecture::{Columns, MAX_TAPS, Norm, Recurrent, Scan, ScanShape, Update};
+use crate::architecture::{Columns, HeadOrder, MAX_TAPS, Norm, Recurrent, Scan, ScanShape, Update};
 use crate::formats::Config;
 
 /// The most values in the state of one layer. Qwen3.5's largest has 2^20, and Nemotron's 2^21.
@@ -42,8 +42,10 @@ impl Decoder<'_> {
             convolution: tensor("conv1d.weight", &[shape.channels(), 1, shape.taps]),
             convolution_bias: None,
             a_log: tensor("A_log", &[shape.heads]),
+            holds_rates: false,
             dt_bias: tensor("dt_bias", &[shape.heads]),
             shape,
+            head_order: HeadOrder::Consecutive,
             update,
         }
     }

@@ -155,14 +155,19 @@ impl Mlps {
         let gather = self.gather_table(queue, 1, input.rows)?;
         let input = Input { gather: gather.as_ref(), ..input.into() };
         let project = |part: usize| self.project(queue, input, &self.linears(part), 1, precision);
-        let projected: Vec<Tensor> = (0..self.down()).map(project).collect::<Result<_>>()?;
+        let mut projected: Vec<Tensor> = (0..self.down()).map(project).collect::<Result<_>>()?;
+        if let Gating::ClampedApart { .. } = self.kind.gating {
+            let (rows, width) = (projected[0].rows, projected[0].width);
+            let steps = [0, 1].map(|part| Step::copy_columns(&projected[part], [1, 0], [2, part], 1, width));
+            projected = vec![queue.run(rows, 2 * width, steps)?];
+        }
         let first = &projected[0];
         let (step, width) = match self.kind.gating {
             Gating::Gated { activation, .. } => {
                 (Step::new(Operation::Gate, [first, &projected[1]]).sizes([activation as usize]), first.width)
             }
             Gating::SquaredRelu { .. } => (Step::new(Operation::SquaredRelu, [first]), first.width),
-            Gating::Clamped { alpha, limit, .. } => {
+            Gating::Clamped { alpha, limit, .. } | Gating::ClampedApart { alpha, limit, .. } => {
                 (Step::new(Operation::ClampedGate, [first]).factors([alpha, limit]), first.width / 2)
             }
         };
@@ -181,11 +186,17 @@ impl Mlps {
                 .map(|slope| Step::new(slope, [first, &projected[1]]).sizes([activation as usize]))
                 .into(),
             Gating::SquaredRelu { .. } => vec![Step::new(Operation::SquaredReluSlope, [first])],
-            Gating::Clamped { alpha, limit, .. } => {
+            Gating::Clamped { alpha, limit, .. } | Gating::ClampedApart { alpha, limit, .. } => {
                 vec![Step::new(Operation::ClampedSlope, [first]).factors([alpha, limit])]
             }
         };
-        let slopes = steps.into_iter().map(|step| queue.map(first, step)).collect::<Result<_>>()?;
+        let mut slopes: Vec<Tensor> = steps.into_iter().map(|step| queue.map(first, step)).collect::<Result<_>>()?;
+        if let Gating::ClampedApart { .. } = self.kind.gating {
+            let width = first.width / 2;
+            let of_part =
+                |part| queue.run(first.rows, width, [Step::copy_columns(&slopes[0], [2, part], [1, 0], 1, width)]);
+            slopes = vec![of_part(0)?, of_part(1)?];
+        }
         let weighted = queue.map(&outputs, Step::new(Operation::Multiply, [&outputs, &weights]).factors([1.0]))?;
         Ok((weighted, MlpsTrace { mlps: self, slopes, outputs, weights }))
     }

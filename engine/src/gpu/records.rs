@@ -250,6 +250,7 @@ records! {
         skip: Address,
         heads: u32,
         groups: u32,
+        head_strides: [u32; 2],
         key_size: u32,
         value_size: u32,
         tap_count: u32,

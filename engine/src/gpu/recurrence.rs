@@ -129,6 +129,7 @@ impl Gpu {
             skip,
             heads: shape.heads as u32,
             groups: shape.groups as u32,
+            head_strides: scan.head_strides().map(|stride| stride as u32),
             key_size: shape.key_size as u32,
             value_size: shape.value_size as u32,
             tap_count: shape.taps as u32,

@@ -21,6 +21,12 @@ pub(crate) struct MlpTrace {
     weights: Vec<f32>,
 }
 
+fn every_other_column(pairs: &Matrix, start: usize) -> Matrix {
+    let mut columns = Matrix::unfilled(pairs.row_count(), pairs.width() / 2);
+    columns.values_mut().iter_mut().zip(pairs.values().chunks_exact(2)).for_each(|(to, pair)| *to = pair[start]);
+    columns
+}
+
 impl MlpTrace {
     /// Runs an MLP, and also returns its weighted output.
     pub fn run(cpu: &Cpu, inputs: &[&[f32]], mlp: Mlp, weights: Vec<f32>) -> (Matrix, Self) {
@@ -33,6 +39,10 @@ impl MlpTrace {
                 cpu.kernel.gate_slopes(activation, first[0].values_mut(), second[0].values_mut())
             }
             Gating::Clamped { alpha, limit, .. } => cpu.kernel.clamped_slopes(first[0].values_mut(), alpha, limit),
+            Gating::ClampedApart { alpha, limit, .. } => {
+                cpu.kernel.clamped_slopes(first[0].values_mut(), alpha, limit);
+                slopes = [0, 1].map(|start| every_other_column(&first[0], start)).into();
+            }
         }
         let mut weighted = Matrix::unfilled(output.row_count(), output.width());
         each_row(&mut weighted, F32, |index, row| {
@@ -50,7 +60,7 @@ impl MlpTrace {
                 let (slopes, weight) = (slopes.row(index % weights.len()), weights[index % weights.len()]);
                 let (inner, terms) = (inner.row(index).iter(), row.iter_mut().zip(slopes));
                 match mlp.gating {
-                    Gating::Gated { .. } | Gating::SquaredRelu { .. } => {
+                    Gating::Gated { .. } | Gating::SquaredRelu { .. } | Gating::ClampedApart { .. } => {
                         terms.zip(inner).for_each(|((to, slope), inner)| *to = inner * weight * slope)
                     }
                     Gating::Clamped { .. } => terms

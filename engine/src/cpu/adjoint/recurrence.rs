@@ -44,7 +44,7 @@ impl ScanTrace {
 /// Some heads that share a key, over one item.
 struct Task {
     item: Range<usize>,
-    heads: Range<usize>,
+    heads: Vec<usize>,
 }
 
 impl Cpu {
@@ -92,10 +92,11 @@ fn scatter(by_inputs: &Matrix, ScanTrace { scan, projection_widths: widths, .. }
 /// Turns the gradient of the scan's output into that of the tokens' features.
 fn by_features(scanner: &Scanner, features: &Matrix, gradient: &Matrix, rows: &[CacheSlot]) -> Matrix {
     let (shape, count) = (scanner.scan.shape, rows.len());
-    let (group, mut tasks, mut start) = (shape.heads / shape.groups, Vec::new(), 0);
+    let (mut tasks, mut start) = (Vec::new(), 0);
     for item in rows.chunk_by(|a, b| a.cache == b.cache) {
-        for end in (group..=shape.heads).step_by(group) {
-            let heads = (end - group..end).step_by(HEADS_IN_TASK).map(|first| first..end.min(first + HEADS_IN_TASK));
+        for group in 0..shape.groups {
+            let members: Vec<usize> = (0..shape.heads).filter(|&head| scanner.scan.group_of(head) == group).collect();
+            let heads = members.chunks(HEADS_IN_TASK).map(<[usize]>::to_vec);
             tasks.extend(heads.map(|heads| Task { item: start..start + item.len(), heads }));
         }
         start += item.len();
@@ -109,10 +110,10 @@ fn by_features(scanner: &Scanner, features: &Matrix, gradient: &Matrix, rows: &[
         for (task, part) in tasks.iter().zip(&parts).filter(|(task, _)| task.item.contains(&token)) {
             let (shared, heads) =
                 part.row(loss * task.item.len() + token - task.item.start).split_at(2 * shape.key_size);
-            let [query, key, _] = scanner.places(task.heads.start, 0);
+            let [query, key, _] = scanner.places(task.heads[0], 0);
             add(&mut row[query], shared);
             add(&mut row[key], &shared[shape.key_size..]);
-            for (head, own) in task.heads.clone().zip(heads.chunks_exact(2 + shape.value_size)) {
+            for (&head, own) in task.heads.iter().zip(heads.chunks_exact(2 + shape.value_size)) {
                 row[shape.channels() + head] = own[0];
                 row[shape.channels() + shape.heads + head] = own[1];
                 row[scanner.places(head, 0)[2].start..][..shape.value_size].copy_from_slice(&own[2..]);
@@ -129,9 +130,9 @@ impl Task {
         let ScanShape { key_size, value_size, .. } = scanner.scan.shape;
         let losses = gradient.row_count() / features.row_count();
         let mut part = Matrix::zeros(losses * self.item.len(), 2 * key_size + self.heads.len() * (2 + value_size));
-        for head in self.heads.clone() {
+        for place in 0..self.heads.len() {
             (0..value_size.div_ceil(TILE))
-                .for_each(|tile| self.run_tile(scanner, features, gradient, [head, tile], &mut part));
+                .for_each(|tile| self.run_tile(scanner, features, gradient, [place, tile], &mut part));
         }
         part
     }
@@ -141,10 +142,11 @@ impl Task {
         scanner: &Scanner,
         features: &Matrix,
         gradient: &Matrix,
-        [head, tile]: [usize; 2],
+        [place, tile]: [usize; 2],
         part: &mut Matrix,
     ) {
         let (ScanShape { key_size, value_size, .. }, kernel) = (scanner.scan.shape, scanner.kernel);
+        let head = self.heads[place];
         let input = |position: usize| scanner.head_input(features.row(self.item.start + position), head, tile);
         let (length, zeros) = (self.item.len(), vec![[0.0; TILE]; key_size]);
         let (mut state, mut snapshots): (Vec<Tile>, _) = (zeros.clone(), Vec::new());
@@ -169,7 +171,7 @@ impl Task {
                         .copy_from_slice(&gradient.row(row)[head * value_size..][columns.clone()]);
                     let (query, rest) = part.row_mut(loss * length + position).split_at_mut(key_size);
                     let (key, heads) = rest.split_at_mut(key_size);
-                    let (gates, value) = heads[(head - self.heads.start) * (2 + value_size)..].split_at_mut(2);
+                    let (gates, value) = heads[place * (2 + value_size)..].split_at_mut(2);
                     let ((decay, strength), value) = (gates.split_at_mut(1), &mut value[columns.clone()]);
                     if let Some(skip) = scanner.skip.get(head) {
                         value.iter_mut().zip(by_output).for_each(|(by_value, by_output)| *by_value += skip * by_output);

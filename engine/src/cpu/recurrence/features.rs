@@ -58,12 +58,13 @@ impl<'a> Scanner<'a> {
         for (tap, row) in taps.rows_mut().enumerate() {
             row.iter_mut().zip(by_channel.chunks_exact(shape.taps)).for_each(|(to, channel)| *to = channel[tap]);
         }
+        let rate = |stored: f32| if scan.holds_rates { stored } else { -libm::expf(stored) };
         Self {
             kernel: cpu.kernel,
             scan,
             taps,
             bias: scan.convolution_bias.as_ref().map_or_else(|| vec![0.0; shape.channels()], widened),
-            rates: widened(&scan.a_log).into_iter().map(|log| -libm::expf(log)).collect(),
+            rates: widened(&scan.a_log).into_iter().map(rate).collect(),
             dt_bias: widened(&scan.dt_bias),
             skip: if let Update::Mamba { skip, .. } = &scan.update { widened(skip) } else { Vec::new() },
         }
@@ -148,7 +149,7 @@ impl<'a> Scanner<'a> {
     pub fn places(&self, head: usize, tile: usize) -> [std::ops::Range<usize>; 3] {
         let ([queries, keys, values], shape) = (self.scan.starts(), self.scan.shape);
         let of_group = |start: usize| {
-            let first = start + head / (shape.heads / shape.groups) * shape.key_size;
+            let first = start + self.scan.group_of(head) * shape.key_size;
             first..first + shape.key_size
         };
         let value = values + head * shape.value_size;

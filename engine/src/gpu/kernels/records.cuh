@@ -114,7 +114,8 @@ struct AttentionAdjoint {
 
 struct Scan {
     const float *taps, *bias, *rates, *dt_bias, *skip;
-    int heads, groups, key_size, value_size, tap_count, channels, query_start, key_start, value_start, corrects;
+    int heads, groups, group_stride, member_stride;
+    int key_size, value_size, tap_count, channels, query_start, key_start, value_start, corrects;
     float lowest_step, highest_step;
 };
 

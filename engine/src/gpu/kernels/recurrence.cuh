@@ -43,13 +43,15 @@ FUNCTION void features(const Scan& scan, Window window, float* output) {
     }
 }
 
+FUNCTION int group_of(const Scan& scan, int head) { return head / scan.group_stride % scan.groups; }
+
 // What one token gives one column of a head's state.
 struct ColumnInput {
     const float *query, *key;
     float value, decay, strength;
 
     FUNCTION ColumnInput(const Scan& scan, const float* features, int head, int column) {
-        int group = head / (scan.heads / scan.groups) * scan.key_size;
+        int group = group_of(scan, head) * scan.key_size;
         query = features + scan.query_start + group, key = features + scan.key_start + group;
         value = column < scan.value_size ? features[scan.value_start + head * scan.value_size + column] : 0;
         decay = features[scan.channels + head], strength = features[scan.channels + scan.heads + head];

@@ -59,7 +59,7 @@ KERNEL scan_by_features(const ScanAdjoint* record, int) {
         own = threadIdx.x;
     const Run item = adjoint.items[blockIdx.x / tasks];
     int skipped = task % tasks_in_group(scan) * HEADS_IN_TASK,
-        first_head = task / tasks_in_group(scan) * group + skipped;
+        first_head = task / tasks_in_group(scan) * scan.group_stride + skipped * scan.member_stride;
     int losses = adjoint.gradient.rows / adjoint.features.rows, length = item.turns, intervals = pieces(length, PAGE);
     size_t size = size_t(scan.key_size) * TILE;
     float* by_states = const_cast<float*>(item.state) + task * size * (losses + intervals + smaller(PAGE, length));
@@ -70,7 +70,7 @@ KERNEL scan_by_features(const ScanAdjoint* record, int) {
 
     for (int place = 0; place < smaller(HEADS_IN_TASK, group - skipped); place++) {
         for (int first_column = 0; first_column < scan.value_size; first_column += TILE) {
-            int head = first_head + place, column = first_column + own;
+            int head = first_head + place * scan.member_stride, column = first_column + own;
             bool has_value = own < TILE && column < scan.value_size;
             auto input = [&](int position) {
                 return ColumnInput(scan, adjoint.features.row(item.first_turn + position), head, column);
@@ -116,10 +116,10 @@ FUNCTION void sum_scan_parts(const Scan& scan, const float* parts, float* output
     }
     for (int at = threadIdx.x; at < scan.heads * (2 + scan.value_size); at += THREADS) {
         int head = at / (2 + scan.value_size), entry = at % (2 + scan.value_size),
-            task = head / group * tasks + head % group / HEADS_IN_TASK;
+            member = head / scan.member_stride % group, task = group_of(scan, head) * tasks + member / HEADS_IN_TASK;
         int to = entry < 2 ? scan.channels + entry * scan.heads + head
                            : scan.value_start + head * scan.value_size + entry - 2;
-        output[to] = parts[task * width + head_in_part(scan, head % group % HEADS_IN_TASK) + entry];
+        output[to] = parts[task * width + head_in_part(scan, member % HEADS_IN_TASK) + entry];
     }
 }
 

@@ -20,8 +20,8 @@ fn all_models() -> Vec<String> {
         let entries = repository().join("tests/fixtures/models").join(folder).read_dir().unwrap().flatten();
         entries.map(move |entry| format!("{folder}{}", entry.file_name().display()))
     };
-    let names: Vec<_> =
-        names("").chain(names("gguf/")).filter(|name| name != "gguf" && !name.contains("00002-of")).collect();
+    let files = names("gguf/").chain(names("gguf-families/")).filter(|name| !name.contains("00002-of"));
+    let names: Vec<_> = names("").filter(|name| !name.starts_with("gguf")).chain(files).collect();
     assert!(names.len() > 40);
     names
 }
