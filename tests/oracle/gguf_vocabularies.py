@@ -1,6 +1,6 @@
 """Cuts of the real vocabularies that llama.cpp's source holds, with the tokens that transformers gave its test texts.
 
-A cut keeps each token and merge that is spelt within a text, even across words, so it treats the texts as the whole does.
+A cut keeps each token and merge that a text spells, even across words, so it treats the texts as the whole does.
 """
 
 import unicodedata

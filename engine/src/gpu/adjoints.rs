@@ -53,7 +53,7 @@ impl Adjoints for Gpu {
     }
 
     fn norm_adjoint(&self, gradient: &Tensor, input: &Tensor, norm: &Norm) -> Result<Tensor> {
-        let weight = self.weights.optional_floats(&self.queue, norm.weight.as_ref())?;
+        let weight = self.weights.optional_floats(&self.queue, norm.weight.as_ref())?.map(Tensor::into_row);
         let step = Step::new(Operation::NormAdjoint, [Some(gradient), Some(input), weight.as_ref()]);
         self.queue.map(gradient, step.sizes([norm.size, norm.is_zero_centred.into()]).factors([norm.epsilon]))
     }

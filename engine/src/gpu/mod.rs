@@ -191,7 +191,7 @@ impl Backend for Gpu {
 
     fn norm(&self, input: &Tensor, norm: &Norm, precision: Precision) -> Result<Tensor> {
         let floats = |weight: &Option<Weight>| self.weights.optional_floats(&self.queue, weight.as_ref());
-        let (weight, bias) = (floats(&norm.weight)?, floats(&norm.bias)?);
+        let (weight, bias) = (floats(&norm.weight)?.map(Tensor::into_row), floats(&norm.bias)?);
         let step = Step::new(Operation::Norm, [Some(input), weight.as_ref(), bias.as_ref()]).factors([norm.epsilon]);
         self.queue.map(input, step.sizes([norm.size, norm.is_zero_centred.into()]).rounding(precision))
     }

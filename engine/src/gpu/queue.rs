@@ -49,6 +49,11 @@ impl Tensor {
         self.at(0, 0)
     }
 
+    /// The same values as a single row.
+    pub(super) fn into_row(self) -> Self {
+        Self { rows: 1, width: self.rows * self.width, ..self }
+    }
+
     pub(super) fn at(&self, row: usize, column: usize) -> Address {
         self.memory.address + (self.offset + (row * self.width + column) * WORD) as u64
     }

@@ -44,3 +44,30 @@ pub(crate) fn describe(header: &Header) -> Result<(Config, Architecture)> {
     dialect.forms.iter().for_each(|adopt| adopt(&mut architecture, &file));
     Ok((config, architecture))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use crate::Checkpoint;
+    use crate::inventory::Role;
+
+    #[test]
+    fn the_tensors_that_run_over_experts_are_stacked_and_no_others() {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/models/gguf-families");
+        for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+            let architecture = Checkpoint::open(&path).unwrap().architecture;
+            for spec in &architecture.tensors.specs {
+                let name = &spec.names[0];
+                let parts = ["_exps.", ".exp_probs_b.", ".ffn_gate_inp.weight", ".ffn_gate_inp.bias"];
+                if parts.iter().any(|part| name.contains(part)) {
+                    let layer = name.split('.').nth(1).unwrap().parse().unwrap();
+                    assert_eq!(spec.role, Role::Stacked { layer }, "{path:?}: {name}");
+                    assert_eq!(spec.shape[0], architecture.info.experts, "{path:?}: {name}");
+                } else {
+                    assert_eq!(spec.role, Role::Common, "{path:?}: {name}");
+                }
+            }
+        }
+    }
+}

@@ -156,6 +156,7 @@ fn latent_attention(file: &Metadata, mut config: Config) -> Result<Config> {
     }
     let plain = file.size(keys[0])?.saturating_sub(rotated);
     if let Some(tenth) = file.optional::<f64>("rope.scaling.yarn_log_multiplier")? {
+        file.allow_only("rope.scaling.type", "yarn")?;
         // The file has no key for `mscale`, which equals `mscale_all_dim` in every published model.
         config = with_yarn_defaults(config, ["mscale", "mscale_all_dim"].map(|key| (key, (10.0 * tenth).into())))?;
     }
