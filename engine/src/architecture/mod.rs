@@ -52,6 +52,7 @@ impl Norm {
 
 /// What a block computes from its normalised input.
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "there are at most two for each layer")]
 pub(crate) enum Operator {
     Attention(Attention),
     Recurrent(Recurrent),
