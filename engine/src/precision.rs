@@ -12,8 +12,8 @@ pub enum Precision {
     F32,
     /// An operation rounds its output to bf16. A product with weights rounds its input too.
     Bf16,
-    /// A product with weights rounds its input as llama.cpp does: to blocks of 8 bits for quantised weights, and else to
-    /// the weights' own type. No output is rounded.
+    /// A product with weights rounds its input as llama.cpp does: to blocks of 8 bits for quantised weights, and to
+    /// bf16 for weights in bf16. No output is rounded.
     Int8,
 }
 

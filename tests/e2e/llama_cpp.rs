@@ -303,7 +303,15 @@ fn score_writes_the_base_file_of_llama_perplexity() {
         perplexity(&scratch, model, facts, &format!("--limit {} --kl-divergence-base {model}.ours", chunks.len()));
         let [ours, theirs] = ["ours", "kld"].map(|extension| scratch.bytes(&format!("{model}.{extension}")));
         let rows_at = 20 + 4 * chunks.len() * window;
-        assert_eq!((ours.len(), &ours[..rows_at]), (theirs.len(), &theirs[..rows_at]), "{model}");
+        assert_eq!((ours.len(), &ours[..20]), (theirs.len(), &theirs[..20]), "{model}");
+        // llama-perplexity stores the token that a BOS replaces, and replaces it again when it reads the file.
+        let as_run = |file: &[u8]| {
+            let mut tokens = file[20..rows_at].as_chunks::<4>().0.to_vec();
+            let first = tokens[0];
+            tokens.iter_mut().step_by(window).filter(|_| model == "mixtral").for_each(|token| *token = first);
+            tokens
+        };
+        assert_eq!(as_run(&ours), as_run(&theirs), "{model}");
 
         let vocabulary = u32::from_le_bytes(theirs[12..16].try_into().unwrap()) as usize;
         let [ours, theirs] = [ours, theirs].map(|bytes| decode_rows(&bytes[rows_at..], vocabulary));
@@ -413,4 +421,26 @@ fn schema_2_warns_of_a_manifest_that_colibri_refuses() {
     ] {
         assert!(warns(&manifest, 2) && !warns(&manifest, 1), "{manifest:?}");
     }
+}
+
+#[test]
+fn a_pruned_gguf_of_each_family_scores_as_its_mask() {
+    let scratch = Scratch::new();
+    scratch.add_model("gguf-families");
+    scratch.write_lines("in.jsonl", &[json!({"input_ids": [5, 9, 20, 31, 47, 3, 60, 11]})]);
+    let mut pruned = 0;
+    for file in std::fs::read_dir(scratch.path("gguf-families")).unwrap() {
+        let model = format!("gguf-families/{}", file.unwrap().file_name().display());
+        let facts = scratch.kengine(&format!("model inspect {model}")).summary();
+        if list(&facts["expert_layers"]).is_empty() {
+            continue;
+        }
+        sweep(&scratch, &model);
+        let keep = index(&facts["experts"]) - facts["expert_groups"].as_u64().unwrap_or(1) as usize;
+        let summary = scratch.kengine(&format!("prune map --keep {keep} --by reap --out small.gguf --force")).summary();
+        let masked = nlls(&scratch, &format!("--model {model} {}", ablation("mask", &spell(&summary["removed"]))));
+        assert!(nlls(&scratch, "--model small.gguf") == masked, "{model}");
+        pruned += 1;
+    }
+    assert!(pruned >= 17, "{pruned}");
 }

@@ -43,6 +43,7 @@ mod inputs;
 mod inspect;
 mod large_inputs;
 mod layers;
+mod llama_cpp;
 mod mock;
 mod multimodal;
 mod outputs;

@@ -16,6 +16,7 @@ import gguf_vocabularies
 import gradients
 import head_sizes
 import llama_cpp
+import llama_tools
 import measurement
 import precision
 import published
@@ -39,6 +40,7 @@ PARTS = {
     "head_sizes": head_sizes.write_head_sizes,
     "tiktoken": tiktoken_file.write_tiktoken,
     "gguf": llama_cpp.write_gguf,
+    "llama_tools": llama_tools.write_llama_tools,
     "gguf_families": gguf_families.write_gguf_families,
     "gguf_vocabularies": gguf_vocabularies.write_gguf_vocabularies,
     "smol": families.write_smol,

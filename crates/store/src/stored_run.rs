@@ -13,7 +13,8 @@ use crate::record::FORMAT_VERSION;
 use crate::{Format, RunRecord, files_under, read_json};
 
 /// The fields of `run.json` that the manual offers to other engines. Any other fields that they write are ignored.
-const FOREIGN_FIELDS: [&str; 7] = ["format_version", "job", "finished", "precision", "engine", "model", "summary"];
+const FOREIGN_FIELDS: [&str; 8] =
+    ["format_version", "job", "finished", "precision", "kv_cache", "engine", "model", "summary"];
 
 const FOREIGN_MODEL_FIELDS: [&str; 7] =
     ["name", "layers", "expert_layers", "experts", "top_k", "hidden_size", "vocab_size"];
@@ -98,7 +99,7 @@ impl StoredRun {
 
 fn keep_foreign_fields(fields: &mut Map<String, Json>) {
     fields.retain(|name, value| match &name[..] {
-        "engine" | "precision" => value.is_string(),
+        "engine" | "precision" | "kv_cache" => value.is_string(),
         "model" => value.is_object(),
         name => FOREIGN_FIELDS.contains(&name),
     });

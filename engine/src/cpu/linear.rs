@@ -18,34 +18,34 @@ const PANEL_MULTIPLE: usize = 32;
 /// The most inputs in a task.
 pub(super) const BLOCK_ROWS: usize = 192;
 
-/// The form in which a kernel takes a block of inputs. An encoding is what they are rounded to.
+/// The form in which a kernel takes a block of inputs. A precision is what they are rounded to.
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
-    Plain(Encoding),
-    Packed(Packed, Encoding),
+    Plain(Precision),
+    Packed(Packed, Precision),
     /// Two bf16 values in each lane.
     Paired,
     Integers(Blocking),
 }
 
-/// The encoding that a product's input is rounded to, unless it is quantised.
-pub(super) fn input_encoding(weights: StoredRows, precision: Precision) -> Encoding {
+/// The precision that a product's input is rounded to, unless it is quantised.
+pub(super) fn input_rounding(weights: StoredRows, precision: Precision) -> Precision {
     match (precision, weights) {
-        (Precision::Bf16, _) => Encoding::Bf16,
-        (Precision::Int8, StoredRows::Plain(rows)) => rows.encoding,
-        (Precision::Int8 | Precision::F32, _) => Encoding::F32,
+        (Precision::Bf16, _) => Precision::Bf16,
+        (Precision::Int8, StoredRows::Plain(rows)) if rows.encoding == Encoding::Bf16 => Precision::Bf16,
+        (Precision::Int8 | Precision::F32, _) => Precision::F32,
     }
 }
 
 impl Form {
     fn of(kernel: Kernel, inputs: usize, weights: StoredRows, precision: Precision) -> Self {
-        let encoding = input_encoding(weights, precision);
+        let rounding = input_rounding(weights, precision);
         match Blocking::of(weights) {
             Some(blocking) if precision == Precision::Int8 => Self::Integers(blocking),
-            _ if encoding == Encoding::Bf16 && kernel.pairs_for(weights).is_some() => Self::Paired,
+            _ if rounding == Precision::Bf16 && kernel.pairs_for(weights).is_some() => Self::Paired,
             _ => kernel
                 .packed_for(inputs, weights)
-                .map_or(Self::Plain(encoding), |packed| Self::Packed(packed, encoding)),
+                .map_or(Self::Plain(rounding), |packed| Self::Packed(packed, rounding)),
         }
     }
 
@@ -53,17 +53,17 @@ impl Form {
     fn prepare(self, kernel: Kernel, inputs: &[&[f32]]) -> Option<Matrix> {
         let width = inputs[0].len();
         Some(match self {
-            Self::Plain(Encoding::F32) => return None,
-            Self::Plain(encoding) => copies(inputs, width, |input, copy| {
+            Self::Plain(Precision::F32) => return None,
+            Self::Plain(rounding) => copies(inputs, width, |input, copy| {
                 copy.copy_from_slice(input);
-                encoding.round(copy);
+                rounding.round(copy);
             }),
-            Self::Packed(packed, encoding) => {
+            Self::Packed(packed, rounding) => {
                 let tiles: Vec<_> = packed.tiles(inputs.len()).collect();
                 let mut interleaved = Matrix::unfilled(tiles.len(), packed.tile_width(width));
                 each_row(&mut interleaved, Precision::F32, |tile, row| {
                     kernel.interleave(&inputs[tiles[tile].clone()], row);
-                    encoding.round(row);
+                    rounding.round(row);
                 });
                 interleaved
             }

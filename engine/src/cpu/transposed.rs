@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::Kernel;
 use super::kernels::Strided;
-use super::linear::{copies, input_encoding};
+use super::linear::{copies, input_rounding};
 use crate::formats::StoredRows;
 use crate::{Matrix, Precision};
 
@@ -36,7 +36,7 @@ pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, p
     let stride = depth + STRIP / 4;
     let inputs = copies(inputs, stride, |input, copy| {
         copy[..depth].copy_from_slice(input);
-        input_encoding(weights, precision).round(&mut copy[..depth]);
+        input_rounding(weights, precision).round(&mut copy[..depth]);
     });
     let (left, block) = (Strided { values: inputs.values(), stride }, BLOCK_ROWS.min(count).max(1));
     let mut product = Matrix::unfilled(count, weights.width());

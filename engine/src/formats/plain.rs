@@ -4,8 +4,6 @@ use std::ops::Range;
 
 use half::f16;
 
-use crate::Precision;
-
 /// How a weight is stored. Each widens to f32 exactly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Encoding {
@@ -15,15 +13,6 @@ pub(crate) enum Encoding {
 }
 
 impl Encoding {
-    /// Rounds each value to the nearest one that this encoding holds.
-    pub fn round(self, values: &mut [f32]) {
-        match self {
-            Self::Bf16 => Precision::Bf16.round(values),
-            Self::F16 => values.iter_mut().for_each(|value| *value = f16::from_f32(*value).to_f32()),
-            Self::F32 => {}
-        }
-    }
-
     pub const fn bytes(self) -> usize {
         match self {
             Self::Bf16 | Self::F16 => 2,

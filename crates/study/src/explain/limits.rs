@@ -90,7 +90,7 @@ impl Limit {
         // The least difference before an input is rounded to 8 bits may tip a value by a whole step.
         let [median, worst] = match kind {
             _ if !rounding.is_int8(kind) => [0.0, 0.0],
-            Operation::Attention if cache > 0.0 => [0.02, 0.06],
+            Operation::Attention if cache > 0.0 => [0.005, 0.02],
             Operation::Attention | Operation::Experts => [0.002, 0.02],
             Operation::Router | Operation::Head => [0.0, 0.005],
             Operation::Residual | Operation::Norms => [0.0, 0.0],

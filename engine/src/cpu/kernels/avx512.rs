@@ -240,6 +240,16 @@ impl DotBytes<Avx512> for Avx512Vnni {
     }
 
     #[inline(always)]
+    unsafe fn nibbles(self, _: Avx512, from: *const u8, index: usize) -> __m512 {
+        // SAFETY: `self` proves that the CPU has the instructions, and the caller promises the bytes.
+        unsafe {
+            let twice = _mm512_broadcast_i64x4(_mm256_loadu_si256(from.add(32 * index).cast()));
+            let shifted = _mm512_srlv_epi64(twice, _mm512_setr_epi64(0, 0, 0, 0, 4, 4, 4, 4));
+            _mm512_castsi512_ps(_mm512_and_si512(shifted, _mm512_set1_epi8(15)))
+        }
+    }
+
+    #[inline(always)]
     fn add_neighbours(self, low: __m512, high: __m512) -> __m512 {
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe { _mm512_castsi512_ps(_mm512_add_epi32(self.alternate(0, low, high), self.alternate(1, low, high))) }

@@ -41,6 +41,14 @@ impl<'a> Unpacker<'a> {
         Self { kernel, rows, row_bytes: rows.bytes().len() / count.max(1), count, width: rows.width() }
     }
 
+    pub fn q4_k(&self) -> Option<BlockRows<'a>> {
+        if let StoredRows::Blocks(rows @ BlockRows { quantisation: Quantisation::Q4_K, .. }) = self.rows {
+            Some(rows)
+        } else {
+            None
+        }
+    }
+
     /// Unpacks the rows from `first` on, and returns how many there were. The rest of `tile` keeps what it held.
     #[inline(always)]
     pub fn unpack(&self, simd: impl Simd, first: usize, tile: &mut [Unpacked]) -> usize {

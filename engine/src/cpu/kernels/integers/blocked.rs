@@ -2,8 +2,8 @@
 
 use half::f16;
 
-use super::SUMS;
-use super::simd::Simd;
+use crate::cpu::kernels::SUMS;
+use crate::cpu::kernels::simd::Simd;
 use crate::formats::StoredRows;
 use crate::formats::blocks::Quantisation;
 use crate::formats::unpacked::{Codes, GROUP};
@@ -64,7 +64,7 @@ impl Blocking {
 
 /// Writes `input` to `output`, which must be as long as [`Parts::end`]. A NaN makes its block's scale NaN.
 #[inline(always)]
-pub(super) fn quantise(_: impl Simd, blocking: Blocking, input: &[f32], output: &mut [f32]) {
+pub(in crate::cpu::kernels) fn quantise(_: impl Simd, blocking: Blocking, input: &[f32], output: &mut [f32]) {
     match (blocking.block, blocking.group) {
         (SHORT_BLOCK, _) => by_blocks::<SHORT_BLOCK, SHORT_BLOCK>(blocking, input, output),
         (_, GROUP) => by_blocks::<LONG_BLOCK, GROUP>(blocking, input, output),
