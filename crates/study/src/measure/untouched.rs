@@ -1,13 +1,11 @@
 //! The untouched model's logits, which an exact KL needs whole. They are large, so they wait in a file, or on
 //! the GPU that computed them while it has room.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use kengine_engine::{DeviceMatrix, Distribution, Kernel, Prediction};
+use positioned_io::{RandomAccessFile, ReadAt, WriteAt};
 use rayon::prelude::*;
 
 use super::Change;
@@ -17,7 +15,7 @@ const FAILED: &str = "cannot keep the untouched model's logits in the output fol
 
 /// The untouched model's logits and predictions. Rows are numbered in the order in which they were pushed.
 pub(crate) struct Untouched {
-    file: Mutex<File>,
+    file: RandomAccessFile,
     /// The first rows, each as a matrix on the GPU and a row of it. The file has the others.
     on_gpu: Vec<(DeviceMatrix, usize)>,
     /// The most bytes that stay on the GPU.
@@ -30,7 +28,7 @@ impl Untouched {
     /// Keeps the logits in a temporary file in `folder`, because the system's temporary folder may be in memory.
     pub fn new(folder: &Path, model: &LoadedModel) -> Result<Self> {
         Ok(Self {
-            file: Mutex::new(tempfile::tempfile_in(folder).context(FAILED)?),
+            file: tempfile::tempfile_in(folder).and_then(RandomAccessFile::try_new).context(FAILED)?,
             on_gpu: Vec::new(),
             gpu_budget: model.engine().spare_bytes().unwrap_or(0) / 4,
             predictions: Vec::new(),
@@ -59,7 +57,7 @@ impl Untouched {
         } else {
             logits.to_host()?.values().par_chunks(width).enumerate().try_for_each(|(index, logits)| {
                 let bytes: Vec<_> = logits.iter().map(|logit| logit.to_le_bytes()).collect();
-                self.at(first + index, width, |file| file.write_all(bytes.as_flattened()))
+                (&self.file).write_all_at(offset(first + index, width), bytes.as_flattened()).context(FAILED)
             })?;
         }
         self.predictions.extend(logits.predictions(self.kernel, golds)?);
@@ -71,7 +69,7 @@ impl Untouched {
             return Ok(DeviceMatrix::gather(&[(matrix, *row)])?.to_host()?.values().to_vec());
         }
         let mut bytes = vec![[0; 4]; width];
-        self.at(row, width, |file| file.read_exact(bytes.as_flattened_mut()))?;
+        self.file.read_exact_at(offset(row, width), bytes.as_flattened_mut()).context(FAILED)?;
         Ok(bytes.into_iter().map(f32::from_le_bytes).collect())
     }
 
@@ -97,10 +95,8 @@ impl Untouched {
         };
         Ok(before.into_iter().zip(after).zip(kls).map(change).collect())
     }
+}
 
-    fn at(&self, row: usize, width: usize, work: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-        let offset = row as u64 * (width * size_of::<f32>()) as u64;
-        file.seek(SeekFrom::Start(offset)).and_then(|_| work(&mut file)).context(FAILED)
-    }
+fn offset(row: usize, width: usize) -> u64 {
+    row as u64 * (width * size_of::<f32>()) as u64
 }
