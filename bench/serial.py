@@ -1,7 +1,8 @@
 """Measures the share of a job's work that only one thread can do. It needs Linux and an otherwise idle machine.
 
 The job gets many more threads than there are cores, so that several are runnable whenever there is parallel work. The
-serial share is the time during which only one is, over the CPU time of the job on one thread.
+serial share is the time during which only one is, over the job's time on one thread. It is a lower bound, because an
+idle thread stays runnable for up to 0.3 ms.
 """
 
 import json

@@ -46,7 +46,8 @@ pub trait Model: Send + Sync {
     /// Opens a cache whose recurrent layers keep only their latest state.
     fn open_cache(&self) -> Cache;
 
-    /// Opens a cache that can be forked or branched from at any of its positions, even if the model has recurrent layers.
+    /// Opens a cache that can be forked or branched from at any of its positions, even if the model has recurrent
+    /// layers.
     fn open_cache_with_history(&self) -> Cache;
 
     /// Opens a new cache that shares the first `positions` of `cache`, without copying them. It keeps no history.

@@ -248,6 +248,9 @@ int main(int argc, char** argv) try {
     kengine::Recording recording(*out);
     llama_backend_init();
     llama_numa_init(params.numa);
+    if (llama_supports_gpu_offload() && params.n_gpu_layers != 0) {
+        fputs("warning: a GPU rounds otherwise than the recording declares; --device none runs on the CPU\n", stderr);
+    }
     Recorder recorder(params);
     if (followed) {
         follow(*followed, params, recorder, recording);

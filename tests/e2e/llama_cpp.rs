@@ -427,7 +427,7 @@ fn schema_2_warns_of_a_manifest_that_colibri_refuses() {
 fn a_pruned_gguf_of_each_family_scores_as_its_mask() {
     let scratch = Scratch::new();
     scratch.add_model("gguf-families");
-    scratch.write_lines("in.jsonl", &[json!({"input_ids": [5, 9, 20, 31, 47, 3, 60, 11]})]);
+    scratch.write_lines("in.jsonl", &[json!({"input_ids": [5, 9, 20, 31, 47, 3, 50, 11]})]);
     let mut pruned = 0;
     for file in std::fs::read_dir(scratch.path("gguf-families")).unwrap() {
         let model = format!("gguf-families/{}", file.unwrap().file_name().display());
@@ -443,4 +443,33 @@ fn a_pruned_gguf_of_each_family_scores_as_its_mask() {
         pruned += 1;
     }
     assert!(pruned >= 17, "{pruned}");
+}
+
+#[test]
+fn pruning_drops_a_prediction_layer_from_the_tensors_and_the_lists() {
+    let (scratch, _) = files();
+    scratch.write_lines("in.jsonl", &[json!({"input_ids": [5, 9, 20, 31, 47, 3, 50, 11]})]);
+    sweep(&scratch, "drafting.gguf");
+    let summary = prune(&scratch, "--out small.gguf").summary();
+    assert_eq!(summary["prediction_layers"], "dropped");
+    let masked = nlls(&scratch, &format!("--model drafting.gguf {}", ablation("mask", &spell(&summary["removed"]))));
+    assert!(nlls(&scratch, "--model small.gguf") == masked);
+}
+
+#[test]
+fn a_base_file_of_zeros_is_refused() {
+    let (scratch, facts) = files();
+    let (mut bytes, facts) = (scratch.bytes("granitemoe.kld"), &facts["granitemoe.kld"]);
+    bytes[20 + 4 * list(&facts["chunks"]).len() * index(&facts["window"])..].fill(0);
+    scratch.write("zeros.kld", bytes);
+    scratch.kengine("compare granitemoe.kld zeros.kld").fails(&["damaged"]);
+}
+
+#[test]
+fn a_cache_of_four_bits_hides_too_much_for_a_verdict() {
+    let (scratch, _) = files();
+    scratch.edit_json("wrong-rope/run.json", |record| record["kv_cache"] = json!("q4_0"));
+    let summary = explain(&scratch, "wrong-rope", "gguf/granitemoe.gguf");
+    assert_eq!(summary["verdict"], "undetermined");
+    assert!(summary["reason"].as_str().unwrap().contains("would not show"));
 }

@@ -86,7 +86,7 @@ fn a_probe_that_edits_nothing_changes_no_bit() {
 fn a_wrong_precision_is_named() {
     let scratch = Scratch::new();
     for (precision, cause) in [
-        ("f16", "neither f32 nor bf16"),
+        ("f16", "is not f32, bf16 or int8"),
         ("bf16,router", "KIND=PRECISION"),
         ("bf16,rooter=f32", "residual, norms, attention, router, experts, head"),
         ("bf16,head=f32,head=f32", "given twice"),

@@ -184,9 +184,34 @@ def against(whole, pruned):
     return dict(zip(["kl_median", "kl_p99", "kl_p999", "same_top"], [*quantiles, same_top], strict=True))
 
 
+def write_drafting():
+    """Adds a multi-token prediction layer to Qwen3.5's file, and pads the lists by layer as the converter does."""
+    llama_cpp.source()
+    import gguf
+
+    reader = gguf.GGUFReader(ROOT / "models/gguf-families/qwen3_5_moe.gguf")
+    name = reader.fields["general.architecture"].contents()
+    writer, layers = gguf.GGUFWriter(OUT / "drafting.gguf", name), reader.fields[f"{name}.block_count"].contents()
+    additions = {f"{name}.block_count": 1, f"{name}.attention.recurrent_layers": [False]}
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            value = field.contents() + additions.pop(key) if key in additions else field.contents()
+            writer.add_key_value(key, value, field.types[0], sub_type=field.types[1] if field.types[1:] else None)
+    assert not additions
+    writer.add_uint32(f"{name}.nextn_predict_layers", 1)
+    for tensor in reader.tensors:
+        for own in dict.fromkeys([tensor.name, tensor.name.replace(f"blk.{layers - 1}.", f"blk.{layers}.")]):
+            writer.add_tensor(own, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_llama_tools():
     shutil.rmtree(OUT, ignore_errors=True)
     OUT.mkdir()
+    write_drafting()
     tensors = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)

@@ -184,8 +184,8 @@ impl Run {
         self.traces.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Begins every chunk of a base file with `bos`, if the first chunk begins with it. llama.cpp does so as it runs a model
-    /// that adds a BOS, but stores the token that it replaced.
+    /// Begins every chunk of a base file with `bos`, if the first chunk begins with it. llama.cpp does so as it runs a
+    /// model that adds a BOS, but stores the token that it replaced.
     pub fn restore_bos(&mut self, bos: u32) {
         let mut firsts = self.walks.values_mut().filter_map(|walk| walk.tokens.as_mut()?.first_mut());
         if self.source == Source::KlBase && firsts.next().is_some_and(|first| *first == bos) {

@@ -20,12 +20,12 @@ const MAX_SIDE: usize = 1 << 22;
 
 pub(crate) fn read(file: File) -> Result<Run> {
     let (header, size) =
-        (GgufHeader::read(BufReader::new(&file)).context("it is cut short or damaged")?, file.metadata()?.len());
+        (GgufHeader::read(BufReader::new(&file)).ok().context("it is cut short or damaged")?, file.metadata()?.len());
     // The tool declares the logits' sides in reverse, though the data lies token by token.
     let (Some((&[count], tokens_start)), Some((&[vocabulary, rows], logits_start))) =
         (header.locate("tokens", I32), header.locate("logits", F32))
     else {
-        bail!("it is GGUF, but has not the tokens and logits that llama-results writes");
+        bail!("it is GGUF, but does not have the tokens and logits that llama-results writes");
     };
     ensure!(
         rows == count && [count, vocabulary].iter().all(|side| (1..=MAX_SIDE).contains(side)),

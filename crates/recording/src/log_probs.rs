@@ -22,6 +22,14 @@ pub fn encode(logits: &[f32], log_total: f64) -> Vec<u8> {
     row
 }
 
+/// Whether a row's largest log-probability is one that a distribution can have. That of a row of zeros is not.
+pub(crate) fn is_sound(row: &[u8], vocabulary: usize) -> bool {
+    const ROUNDING: f32 = 1e-3;
+    let [scale, least] = [0, 1].map(|index| f32::from_le_bytes(row.as_chunks().0[index]));
+    let (most, of_uniform) = (scale.mul_add(u16::MAX.into(), least), -(vocabulary as f32).ln());
+    scale >= 0.0 && (of_uniform - ROUNDING..=ROUNDING).contains(&most) && least <= of_uniform + ROUNDING
+}
+
 /// Decodes one row. A token that lay out of [`RANGE`] gets minus infinity.
 pub(crate) fn decode(row: &[u8], vocabulary: usize) -> impl Iterator<Item = f32> {
     let [scale, least] = [0, 1].map(|index| f32::from_le_bytes(row.as_chunks().0[index]));
@@ -33,8 +41,8 @@ pub(crate) fn decode(row: &[u8], vocabulary: usize) -> impl Iterator<Item = f32>
     row[2 * size_of::<f32>()..].as_chunks().0[..vocabulary].iter().map(value)
 }
 
-/// Fills in the tokens that only `own` has clipped. Each gets the value that `other` gives it, relative to the largest, or
-/// else the most that would have been clipped. So the clipping itself adds nothing to a KL.
+/// Fills in the tokens that only `own` has clipped. Each gets the value that `other` gives it, relative to the largest,
+/// or else the most that would have been clipped. So the clipping itself adds nothing to a KL.
 pub fn unclipped(own: &[f32], other: &[f32]) -> Vec<f32> {
     let (ours, theirs) = (largest(own), largest(other));
     let filled =
@@ -56,6 +64,7 @@ mod tests {
             let logits = Vec::from_iter((0..vocabulary).map(|_| spread * (random.next_u32() as f32 / u32::MAX as f32)));
             let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
             let row = encode(&logits, log_total);
+            assert!(is_sound(&row, vocabulary) && is_sound(&vec![0; row.len()], vocabulary) == (vocabulary == 1));
             assert_eq!(row.len(), 8 + 4 * usize::div_ceil(vocabulary, 2));
             for (got, &logit) in decode(&row, vocabulary).zip(&logits) {
                 let is_out = logit <= largest(&logits) - 15.9998;

@@ -6,7 +6,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use half::{bf16, f16};
 use safetensors::Dtype;
 
@@ -90,6 +90,10 @@ impl Series {
             Store::KlBase(file, start) => {
                 let size = log_probs::row_bytes(self.width);
                 let encoded = read(file, *start, size)?;
+                ensure!(
+                    encoded.chunks(size).all(|row| log_probs::is_sound(row, self.width)),
+                    "a row of the base file is damaged: it holds no log-probabilities"
+                );
                 Ok(encoded
                     .chunks(size)
                     .flat_map(|row| log_probs::decode(row, self.width))

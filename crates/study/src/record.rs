@@ -53,11 +53,10 @@ pub fn record(session: &Session, plan: &RecordPlan, destination: &Destination) -
             guard.reads_run("followed run", path)?;
             let run = followed.insert(Run::open(path, Hints::default())?);
             if run.source == Source::KlBase {
-                let bos = without_weights(&plan.model, session.reporter())?
-                    .1
-                    .map(|tokenizer| tokenizer.frame())
-                    .transpose()?;
-                bos.iter().flat_map(|[before, _]| before.first()).for_each(|&bos| run.restore_bos(bos));
+                match without_weights(&plan.model, session.reporter())?.0.text().bos()? {
+Some(bos) => run.restore_bos(bos),
+None => session.reporter().note("warning: the model names no BOS, so each chunk begins with its stored token. That is wrong if llama.cpp put a BOS there"),
+}
             }
             followed_items(run, plan.max_tokens)?
         }

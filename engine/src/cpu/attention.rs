@@ -176,6 +176,7 @@ impl Attention<'_> {
         let (kernel, heads, group, width) = (self.kernel, self.heads, self.group(), value_width(self.heads));
         let (row, CacheSlot { cache, position, .. }) = (rows[0], self.rows[rows[0]]);
         let mut earlier = Vec::from_iter(picks.iter().map(|&pick| pick as usize));
+        earlier.retain(|&pick| pick >= self.rows[row].first_seen(self.window));
         earlier.sort_unstable();
         earlier.dedup();
         let has_itself = earlier.pop_if(|last| *last == position).is_some();

@@ -19,7 +19,8 @@ pub(super) const BLOCK: usize = 64;
 pub(super) struct Block {
     /// A head's keys are `[element][position]`, so that a SIMD vector holds one element of neighbouring keys.
     pub keys: Matrix,
-    /// A head's values are `[position][element]`, padded with zeros to [`value_width`]. Values that are in the keys are not held again.
+    /// A head's values are `[position][element]`, padded with zeros to [`value_width`]. Values that are in the keys are
+    /// not held again.
     pub values: Matrix,
 }
 

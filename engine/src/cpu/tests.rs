@@ -442,6 +442,49 @@ fn attention_at_the_edges_of_blocks() {
 }
 
 #[test]
+fn attention_to_picks_at_the_edges_of_blocks() {
+    let (length, size, group) = (300, 19, 3);
+    let cases = [1, 63, 64, 65, 129].into_iter().flat_map(|count| [(count, 0), (count, 1)]);
+    for ((count, back), values_in_keys) in cases.flat_map(|case| [(case, false), (case, true)]) {
+        let heads = Heads { queries: 2 * group, key_values: 2, size, value_size: size, values_in_keys, scale: 0.7 };
+        let [keys, values] = [2, 3 - usize::from(values_in_keys)].map(|seed| random_matrix(seed, length, 2 * size));
+        let (queries, last) = (random_matrix(1, 1, 2 * group * size), length - 1);
+        let picks = Vec::from_iter((0..count).rev().map(|step| last - back - 2 * step));
+        let mut expected = Vec::new();
+        for (head, query) in queries.values().chunks(size).enumerate() {
+            let start = head / group * size;
+            let share = |at: usize| (dot(query, &keys.row(at)[start..]) * 0.7).exp();
+            let total: f64 = picks.iter().map(|&at| share(at)).sum();
+            let mixed =
+                |element: usize| picks.iter().map(|&at| share(at) * f64::from(values.row(at)[element])).sum::<f64>();
+            expected.extend((start..start + size).map(|element| mixed(element) / total));
+        }
+        let mut cache = LayerCache::default();
+        cache.store(heads, &Vec::from_iter((0..length).map(|at| (at, [keys.row(at), values.row(at)]))));
+        let (queries, keys, values) = (&queries, &keys.select_rows(&[last]), &values.select_rows(&[last]));
+        let (rows, caches) = (&[CacheSlot { cache: 0, position: last, stored: true }], &[&mut cache]);
+        let picks = &[Some(picks.iter().map(|&at| at as u32).collect())];
+        check(&format!("{count} picks, {heads:?}"), &expected, 5e-6, |kernel| {
+            Attention {
+                kernel,
+                queries,
+                keys,
+                values,
+                heads,
+                rows,
+                window: None,
+                sinks: &[],
+                picks: Some(picks),
+                caches,
+            }
+            .run()
+            .values()
+            .to_vec()
+        });
+    }
+}
+
+#[test]
 fn sums_over_a_vocabulary() {
     for (&length, spread) in LENGTHS.iter().flat_map(|length| [(length, 0.1), (length, 30.0), (length, 900.0)]) {
         let [logits, others] = [1, 2].map(|seed| random(seed, length).iter().map(|x| x * spread).collect::<Vec<_>>());

@@ -151,7 +151,7 @@ impl BlockRows<'_> {
             }),
             Quantisation::Q3_K => each_block!(row, out, 256, 110, |block, codes, scales, _| {
                 two_bit_codes(&block[32..], part(block, 0), codes);
-                *scales = decoder.multiples([half(decoder, block, 108); 2], three_bit_scales(part(block, 96)));
+                *scales = decoder.multiples([half(decoder, block, 108); 2], q3_k_scales(part(block, 96)));
             }),
             Quantisation::IQ4_NL => each_block!(row, out, 32, 18, |block, codes, scales, _| {
                 (*codes, *scales) = (decoder.look_up(UNEVEN, part(block, 2)), [half(decoder, block, 0); 2]);
@@ -202,7 +202,7 @@ fn two_bit_codes(pairs: &[u8], third: [u8; 32], codes: &mut [u8; 256]) {
 
 /// Unpacks the sixteen six-bit scales of a Q3_K block: eight bytes of low nibbles, and four bytes of high pairs.
 #[inline(always)]
-fn three_bit_scales(packed: [u8; 12]) -> [u8; 16] {
+fn q3_k_scales(packed: [u8; 12]) -> [u8; 16] {
     let (words, mut steps) = (packed.as_chunks().0, [[0; 4]; 4]);
     for (index, steps) in steps.iter_mut().enumerate() {
         let low = u32::from_le_bytes(words[index % 2]) >> (index / 2 * 4) & 0x0f0f_0f0f;
@@ -237,9 +237,9 @@ fn k_codes(nibbles: &[u8], fifth: [u8; 32], codes: &mut [u8; 256]) {
     }
 }
 
-/// Returns the scales and then the offsets of the eight runs of a Q4_K or Q5_K block. Each is six bits times a unit. The
-/// first four of each kind have a byte each. The other four take their top two bits from those bytes, and their low four
-/// bits from the last four bytes.
+/// Returns the scales and then the offsets of the eight runs of a Q4_K or Q5_K block. Each is six bits times a unit.
+/// The first four of each kind have a byte each. The other four take their top two bits from those bytes, and their low
+/// four bits from the last four bytes.
 #[inline(always)]
 pub(crate) fn k_scales(decoder: impl Decoder, block: &[u8]) -> [f32; 16] {
     let [scales, offsets, shared] =

@@ -81,8 +81,8 @@ impl<'a> StoredRows<'a> {
         }
     }
 
-    /// Unpacks one row, which requires that [`Self::codes`] is not `None`. `out`
-    /// must already be sized for the rows' width.
+    /// Unpacks one row, which requires that [`Self::codes`] is not `None`. `out` must already be sized for the rows'
+    /// width.
     #[inline(always)]
     pub fn unpack(&self, row: usize, decoder: impl Decoder, out: &mut Unpacked) {
         match self {

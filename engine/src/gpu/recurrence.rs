@@ -160,7 +160,8 @@ impl Gpu {
             if slot.stored { stored } else { branches }.push((slot.position, row));
         }
 
-        // A cache without history keeps only its last inputs. They are copied, or they would keep the whole batch's alive.
+        // A cache without history keeps only its last inputs. They are copied, or they would keep the whole batch's
+        // alive.
         let without_history =
             caches.iter().zip(&by_cache).filter(|((_, retention), _)| !retention.keeps_history && !retention.closes);
         let last_rows =

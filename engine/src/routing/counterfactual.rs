@@ -40,14 +40,15 @@ impl Routing {
         Ok(slots)
     }
 
-    /// Lists the experts whose exclusion could change `row` although it did not choose them, or returns `None` if all could.
+    /// Lists the experts whose exclusion could change `row` although it did not choose them, or returns `None` if all
+    /// could.
     pub fn bystanders(&self, row: usize) -> Option<Vec<u32>> {
         let rule = &self.scores.rule;
         if rule.shares_among_all() {
             return None;
         }
         let Some(groups) = rule.groups else { return Some(Vec::new()) };
-        // Such an expert makes up the score of a group that was kept.
+        // Only the best experts of a kept group count towards that group's score.
         let (size, ranking) =
             (rule.experts / groups.count, rule.ranking(self.scores.logits.row(row), self.scores.standings(row)));
         let best = |(first, group): (u32, &[f32])| {

@@ -39,8 +39,9 @@ impl Scores {
         Self { rule, standings: vec![Standing::Free; logits.values().len()], logits }
     }
 
+    /// Returns the scores of these rows alone.
     pub fn of_rows(&self, rows: &[usize]) -> Self {
-        let logits = Matrix::from_rows(self.rule.experts, rows.iter().map(|&row| self.logits.row(row)));
+        let logits = self.logits.select_rows(rows);
         Self {
             rule: self.rule.clone(),
             logits,

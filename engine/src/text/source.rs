@@ -61,6 +61,14 @@ impl TextSource {
         self.gguf.as_ref().and_then(|metadata| Recipe::of(metadata).err()).unwrap_or(format!("no {TOKENIZER_FILE}"))
     }
 
+    /// The BOS token, which a GGUF file names even if its tokenizer is unknown.
+    pub fn bos(&self) -> Result<Option<u32>> {
+        match &self.gguf {
+            Some(metadata) => metadata.optional("tokenizer.ggml.bos_token_id"),
+            None => Ok(self.tokenizer()?.and_then(|tokenizer| tokenizer.bos())),
+        }
+    }
+
     pub fn is_gguf(&self) -> bool {
         self.gguf.is_some()
     }
@@ -94,7 +102,8 @@ impl TextSource {
     }
 }
 
-/// Finds the templates, and the file that errors name. As in transformers, templates in files of their own replace all those in the config.
+/// Finds the templates, and the file that errors name. As in transformers, templates in files of their own replace all
+/// those in the config.
 fn templates_in(folder: &Path) -> Result<(PathBuf, Sources)> {
     let (default, tool_use) = (read_text(&folder.join(TEMPLATE_FILE))?, read_text(&folder.join(TOOL_TEMPLATE_FILE))?);
     if default.is_some() || tool_use.is_some() {

@@ -1,8 +1,8 @@
 //! NumPy's view of a lent matrix.
 //!
-//! A hook that only reads gets a copy, because torch and some of NumPy write through a read-only array.
-//! In a hook that writes, an array points straight at the engine's values. If one is still alive when its hook ends, the view takes over that
-//! memory and the engine goes on with a copy, so the array never dangles and no longer affects the model.
+//! A hook that only reads gets a copy, because torch and some of NumPy write through a read-only array. In a hook that
+//! writes, an array points straight at the engine's values. If one is still alive when its hook ends, the view takes
+//! over that memory and the engine goes on with a copy, so the array never dangles and no longer affects the model.
 
 use std::sync::{Arc, OnceLock};
 

@@ -123,7 +123,8 @@ fn is_usable(logits: &[f32]) -> bool {
     logits.iter().all(|&logit| logit < f32::INFINITY) && logits.iter().any(|logit| logit.is_finite())
 }
 
-/// Returns KL(reference ‖ tested) over the tokens that are not masked on both sides, or `None` if it is infinite or NaN.
+/// Returns KL(reference ‖ tested) over the tokens that are not masked on both sides, or `None` if it is infinite or
+/// NaN.
 fn divergence(kernel: Kernel, reference: &[f32], tested: &[f32]) -> Option<f64> {
     let unmasked = reference.iter().zip(tested).filter(|&(&a, &b)| a.max(b) != f32::NEG_INFINITY || b.is_nan());
     // A token that only the reference masks has no probability there, and the least finite logit gives it none either.

@@ -1,5 +1,6 @@
 //! Two runs, checked to be of one model's shape and on the same tokens.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -177,7 +178,10 @@ fn fit(run: &mut Run, other: &Run) -> Result<()> {
             *expert_layers.last().with_context(|| format!("nothing to compare: {} has no routes", other.name))?;
         run.number_layers(guide.shape.layers.or(guide.stacked_layers()).unwrap_or(last + 1), &expert_layers)?;
     }
-    if let Some(&first) = other.walks.get(&1).and_then(|walk| walk.tokens.as_ref()?.first()) {
+    let firsts = BTreeSet::from_iter(other.walks.values().map(|walk| walk.tokens.as_ref()?.first()));
+    if let [Some(&first)] = Vec::from_iter(firsts)[..]
+        && other.walks.len() > 1
+    {
         run.restore_bos(first);
     }
     if let (Source::LlamaResults, Some(walk), Some(theirs)) = (run.source, run.walks.get_mut(&0), other.walks.get(&0)) {

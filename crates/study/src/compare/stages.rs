@@ -133,6 +133,10 @@ impl Stages {
     /// Compares all stages of one item, and calls `compared` with each position that was compared.
     pub fn add(&mut self, item: &SharedItem, omissions: &mut Omissions, compared: &mut dyn FnMut(u32)) -> Result<()> {
         for stage_id in item.traces[0].stage_ids().union(&item.traces[1].stage_ids()).copied() {
+            // Log-probabilities are judged beside logits, but are not the same stage.
+            if stage_id == StageId::Logits && item.traces.iter().any(|trace| trace.has(kengine_recording::LOG_PROBS)) {
+                continue;
+            }
             let sides = [Evidence::find(&item.traces[0], stage_id)?, Evidence::find(&item.traces[1], stage_id)?];
             let [ours, theirs] = sides.each_ref().map(|side| side.as_ref().map_or(Ok(0), Evidence::position_count));
             let (counts, mut shared) = ([ours?, theirs?], 0);

@@ -76,7 +76,8 @@ struct Reading {
     distance: f32,
     /// The scale by which the distance is divided.
     size: f32,
-    /// The multiple of the recomputed row that lies nearest to the candidate's, and its distance from there over its norm.
+    /// The multiple of the recomputed row that lies nearest to the candidate's, and its distance from there over its
+    /// norm.
     multiple: [f32; 2],
 }
 

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use kengine_base::counted;
-use kengine_engine::Operation;
-use kengine_recording::Rounding;
+use kengine_engine::{Operation, Stage};
+use kengine_recording::{Float, Rounding, StageId};
 use kengine_store::plan::Repair;
 use serde::Serialize;
 
 use super::OwnError;
-use super::limits::operation;
+use super::limits::{Check, Limit, operation};
 use super::repairs::{ALL, MIN_POSITIONS, RepairRow, Share, name_of};
 use crate::compare::Tally;
 
@@ -25,6 +25,8 @@ const MIN_ROWS_BEYOND: usize = 5;
 const MIN_GROSS_ROWS: usize = 3;
 const GROSS: f64 = 100.0;
 
+/// With a limit above this, attention is as good as unchecked.
+const BLIND: f64 = 0.15;
 /// The number of decode positions to suggest when there are too few to estimate how many are needed.
 const USUAL_POSITIONS: usize = 64;
 
@@ -121,8 +123,8 @@ fn percent(share: f64) -> String {
     format!("{:.0}%", 100.0 * share)
 }
 
-/// Gives the verdict. `suspects` has every check that failed, and `recorded` compares the two recordings. `checked` is the
-/// candidate's precision, if all its stages were checked.
+/// Gives the verdict. `suspects` has every check that failed, and `recorded` compares the two recordings. `checked` is
+/// the candidate's precision, if all its stages were checked.
 pub(super) fn judge(rows: &[RepairRow], suspects: &[OwnError], checked: Option<Rounding>, recorded: &Tally) -> Finding {
     let (positions, has_diverged) = (recorded.compared, recorded.kl != Some(0.0));
     let undetermined = |why: &str| Finding::new(Verdict::Undetermined, why);
@@ -137,12 +139,7 @@ pub(super) fn judge(rows: &[RepairRow], suspects: &[OwnError], checked: Option<R
     }
     let is_foreign = unrepaired.is_none_or(|none| none.source != "rerun");
     if let Some(rounding) = checked.filter(|_| is_foreign && !has_repairs && suspects.is_empty()) {
-        // Programs expect one of the three other verdicts for a recording that declares only floats.
-        let verdict = if rounding.is_quantised() { Verdict::Sound } else { Verdict::Undetermined };
-        return Finding::new(
-            verdict,
-            format!("the engine is sound: every operation is within what {} explains", rounding.name()),
-        );
+        return without_suspects(rounding);
     }
     match unrepaired {
         _ if misses_fault && !has_repairs => {
@@ -157,8 +154,30 @@ pub(super) fn judge(rows: &[RepairRow], suspects: &[OwnError], checked: Option<R
             ),
             None => undetermined("there is no KL, and there are too few flips to go by"),
         },
+        _ if suspects.is_empty() && checked.is_none() => {
+            undetermined("no repair was tried, and no stage is a suspect, but not all could be checked")
+        }
         _ => undetermined("no repair was tried, and the own errors do not single out one kind of operation"),
     }
+}
+
+fn without_suspects(rounding: Rounding) -> Finding {
+    let (name, unseen) = (rounding.name(), Limit::of(StageId::In(0, Stage::AttnOut), Check::Values, rounding).median);
+    let caveat = format!(
+        "a fault in attention below about {} would not show: record again with a KV cache in f16",
+        percent(unseen)
+    );
+    if unseen > BLIND {
+        return Finding::new(
+            Verdict::Undetermined,
+            format!("every operation is within what {name} explains, but {caveat}"),
+        );
+    }
+    let caveat =
+        if rounding.cache_epsilon() > Float::F16.epsilon() { format!(", though {caveat}") } else { String::new() };
+    // Programs expect one of the three other verdicts for a recording that declares only floats.
+    let verdict = if rounding.is_quantised() { Verdict::Sound } else { Verdict::Undetermined };
+    Finding::new(verdict, format!("the engine is sound: every operation is within what {name} explains{caveat}"))
 }
 
 fn by_suspects(suspects: &[OwnError], kind: &str, positions: usize) -> Finding {

@@ -1,6 +1,6 @@
 //! The untouched model's run over a few items, with all that an intervention on them can reuse.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::{Context as _, Result};
@@ -45,10 +45,6 @@ pub(crate) struct Baseline {
     /// The saved states by layer, with one for each batch. `routings` is laid out in the same way.
     states: BTreeMap<usize, Vec<SavedState>>,
     routings: BTreeMap<usize, Vec<Routing>>,
-    /// By layer and expert, the tokens that chose it and those whose routing its exclusion could change otherwise.
-    reaches: HashMap<(usize, usize), [Vec<usize>; 2]>,
-    /// The layers in which any exclusion changes every token.
-    coupled: BTreeSet<usize>,
 }
 
 impl Baseline {
@@ -99,43 +95,7 @@ impl Baseline {
             states.extend(pause_before.map(|layer| (layer, reached)));
         }
         passes.iter().try_for_each(|pass| keeper.readers.end_pass(pass))?;
-        let mut baseline = Self {
-            tokens,
-            members,
-            batch,
-            states,
-            routings: keeper.routings,
-            reaches: HashMap::new(),
-            coupled: BTreeSet::new(),
-        };
-        needs.routings.iter().try_for_each(|&layer| baseline.index(layer))?;
-        Ok(baseline)
-    }
-
-    fn index(&mut self, layer: usize) -> Result<()> {
-        for token in 0..self.tokens.len() {
-            let chosen = Vec::from_iter(self.chosen(layer, token)?);
-            chosen.into_iter().for_each(|expert| self.reaches.entry((layer, expert)).or_default()[0].push(token));
-            match self.routings(layer)?[token / self.batch].bystanders(token % self.batch) {
-                Some(experts) => experts
-                    .into_iter()
-                    .for_each(|expert| self.reaches.entry((layer, expert as usize)).or_default()[1].push(token)),
-                None => _ = self.coupled.insert(layer),
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns the tokens that chose one of `experts`, in order. With `is_excluded` it adds those whose routing could
-    /// change without them.
-    pub fn reach(&self, layer: usize, experts: impl Iterator<Item = usize>, is_excluded: bool) -> Vec<usize> {
-        if is_excluded && self.coupled.contains(&layer) {
-            return Vec::from_iter(0..self.tokens.len());
-        }
-        let lists = experts
-            .filter_map(|expert| self.reaches.get(&(layer, expert)))
-            .flat_map(|lists| &lists[..1 + usize::from(is_excluded)]);
-        Vec::from_iter(BTreeSet::from_iter(lists.flatten().copied()))
+        Ok(Self { tokens, members, batch, states, routings: keeper.routings })
     }
 
     /// Returns the state that was saved before `layer` for the token's batch, and the token's row in that state.

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use kengine_base::setting::{BY, HELD_OUT, KEEP, MODEL, OUT, ROUNDS};
 use kengine_base::{Unit, counted};
 use kengine_corpus::{Item, OpenInput, Purpose};
+use kengine_engine::files::gguf_part_names;
 use kengine_engine::{ModelInfo, Pruned};
 use kengine_host::{Discard, Pass, ProbeSet};
 use kengine_store::names::{PROGRESS_FOLDER, PRUNING_FILE};
@@ -105,6 +106,8 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
     match (Pruned::new(model.checkpoint(), &kept)?, &named_file) {
         (Pruned::Folder(pruned), None) => entries.splice(..0, pruned.file_names()).for_each(drop),
         (Pruned::Gguf(_), Some(path)) => {
+            let is_part = gguf_part_names(&path.to_string_lossy()).len() > 1;
+            ensure!(!is_part, "prune writes one file, but {} is named as a part of several", path.display());
             file = Some(OutputFile::claim_new(&guard, "pruned model", path, destination.force)?);
             destination.out = Some(path.with_added_extension(RUN_EXTENSION));
         }

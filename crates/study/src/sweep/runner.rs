@@ -11,7 +11,7 @@ use kengine_store::Sequence;
 use kengine_store::plan::Design;
 
 use super::ablations::Ablations;
-use super::changes::changes;
+use super::changes::{Reach, changes};
 use super::cost::Costs;
 use super::probes::SweepProbes;
 use super::progress::Progress;
@@ -122,6 +122,8 @@ impl Runner<'_> {
         mut on_done: impl FnMut(&[usize]),
     ) -> Result<()> {
         let (mode, probe) = (self.design.mode, &self.probes.ablate);
+        let layers = round.needs(due.targets.iter().copied(), self.model.info().layers).routings;
+        let reach = Reach::new(&baseline, &layers, mode)?;
         let mut ablator = self.start_ablator()?;
         let mut ablations = Ablations::new(self.model, &baseline, untouched, &mut ablator);
         let mut advance = |ablations: &mut Ablations, all: bool| {
@@ -137,7 +139,7 @@ impl Runner<'_> {
             let target = &round.targets[index];
             let pass = target_pass(index, pass_options(probe, mode, &target.0)?);
             ablations.ablator.begin_pass(&pass)?;
-            let changes = changes(&baseline, target, mode, pass.index, ablations.ablator)?;
+            let changes = changes(&baseline, &reach, target, mode, pass.index, ablations.ablator)?;
             let mut includes = sampler.map(|sampler| sampler.includes(index, target));
             ablations.add(pass, &target.0, round.scope, &changes, || {
                 includes.as_mut().is_none_or(|is_included| is_included())
@@ -165,12 +167,13 @@ impl Runner<'_> {
                 let mut ablator = self.start_ablator()?;
                 let mut nobody = ProbeSet::start(&[], &self.model.view, |_| Box::new(Discard))?;
                 let baseline = Baseline::run(self.model, &passes, &needs, &mut nobody, None)?;
+                let reach = Reach::new(&baseline, &needs.routings, mode)?;
                 for (index, target) in round.targets.iter().enumerate() {
                     let pass = target_pass(index, pass_options(&self.probes.ablate, mode, &target.0)?);
                     ablator.begin_pass(&pass)?;
                     let mut counts = vec![[0.0]; group.len()];
                     for (token, change) in
-                        baseline.tokens.iter().zip(changes(&baseline, target, mode, pass.index, &mut ablator)?)
+                        baseline.tokens.iter().zip(changes(&baseline, &reach, target, mode, pass.index, &mut ablator)?)
                     {
                         counts[token.member][0] += f64::from(change.is_some() && token.scored.is_some());
                     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
 use kengine_base::CancelToken;
+use serde_json::Value;
 
 use super::{Cut, Kept};
 use crate::Checkpoint;
@@ -37,12 +38,6 @@ impl<'a> PrunedGguf<'a> {
         let drafting = Vec::from_iter(shards.tensors.keys().filter(|name| layer_of(name) >= Some(info.layers)));
         let fits = experts == info.experts || !drafting.iter().any(|name| name.contains("_exps."));
         let keeps_prediction_layers = (!drafting.is_empty()).then_some(fits);
-        let blocks = header.metadata.size(&format!("{prefix}block_count"))?;
-        for key in header.metadata.keys().filter(|key| !fits && key.starts_with(&prefix)) {
-            let is_by_layer =
-                header.metadata.value(key).and_then(|value| value.as_array()).is_some_and(|list| list.len() == blocks);
-            ensure!(!is_by_layer, "the multi-token prediction layers cannot be dropped, because {key} lists them");
-        }
         let pruned = Self { source, kept, experts, header, shards, prefix, keeps_prediction_layers };
         pruned.tensors()?;
         Ok(pruned)
@@ -76,12 +71,21 @@ impl<'a> PrunedGguf<'a> {
     /// Passes the file to `write` piece by piece, and returns the size of its weights in bytes.
     pub fn write(&self, cancel: &CancelToken, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<usize> {
         let drops_layers = self.keeps_prediction_layers == Some(false);
+        let (blocks, layers) =
+            (self.header.metadata.size(&format!("{}block_count", self.prefix))?, self.source.info().layers);
+        let is_by_layer = |key: &str| {
+            let list = self.header.metadata.value(key).and_then(Value::as_array).filter(|list| list.len() == blocks);
+            key.starts_with(&self.prefix)
+                && !key.ends_with("sections")
+                && list.is_some_and(|list| !list.iter().any(Value::is_string))
+        };
         let edit = |key: &str| match key.strip_prefix(&self.prefix).unwrap_or(key) {
             "expert_count" => Edit::Count(self.experts),
-            "block_count" if drops_layers => Edit::Count(self.source.info().layers),
+            "block_count" if drops_layers => Edit::Count(layers),
             PREDICTION_LAYERS if drops_layers => Edit::Drop,
             // A label such as 32x101M counts the experts.
             "general.size_label" => Edit::Drop,
+            _ if drops_layers && is_by_layer(key) => Edit::Shorten { from: blocks, to: layers },
             _ => Edit::Keep,
         };
         let tensors = self.tensors()?;

@@ -124,8 +124,8 @@ fn by_features(scanner: &Scanner, features: &Matrix, gradient: &Matrix, rows: &[
 }
 
 impl Task {
-    /// Returns a row for each loss and position. It holds the gradients of the query and the key, and then for each head
-    /// those of its decay, its strength and its value.
+    /// Returns a row for each loss and position. It holds the gradients of the query and the key, and then for each
+    /// head those of its decay, its strength and its value.
     fn run(&self, scanner: &Scanner, features: &Matrix, gradient: &Matrix) -> Matrix {
         let ScanShape { key_size, value_size, .. } = scanner.scan.shape;
         let losses = gradient.row_count() / features.row_count();

@@ -148,7 +148,7 @@ impl Simd for Avx2 {
 
 impl Transpose for Avx2 {
     const PACKING: Option<Packing> =
-        Some(Packing { tile_inputs: 6, least_inputs: [if cfg!(miri) { 7 } else { 24 }, 7] });
+        Some(Packing { tile_inputs: 6, least_inputs: if cfg!(miri) { 7 } else { 24 }, least_inputs_for_bf16: 7 });
 
     #[inline(always)]
     fn transpose(self, square: &mut [__m256; SUMS]) {

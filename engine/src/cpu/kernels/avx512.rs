@@ -164,7 +164,7 @@ impl DotPairs<Avx512> for Avx512Bf16 {
 
 impl Transpose for Avx512 {
     const PACKING: Option<Packing> =
-        Some(Packing { tile_inputs: 12, least_inputs: [if cfg!(miri) { 7 } else { 64 }; 2] });
+        Some(Packing { tile_inputs: 12, least_inputs: if cfg!(miri) { 7 } else { 64 }, least_inputs_for_bf16: 64 });
 
     #[inline(always)]
     fn transpose(self, square: &mut [__m512; SUMS]) {

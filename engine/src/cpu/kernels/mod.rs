@@ -126,12 +126,14 @@ impl Kernel {
     pub(super) fn packed_for(self, inputs: usize, weights: StoredRows) -> Option<Packed> {
         let is_bf16 = matches!(weights, StoredRows::Plain(rows) if rows.encoding == Encoding::Bf16);
         let packing = self.packing()?;
-        (inputs >= packing.least_inputs[usize::from(is_bf16)]).then_some(Packed(packing.tile_inputs))
+        let least = if is_bf16 { packing.least_inputs_for_bf16 } else { packing.least_inputs };
+        (inputs >= least).then_some(Packed { tile_inputs: packing.tile_inputs })
     }
 
-    /// The most inputs that are multiplied by quantised weights directly. With more, it pays to dequantise a panel once.
+    /// The most inputs that are multiplied by quantised weights directly. With more, it pays to dequantise a panel
+    /// once.
     pub(super) fn quantised_inputs(self) -> usize {
-        if self.lanes() == SUMS { self.packing().map_or(0, |packing| packing.least_inputs[0] - 1) } else { 2 }
+        if self.lanes() == SUMS { self.packing().map_or(0, |packing| packing.least_inputs - 1) } else { 2 }
     }
 
     /// Calls `work` with the rows as floats.
@@ -218,8 +220,8 @@ macro_rules! dispatch {
 dispatch! {
     pub(super) fn matmul::matmul(weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
     pub(super) fn products::add_products(count: usize, left: Strided, right: &[f32], width: usize, out: &mut [f32], out_stride: usize);
-        pub(super) fn products::transpose(rows: &[f32], width: usize, out: &mut [f32]);
-pub(super) fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
+    pub(super) fn products::transpose(rows: &[f32], width: usize, out: &mut [f32]);
+    pub(super) fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
     pub(crate) fn elementwise::exponentiate(scores: &mut [f32], scale: f32, sink: f32) -> f32;
     pub(super) fn elementwise::gate_times(activation: Activation, gate: &mut [f32], up: &[f32]);
     pub(super) fn elementwise::soft_cap(values: &mut [f32], cap: f32);
@@ -236,9 +238,9 @@ pub(super) fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
     pub(super) fn recurrence::recur_back(before: &[Tile], by_state: &mut [Tile], input: &HeadInput, by_output: &Tile, gradient: HeadGradient);
     pub(super) fn quantised::matmul_quantised(kernel: Kernel, weights: StoredRows, codes: Codes, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
     fn quantised::call_with_floats(kernel: Kernel, rows: StoredRows, work: &mut dyn FnMut(WeightRows));
-        fn simd::packing() -> Option<Packing>;
+    fn simd::packing() -> Option<Packing>;
     fn simd::lanes() -> usize;
-fn quantised::unpack(rows: &StoredRows, row: usize, out: &mut Unpacked);
+    fn quantised::unpack(rows: &StoredRows, row: usize, out: &mut Unpacked);
     pub(super) fn blocked::quantise(blocking: Blocking, input: &[f32], output: &mut [f32]);
     pub(super) fn packed::interleave(inputs: &[&[f32]], output: &mut [f32]);
     pub(super) fn packed::matmul_packed(weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]);

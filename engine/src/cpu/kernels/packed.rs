@@ -26,20 +26,22 @@ thread_local! {
     static WIDENED: Cell<Matrix> = Cell::default();
 }
 
-/// The most inputs in a tile.
+/// How the inputs are cut into tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::cpu) struct Packed(pub(super) usize);
+pub(in crate::cpu) struct Packed {
+    pub(super) tile_inputs: usize,
+}
 
 impl Packed {
     /// Splits the inputs into tiles of nearly equal size, since a last tile of one input would keep the FMA units
     /// waiting.
     pub fn tiles(self, inputs: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
-        let count = inputs.div_ceil(self.0);
+        let count = inputs.div_ceil(self.tile_inputs);
         (0..count).map(move |tile| tile * inputs / count..(tile + 1) * inputs / count)
     }
 
     pub fn tile_width(self, width: usize) -> usize {
-        SUMS * turn_length(width, self.0)
+        SUMS * turn_length(width, self.tile_inputs)
     }
 }
 
@@ -91,7 +93,8 @@ pub(super) fn matmul_packed<S: Transpose>(simd: S, weights: WeightRows, tiles: &
     if strip.width() < SUMS * stride {
         strip = Matrix::unfilled(1, SUMS * stride);
     }
-    let inputs: Vec<Range<usize>> = Packed(S::PACKED_INPUTS).tiles(outputs.len()).collect();
+    let inputs: Vec<Range<usize>> = Packed { tile_inputs: S::PACKED_INPUTS }.tiles(outputs.len()).collect();
+    assert!(tiles.len() == inputs.len());
     let mut waiting = [[[simd.splat(0.0); 2]; MOST_INPUTS]; LEVELS + 1];
     for first in (0..count).step_by(size) {
         let (rows, to) = (weights.slice(first..count.min(first + size)), strip.values_mut());

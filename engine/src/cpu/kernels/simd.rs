@@ -103,9 +103,10 @@ pub(super) trait Simd: Decoder {
 pub(super) struct Packing {
     /// The most inputs in a tile.
     pub tile_inputs: usize,
-    /// With fewer inputs, transposing the weights costs more than it saves. The second number is for bf16 weights, which
-    /// are transposed two at a time.
-    pub least_inputs: [usize; 2],
+    /// With fewer inputs, transposing the weights costs more than it saves.
+    pub least_inputs: usize,
+    /// Weights in bf16 are transposed two at a time, which may pay sooner.
+    pub least_inputs_for_bf16: usize,
 }
 
 #[inline(always)]
@@ -118,7 +119,7 @@ pub(super) fn lanes<S: Simd>(_: S) -> usize {
     S::LANES
 }
 
-/// What the kernels need whose lanes are outputs.
+/// The shuffles of the kernels that transpose their weights.
 pub(super) trait Transpose: Simd {
     const PACKING: Option<Packing> = None;
     const PACKED_INPUTS: usize = if let Some(packing) = Self::PACKING { packing.tile_inputs } else { 0 };

@@ -18,6 +18,11 @@ pub(crate) enum Edit {
     Keep,
     Drop,
     Count(usize),
+    /// Keeps the first of this many elements of a list, which must all have one size.
+    Shorten {
+        from: usize,
+        to: usize,
+    },
 }
 
 fn push_text(bytes: &mut Vec<u8>, text: &str) {
@@ -42,6 +47,12 @@ pub(crate) fn write(
             Edit::Count(count) => {
                 push_text(&mut metadata, key);
                 metadata.extend([U32, count as u32].map(u32::to_le_bytes).as_flattened());
+            }
+            Edit::Shorten { from, to } => {
+                // The key and two types come before the list's length.
+                let (head, list) = mapping[span.clone()].split_at(size_of::<u64>() + key.len() + 2 * size_of::<u32>());
+                let elements = &list[size_of::<u64>()..];
+                metadata.extend([head, &(to as u64).to_le_bytes(), &elements[..elements.len() / from * to]].concat());
             }
         }
         keys += 1;

@@ -33,7 +33,7 @@ pub(in crate::cpu) struct Parts {
     pub(super) scales: usize,
     /// The sum of each group's values, which the weights' offset multiplies.
     pub(super) sums: usize,
-    /// What takes 128 off each weight again, for an instruction that needs unsigned weights.
+    /// Each group's correction for an instruction that sees every weight plus 128.
     pub(super) biases: usize,
     pub end: usize,
 }

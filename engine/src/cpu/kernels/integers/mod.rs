@@ -130,13 +130,19 @@ struct Multiplication<'a, S, D, const SIZE: usize, const OFFSETS: bool, const SM
 impl<S: Transpose, D: DotBytes<S>, const SIZE: usize, const OFFSETS: bool, const SMALL: bool>
     Multiplication<'_, S, D, SIZE, OFFSETS, SMALL>
 {
-    /// Adds one term to `sum`. `weights` are the groups' scales and offsets, and `input` their scales, sums and biases.
+    /// Adds one term to `sum`, given the numbers of the weights' groups and of the input's.
     #[inline(always)]
-    fn add_term(&self, sum: S::Vector, dots: S::Vector, weights: [S::Vector; 2], input: [S::Vector; 3]) -> S::Vector {
+    fn add_term(
+        &self,
+        sum: S::Vector,
+        dots: S::Vector,
+        [scale, offset]: [S::Vector; 2],
+        [step, total, bias]: [S::Vector; 3],
+    ) -> S::Vector {
         let (simd, dots) = (self.simd, self.dot.to_floats(dots));
-        let dots = if D::IS_BIASED && !SMALL { simd.add(dots, input[2]) } else { dots };
-        let sum = simd.mul_add(dots, simd.mul(weights[0], input[0]), sum);
-        if OFFSETS { simd.mul_add(weights[1], input[1], sum) } else { sum }
+        let dots = if D::IS_BIASED && !SMALL { simd.add(dots, bias) } else { dots };
+        let sum = simd.mul_add(dots, simd.mul(scale, step), sum);
+        if OFFSETS { simd.mul_add(offset, total, sum) } else { sum }
     }
 
     /// Loads the scales or offsets of `LANES` groups. An unpacked row repeats each for every [`GROUP`] weights.

@@ -83,7 +83,8 @@ impl<S: Transpose, D: DotBytes<S>, const SIZE: usize, const OFFSETS: bool, const
         }
     }
 
-    /// Multiplies up to `INPUTS` inputs by a strip. With fewer, the first one is repeated, and those results are dropped.
+    /// Multiplies up to `INPUTS` inputs by a strip. With fewer, the first one is repeated, and those results are
+    /// dropped.
     #[inline(always)]
     fn tile<const INPUTS: usize>(
         &self,
