@@ -165,7 +165,7 @@ def test_errors_come_by_kind_and_leave_the_model_usable(model, tmp_path):
         (kengine.InputError, "list of texts", lambda: model.trace(["the", "sea"])),
         (kengine.InputError, "cannot open", lambda: model.score(["a.jsonl", "b.jsonl"])),
         (kengine.InputError, "own model", lambda: model.score(IDS, model=TINY)),
-        (kengine.ProbeError, "cells", lambda: model.trace(IDS, probes="ablate", options={"ablate.cells": "x"})),
+        (kengine.ProbeError, "needs layer:expert", lambda: model.trace(IDS, probes="ablate", options={"ablate.cells": "x"})),
     ]:
         with pytest.raises(kind, match=cause):
             call()
@@ -225,7 +225,10 @@ def test_a_row_a_folder_and_a_batch_of_one_are_taken_for_what_they_are(model, tm
     frame = pd.DataFrame({"prompt": ["the sea"], "continuation": [" and the river"]})
     frame.to_json(tmp_path / "one.jsonl", orient="records", lines=True)
     expected = model.score(frame).table("tokens")
-    for items in [frame.iloc[0], str(tmp_path), [str(tmp_path / "one.jsonl")]]:
+    for items in [frame.iloc[0], [str(tmp_path / "one.jsonl")]]:
         pd.testing.assert_frame_equal(model.score(items).table("tokens"), expected)
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts/one.txt").write_text("the sea")
+    assert model.score(str(tmp_path / "texts")).summary["nll"] == model.score("the sea").summary["nll"]
     assert_array_equal(model.trace({"input_ids": torch.tensor([IDS])}, probes=None).tokens, IDS)
     assert model.decode(torch.tensor(67)) == model.decode([67])
