@@ -165,7 +165,11 @@ def test_errors_come_by_kind_and_leave_the_model_usable(model, tmp_path):
         (kengine.InputError, "list of texts", lambda: model.trace(["the", "sea"])),
         (kengine.InputError, "cannot open", lambda: model.score(["a.jsonl", "b.jsonl"])),
         (kengine.InputError, "own model", lambda: model.score(IDS, model=TINY)),
-        (kengine.ProbeError, "needs layer:expert", lambda: model.trace(IDS, probes="ablate", options={"ablate.cells": "x"})),
+        (
+            kengine.ProbeError,
+            "needs layer:expert",
+            lambda: model.trace(IDS, probes="ablate", options={"ablate.cells": "x"}),
+        ),
     ]:
         with pytest.raises(kind, match=cause):
             call()

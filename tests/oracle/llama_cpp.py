@@ -98,6 +98,8 @@ def take_values(model, file):
     def values(name):
         return torch.from_numpy(gguf.dequantize(stored[name].data, stored[name].tensor_type).copy())
 
+    # A wrong tensor is off by more than its norm, and two or three bits alone lose up to a third of it.
+    loss = 0.5 if any(tensor.tensor_type.name in ("Q2_K", "Q3_K") for tensor in stored.values()) else 0.2
     for key, weights in model.named_parameters():
         block = f"blk.{key.split('.')[2]}" if ".layers." in key else None
         if key.endswith("experts.gate_up_proj"):
@@ -112,7 +114,7 @@ def take_values(model, file):
             heads = config.num_attention_heads if "q_proj" in key else config.num_key_value_heads
             new = new.reshape(heads, -1, 2, new.shape[-1]).transpose(1, 2)
         new = new.reshape(weights.shape)
-        assert (new - weights).norm() < 0.2 * weights.norm(), f"{key} is not what the quantiser was given"
+        assert (new - weights).norm() < loss * weights.norm(), f"{key} is not what the quantiser was given"
         weights.copy_(new)
     return sorted({tensor.tensor_type.name for tensor in stored.values()})
 

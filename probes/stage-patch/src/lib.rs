@@ -64,7 +64,16 @@ impl Probe for StagePatch {
         let mut positions: Option<Vec<u32>> = setup.option("positions")?;
         positions.iter_mut().for_each(|positions| positions.sort_unstable());
         let [item, position, layer, pass] = ["item", "position", "layer", "pass"].map(|name| (name, Uint32));
-        let columns = [item, position, layer, ("stage", Text), ("distance", Float64), ("norm", Float64), pass, ("recorded_norm", Float64)];
+        let columns = [
+            item,
+            position,
+            layer,
+            ("stage", Text),
+            ("distance", Float64),
+            ("norm", Float64),
+            pass,
+            ("recorded_norm", Float64),
+        ];
         Ok(Self {
             playback: Playback::open(setup)?,
             positions,
@@ -108,7 +117,8 @@ impl Probe for StagePatch {
                     stage.into(),
                     distance.into(),
                     norm.into(),
-                    row.pass.into(), theirs.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt().into(),
+                    row.pass.into(),
+                    theirs.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt().into(),
                 ])
             })?;
         }
