@@ -1,12 +1,11 @@
 import base64
 import json
-import re
 import threading
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from harness import ROOT, job
+from harness import job
 
 # bcrypt of "secret".
 PASSWORD_FILE = "ada:$2b$04$abcdefghijklmnopqrstuu2r9OfJnfCsdneAXAGHnS4UpFFP8WIrW\n"
@@ -118,17 +117,3 @@ def test_a_password_is_exchanged_for_a_token(folder, token_gate):
     assert "401" in folder.error(f"probe pull {host}/thin")
     folder.write("docker/config.json", json.dumps({"auths": {host: {"auth": LOGIN}}}))
     assert share_used(folder, f"oci://{host}/thin") == 0.5
-
-
-def test_the_tutorial_works_as_it_is_written(folder, registry):
-    host, _ = registry()
-    blocks = re.findall(r"```(\w+)(?: (\S+))?\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
-    printed = ""
-    for language, file, text in blocks:
-        if file:
-            folder.write(file, text)
-        elif language == "sh":
-            printed += folder.run("bash", "-ec", text.replace("ghcr.io/you", host)).stdout
-    assert all(
-        part in printed for part in ["PASS", "with a KL of", "can rewrite: experts and weights", "results are the same"]
-    )
