@@ -12,7 +12,7 @@ PLACEHOLDER = "ghcr.io/you"
 
 def work_folder(folder: Folder) -> Path:
     """A folder beside the checkout, as the guides ask. It also has the examples, since the README runs in the root."""
-    work = folder.path / "work"
+    work: Path = folder.path / "work"
     work.mkdir()
     (folder.path / "kengine").symlink_to(ROOT)
     (work / "examples").symlink_to(ROOT / "examples")
