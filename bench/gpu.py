@@ -125,7 +125,7 @@ def main() -> int:
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *bundled]))
 
     fixtures, failures = ROOT / "tests/fixtures/models", 0
-    tiny = sorted([*(config.parent for config in fixtures.glob("*/config.json")), *fixtures.glob("gguf/[!s]*.gguf")])
+    tiny = sorted([*(config.parent for config in fixtures.glob("*/config.json")), *fixtures.glob("gguf*/[!s]*.gguf")])
     config = QWEN3 | {"num_hidden_layers": arguments.layers} | (SMALL if arguments.small else {})
     with tempfile.TemporaryDirectory() as parent:
         large = Path(parent) / "random"

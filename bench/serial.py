@@ -1,50 +1,41 @@
-"""Measures the share of a job's work that only one thread can do. It needs Linux and an otherwise idle machine.
+"""Measures the share of a job's work that only one thread can do. It needs Linux's `perf`.
 
-The job gets many more threads than there are cores, so that several are runnable whenever there is parallel work. The
-serial share is the time during which only one is, over the job's time on one thread. It is a lower bound, because an
-idle thread stays runnable for up to 0.3 ms.
+The job runs on one thread while `perf` samples its call stack. A sample is parallel if it lies inside one of rayon's
+tasks, and serial otherwise. Starting and ending the process count as serial too.
 """
 
 import json
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 from harness import BINARY, tokens
 
-THREADS = 16
+SAMPLES_A_SECOND = 100
+TASK_FRAMES = ("rayon::iter::plumbing", "rayon_core::join")
 JOBS = {
     "prefill of 8 x 512 tokens": ("run --max-tokens 1", 8),
-    "a sweep at sequence scope": ("sweep --scope sequence --layers 4,20 --experts 0-3", 1),
-    "a sweep at token scope": ("sweep --scope token --layers 4,20", 1),
+    "16 cells at sequence scope, 512 tokens": ("sweep --scope sequence --layers 4,20 --experts 0-7", 1),
+    "64 cells at token scope, 512 tokens": ("sweep --scope token --layers 4,20", 1),
+    "a gradient sweep of 4 x 512 tokens": ("sweep --method gradient", 4),
 }
 
 
-def runnable_threads() -> int:
-    """Counts the machine's runnable threads, without the one that asks."""
-    return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1
-
-
-def watch(arguments: str, items: int, threads: int) -> tuple[float, float]:
-    """Returns the seconds that the command takes, and those in which at most one thread is runnable."""
+def call_stacks(arguments: str, items: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         lines = (json.dumps({"input_ids": tokens(512, 13 * index)}) + "\n" for index in range(items))
         Path(folder, "in.jsonl").write_text("".join(lines))
-        command = [str(BINARY), *f"{arguments} --input in.jsonl --out out --threads {threads}".split()]
-        start = last = time.perf_counter()
-        alone = 0.0
-        with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-            while process.poll() is None:
-                time.sleep(0.0005)
-                before, last = last, time.perf_counter()
-                alone += (last - before) * (runnable_threads() <= 1)
-        if process.returncode != 0:
-            raise SystemExit(f"kengine {arguments} failed")
-        return last - start, alone
+        record = f"perf record --quiet -e cpu-clock -F {SAMPLES_A_SECOND} --call-graph dwarf,32768".split()
+        job = [str(BINARY), *f"{arguments} --input in.jsonl --out out --threads 1".split()]
+        subprocess.run(record + job, cwd=folder, check=True, capture_output=True)
+        script = ["perf", "script", "--no-inline", "-F", "comm,ip,sym"]
+        return (
+            subprocess.run(script, cwd=folder, check=True, capture_output=True, text=True).stdout.strip().split("\n\n")
+        )
 
 
 if __name__ == "__main__":
     for work, (arguments, items) in JOBS.items():
-        (whole, _), (_, serial) = (watch(arguments, items, threads) for threads in (1, THREADS))
-        print(f"{work}: {serial:.2f} s of {whole:.1f} s, or {serial / whole:.1%}", flush=True)
+        stacks = call_stacks(arguments, items)
+        serial = sum(not any(frame in stack for frame in TASK_FRAMES) for stack in stacks)
+        print(f"{work}: {serial} of {len(stacks)} samples are serial, or {serial / len(stacks):.1%}", flush=True)

@@ -15,6 +15,8 @@ from harness import BINARY, THREADS, TOOLS, describe_machine, kengine, tokens
 from peers import gguf, llama_cpp, transformers
 
 DECODE = 64
+# Decoding a token reads Granite's 428.6 million active weights, in bf16.
+DECODE_GB = 0.857
 PAIRS = 40
 PROMPT = "The capital of Peru is"
 # A cell costs less the higher its layer, so these have the mean of all 24.
@@ -138,6 +140,19 @@ def show(rows: list[Row], speeds: dict[str, list[float]]) -> None:
         print(f"| {row.work} | {ours} | {row.peer_name} | {peer} | {spread(ratios, 2)} |")
 
 
+def machine_limits() -> list[float]:
+    """The memory's bandwidth in GB/s, and the peak of f32 in GFLOP/s."""
+    output = subprocess.run([TOOLS / "machine", str(THREADS)], check=True, capture_output=True).stdout
+    return [float(limit) for limit in output.split()]
+
+
+def show_bandwidth_share() -> None:
+    """The bandwidth of a shared machine drifts, so each short decode has a reading of its own."""
+    shares = [decode(count=DECODE // 2) * DECODE_GB / machine_limits()[0] for _ in range(PAIRS // 2)]
+    low, middle, high = quantiles(shares)
+    print(f"Decoding reads at {middle:.0%} of the memory's bandwidth (quartiles {low:.0%} and {high:.0%}).")
+
+
 def show_costs() -> None:
     """What the noise of a few long runs would hide."""
     ratios = []
@@ -178,9 +193,8 @@ def main() -> None:
         gguf(kind).read_bytes()
     speeds: dict[str, list[float]] = defaultdict(list)
     for number in range(1, arguments.rounds + 1):
-        limits = subprocess.run([TOOLS / "machine", str(THREADS)], check=True, capture_output=True).stdout.split()
-        for name, limit in zip(["bandwidth", "peak"], limits, strict=True):
-            speeds[name].append(float(limit))
+        for name, limit in zip(["bandwidth", "peak"], machine_limits(), strict=True):
+            speeds[name].append(limit)
         for name, measure in MEASURES.items():
             if any(name in (row.ours, row.peer) for row in rows):
                 speeds[name].append(measure())
@@ -188,6 +202,7 @@ def main() -> None:
     show(rows, speeds)
     if arguments.only in "decode":
         print()
+        show_bandwidth_share()
         show_costs()
     if not arguments.only:
         show_memory()

@@ -23,7 +23,10 @@ impl Matrix {
     pub fn zeros(rows: usize, width: usize) -> Self {
         let count = rows * width + LINE - 1;
         let cleared = recycling::take(count).map(|mut storage| {
-            storage[..count].fill(0.0);
+            match rows_per_task(1) {
+                Some(size) => storage[..count].par_chunks_mut(size).for_each(|part| part.fill(0.0)),
+                None => storage[..count].fill(0.0),
+            }
             storage
         });
         Self::within(cleared.unwrap_or_else(|| vec![0.0; count]), rows, width)
@@ -92,6 +95,14 @@ impl Matrix {
         Self::from_rows(self.width, indices.iter().map(|&index| self.row(index)))
     }
 
+    /// Returns what `summarise` makes of each row.
+    pub fn map_rows<T: Send>(&self, summarise: impl Fn(&[f32]) -> T + Sync + Send) -> Vec<T> {
+        match rows_per_task(self.width) {
+            Some(rows) => self.values().par_chunks_exact(self.width).with_min_len(rows).map(summarise).collect(),
+            None => self.rows().map(summarise).collect(),
+        }
+    }
+
     /// The first row that holds a NaN or an infinity.
     pub fn first_non_finite_row(&self) -> Option<usize> {
         let width = self.width().max(1);
@@ -100,6 +111,12 @@ impl Matrix {
             .with_min_len(VALUES_PER_TASK.div_ceil(width))
             .position_first(|row| !is_finite(row))
     }
+}
+
+/// The rows of this width that are worth a task. There are no tasks outside the model's thread pool, where they would
+/// start threads beyond the number that the user has set.
+fn rows_per_task(width: usize) -> Option<usize> {
+    (width > 0 && rayon::current_thread_index().is_some()).then(|| VALUES_PER_TASK.div_ceil(width))
 }
 
 pub(crate) fn is_finite(values: &[f32]) -> bool {
@@ -115,6 +132,15 @@ impl Drop for Matrix {
 
 impl Clone for Matrix {
     fn clone(&self) -> Self {
-        Self::from_rows(self.width, self.rows())
+        let mut copy = Self::unfilled(self.rows, self.width);
+        match rows_per_task(1) {
+            Some(size) => copy
+                .values_mut()
+                .par_chunks_mut(size)
+                .zip(self.values().par_chunks(size))
+                .for_each(|(to, from)| to.copy_from_slice(from)),
+            None => copy.values_mut().copy_from_slice(self.values()),
+        }
+        copy
     }
 }

@@ -1,17 +1,22 @@
 //! A pool of large buffers. A fresh buffer would cost a page fault for every 4 kB, and be cleared on one thread.
 
+use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Smaller buffers are not pooled, because the allocator reuses them itself.
 const MIN_VALUES: usize = 16 * 1024;
 
-/// This limit bounds the search, and the memory that lies idle after a large batch.
+/// This limit bounds the search.
 const MAX_BUFFERS: usize = 1024;
 
-/// The idle buffers, by ascending length.
-static IDLE: Mutex<Vec<Vec<f32>>> = Mutex::new(Vec::new());
+/// The steps of a layer use buffers of other sizes in turn, so idle ones of this many values are kept even when none
+/// fits.
+const SPARED_VALUES: usize = 16 << 20;
 
-fn idle() -> MutexGuard<'static, Vec<Vec<f32>>> {
+/// The idle buffers, with the one that has waited longest first.
+static IDLE: Mutex<VecDeque<Vec<f32>>> = Mutex::new(VecDeque::new());
+
+fn idle() -> MutexGuard<'static, VecDeque<Vec<f32>>> {
     IDLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -21,18 +26,20 @@ pub(crate) fn take(count: usize) -> Option<Vec<f32>> {
         return None;
     }
     let mut idle = idle();
-    let fit = idle.partition_point(|buffer| buffer.len() < count);
-    if idle.get(fit).is_some_and(|buffer| buffer.len() <= count + count / 2) {
-        return Some(idle.remove(fit));
+    // The buffer that was used last is the likeliest to be in the CPU's cache.
+    if let Some(fit) = idle.iter().rposition(|buffer| (count..=count + count / 2).contains(&buffer.len())) {
+        return idle.remove(fit);
     }
     // As much is freed as the caller will now allocate, so that idle buffers add little to the peak.
-    let (mut freed, mut values) = (Vec::new(), 0);
-    while values < count && !idle.is_empty() {
-        let nearest = fit.saturating_sub(freed.len() + 1);
-        freed.push(idle.remove(nearest));
-        values += freed.last().map_or(0, Vec::len);
+    let mut excess = count.min(idle.iter().map(Vec::len).sum::<usize>().saturating_sub(SPARED_VALUES));
+    let mut freed = Vec::new();
+    while excess > 0
+        && let Some(oldest) = idle.pop_front()
+    {
+        excess = excess.saturating_sub(oldest.len());
+        freed.push(oldest);
     }
-    // Release the lock first, so that other threads need not wait while the freed buffers are unmapped.
+    // The lock is released first, so that other threads need not wait while the freed buffers are unmapped.
     drop(idle);
     None
 }
@@ -40,9 +47,8 @@ pub(crate) fn take(count: usize) -> Option<Vec<f32>> {
 pub(crate) fn give(buffer: Vec<f32>) {
     if buffer.len() >= MIN_VALUES {
         let mut idle = idle();
-        if idle.len() < MAX_BUFFERS {
-            let place = idle.partition_point(|other| other.len() < buffer.len());
-            idle.insert(place, buffer);
-        }
+        let oldest = if idle.len() == MAX_BUFFERS { idle.pop_front() } else { None };
+        idle.push_back(buffer);
+        drop((idle, oldest));
     }
 }

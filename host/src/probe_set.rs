@@ -29,7 +29,8 @@ impl ProbeSet {
         if let Some(writer) = set.0.iter().find(|instance| instance.subscriptions.writes_values()) {
             ensure!(
                 set.losses().is_empty(),
-                "gradients cannot be read beside the probe {}, which may rewrite values. Only the choice of experts may change",
+                "gradients cannot be read beside the probe {}, which may rewrite values. Only the choice of experts \
+                 may change",
                 writer.name
             );
         }

@@ -98,37 +98,72 @@ impl Attention<'_> {
     }
 
     fn scores(&self, head: usize, rows: &[usize]) -> Scored<'_> {
-        let (size, group) = (self.heads.size, self.group());
+        let group = self.group();
         let skipped = self.rows[rows[0]].first_seen(self.window) / BLOCK;
         let positions: Vec<usize> = rows.iter().map(|&row| self.rows[row].position - skipped * BLOCK).collect();
         let last = positions[positions.len() - 1];
         let blocks = &self.caches[self.rows[rows[0]].cache].blocks[skipped..][..last.div_ceil(BLOCK)];
-        let group_queries = |&row: &usize| &self.queries.row(row)[head * group * size..][..group * size];
-        let queries = Matrix::from_rows(group * size, rows.iter().map(group_queries));
-        let queries = Strided { values: queries.values(), stride: size };
-        let count = rows.len() * group;
+        let queries = self.queries_of(head, rows);
 
         // The padding keeps rows from mapping to the same sets of the CPU cache.
         let stride = (last + 1).next_multiple_of(BLOCK) + SUMS;
-        let mut scores = Matrix::zeros(count, stride);
-        for (index, block) in blocks.iter().enumerate() {
-            let first = group * positions.partition_point(|&position| position <= index * BLOCK);
-            let out = &mut scores.values_mut()[first * stride + index * BLOCK..];
-            self.kernel.add_products(count - first, queries.from(first, 0), block.keys.row(head), BLOCK, out, stride);
-        }
-        for (query, scores) in scores.rows_mut().enumerate() {
-            let own_key = &self.keys.row(rows[query / group])[head * size..][..size];
-            scores[positions[query / group]] = self.kernel.ordered_dot(&queries.from(query, 0).values[..size], own_key);
+        let mut scores = if self.heads.values_in_keys {
+            self.latent_scores(&queries, blocks.iter().map(|block| block.values.row(head)), stride)
+        } else {
+            let (count, mut scores) = (queries.row_count(), Matrix::zeros(queries.row_count(), stride));
+            let queries = Strided { values: queries.values(), stride: queries.width() };
+            for (index, block) in blocks.iter().enumerate() {
+                let first = group * positions.partition_point(|&position| position <= index * BLOCK);
+                let out = &mut scores.values_mut()[first * stride + index * BLOCK..];
+                self.kernel.add_products(
+                    count - first,
+                    queries.from(first, 0),
+                    block.keys.row(head),
+                    BLOCK,
+                    out,
+                    stride,
+                );
+            }
+            scores
+        };
+        for (index, (scores, query)) in scores.rows_mut().zip(queries.rows()).enumerate() {
+            scores[positions[index / group]] = self.own_score(head, rows[index / group], query);
         }
         Scored { origin: skipped * BLOCK, positions, blocks, scores }
+    }
+
+    /// Copies the queries that read one key-value head, each into a row that is padded with zeros to the kernel's width.
+    fn queries_of(&self, head: usize, rows: &[usize]) -> Matrix {
+        let (size, group) = (self.heads.size, self.group());
+        let mut queries = Matrix::zeros(rows.len() * group, size.next_multiple_of(SUMS));
+        let of_row = |&row: &usize| self.queries.row(row).chunks(size).skip(head * group).take(group);
+        queries.rows_mut().zip(rows.iter().flat_map(of_row)).for_each(|(to, query)| to[..size].copy_from_slice(query));
+        queries
+    }
+
+    /// Returns a row of `stride` scores for each query, and then rows of padding. A latent cache has a row for each key,
+    /// so the SIMD vectors run across the queries, which are transposed once, and the scores are transposed back.
+    fn latent_scores<'k>(&self, queries: &Matrix, blocks: impl Iterator<Item = &'k [f32]>, stride: usize) -> Matrix {
+        let (queries, width) = (self.kernel.transposed(queries.values(), queries.width()), queries.width());
+        let (count, mut by_position) = (queries.width(), Matrix::zeros(stride, queries.width()));
+        for (keys, out) in blocks.zip(by_position.values_mut().chunks_mut(BLOCK * count)) {
+            let (left, right) = (Strided { values: keys, stride: width }, &queries.values()[..self.heads.size * count]);
+            self.kernel.add_products(keys.len() / width, left, right, count, out, count);
+        }
+        self.kernel.transposed(by_position.values(), count)
+    }
+
+    fn own_score(&self, head: usize, row: usize, query: &[f32]) -> f32 {
+        let size = self.heads.size;
+        self.kernel.ordered_dot(&query[..size], &self.keys.row(row)[head * size..][..size])
     }
 
     fn attend(&self, Tile { head, rows, outputs }: Tile) {
         let (group, width) = (self.group(), value_width(self.heads));
         let Scored { origin, positions, blocks, mut scores } = self.scores(head, rows);
-        let (count, stride) = (scores.row_count(), scores.width());
+        let (count, stride) = (rows.len() * group, scores.width());
         let mut totals = Vec::with_capacity(count);
-        for (query, scores) in scores.rows_mut().enumerate() {
+        for (query, scores) in scores.rows_mut().take(count).enumerate() {
             let (row, position) = (rows[query / group], positions[query / group]);
 
             // Positions outside the window get probability 0 and add nothing, so the tile's extent does not matter.
@@ -151,10 +186,10 @@ impl Attention<'_> {
                 width,
             );
         };
-        let mut room = Matrix::unfilled(usize::from(self.heads.values_in_keys), BLOCK * width);
+
         for (index, block) in blocks.iter().enumerate() {
             let (mut start, end) = (index * BLOCK, (index + 1) * BLOCK);
-            let values = block.values_of(self.kernel, self.heads, head, room.values_mut());
+            let values = block.values.row(head);
             // Each stretch of positions goes at once to all the rows that lie past it.
             let mut first = positions.partition_point(|&position| position <= start);
             while start < end
@@ -171,62 +206,40 @@ impl Attention<'_> {
         self.finish(outputs, &mixed, totals);
     }
 
-    /// Attends for one row to its picks alone. The bits are those of giving all other positions a probability of 0.
+    /// Attends for one row of latent attention to its picks alone. The bits are those of giving all other positions a
+    /// probability of 0.
     fn attend_picked(&self, Tile { head, rows, outputs }: Tile, picks: &[u32]) {
-        let (kernel, heads, group, width) = (self.kernel, self.heads, self.group(), value_width(self.heads));
+        assert!(self.heads.values_in_keys, "only latent attention has an indexer");
+        let (kernel, group, width) = (self.kernel, self.group(), value_width(self.heads));
         let (row, CacheSlot { cache, position, .. }) = (rows[0], self.rows[rows[0]]);
         let mut earlier = Vec::from_iter(picks.iter().map(|&pick| pick as usize));
         earlier.retain(|&pick| pick >= self.rows[row].first_seen(self.window));
         earlier.sort_unstable();
         earlier.dedup();
         let has_itself = earlier.pop_if(|last| *last == position).is_some();
-        let gathered = |picks: &[usize]| {
-            let mut block = Block::empty(heads);
-            block.gather(heads, head, &self.caches[cache].blocks, picks);
-            block
-        };
-        let blocks = Vec::from_iter(earlier.chunks(BLOCK).map(gathered));
+        let latent =
+            |&at: &usize| &self.caches[cache].blocks[at / BLOCK].values.row(head)[at % BLOCK * width..][..width];
+        let (picked, queries) = (Matrix::from_rows(width, earlier.iter().map(latent)), self.queries_of(head, rows));
+        let (blocks, stride) = (picked.values().chunks(BLOCK * width), earlier.len().next_multiple_of(BLOCK) + SUMS);
+        let mut scores = self.latent_scores(&queries, blocks.clone(), stride);
 
-        let queries = Strided { values: &self.queries.row(row)[head * group * heads.size..], stride: heads.size };
-        let stride = blocks.len() * BLOCK + SUMS;
-        let mut scores = Matrix::zeros(group, stride);
-        for (index, block) in blocks.iter().enumerate() {
-            kernel.add_products(
-                group,
-                queries,
-                block.keys.row(head),
-                BLOCK,
-                &mut scores.values_mut()[index * BLOCK..],
-                stride,
-            );
-        }
         // The order of the softmax's sum goes by position, so the scores return to their positions for it.
-        let (own_key, mut spread) = (&self.keys.row(row)[head * heads.size..][..heads.size], vec![0.0; position + 1]);
-        let mut totals = Vec::with_capacity(group);
-        for (query, scores) in scores.rows_mut().enumerate() {
+        let (mut spread, mut totals) = (vec![0.0; position + 1], Vec::with_capacity(group));
+        for (query, scores) in scores.rows_mut().take(group).enumerate() {
             spread.fill(f32::NEG_INFINITY);
             earlier.iter().zip(&*scores).for_each(|(&at, &score)| spread[at] = score);
             if has_itself {
-                spread[position] = kernel.ordered_dot(&queries.from(query, 0).values[..heads.size], own_key);
+                spread[position] = self.own_score(head, row, queries.row(query));
             }
             totals.push(self.exponentiate(head * group + query, &mut spread));
             scores.iter_mut().zip(earlier.iter().chain([&position])).for_each(|(share, &at)| *share = spread[at]);
         }
 
         let (shares, mut mixed) = (Strided { values: scores.values(), stride }, Matrix::zeros(group, width));
-        let mut room = Matrix::unfilled(1, BLOCK * width);
-        for (index, (block, picks)) in blocks.iter().zip(earlier.chunks(BLOCK)).enumerate() {
-            let values = &block.values_of(kernel, heads, head, room.values_mut())[..picks.len() * width];
-            kernel.add_products(group, shares.from(0, index * BLOCK), values, width, mixed.values_mut(), width);
+        let own = self.own_value(head, row);
+        for (start, values) in (0..).step_by(BLOCK).zip(blocks).chain([(earlier.len(), &own[..])]) {
+            kernel.add_products(group, shares.from(0, start), values, width, mixed.values_mut(), width);
         }
-        kernel.add_products(
-            group,
-            shares.from(0, earlier.len()),
-            &self.own_value(head, row),
-            width,
-            mixed.values_mut(),
-            width,
-        );
         self.finish(outputs, &mixed, totals);
     }
 

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use anyhow::Result;
 use rayon::prelude::*;
 
-use super::Kernel;
 use super::kernels::SUMS;
 use super::recurrence::RecurrenceCache;
 use crate::Matrix;
@@ -17,10 +16,11 @@ pub(super) const BLOCK: usize = 64;
 /// The keys and values of [`BLOCK`] positions. Each matrix has a row for each head.
 #[derive(Clone)]
 pub(super) struct Block {
-    /// A head's keys are `[element][position]`, so that a SIMD vector holds one element of neighbouring keys.
+    /// A head's keys are `[element][position]`, so that a SIMD vector holds one element of neighbouring keys. Latent
+    /// attention has none here.
     pub keys: Matrix,
-    /// A head's values are `[position][element]`, padded with zeros to [`value_width`]. Values that are in the keys are
-    /// not held again.
+    /// A head's values are `[position][element]`, padded with zeros to [`value_width`]. In latent attention a value is
+    /// the start of its key, so the whole key stands here, once for both uses.
     pub values: Matrix,
 }
 
@@ -33,15 +33,15 @@ pub(crate) struct LayerCache {
 }
 
 pub(super) fn value_width(heads: Heads) -> usize {
-    heads.value_size.next_multiple_of(SUMS)
+    (if heads.values_in_keys { heads.size } else { heads.value_size }).next_multiple_of(SUMS)
 }
 
-fn stored_value_width(heads: Heads) -> usize {
-    if heads.values_in_keys { 0 } else { value_width(heads) }
+fn key_width(heads: Heads) -> usize {
+    if heads.values_in_keys { 0 } else { heads.size }
 }
 
 pub(crate) fn bytes_per_token(heads: Heads) -> usize {
-    heads.key_values * (heads.size + stored_value_width(heads)) * size_of::<f32>()
+    heads.key_values * (key_width(heads) + value_width(heads)) * size_of::<f32>()
 }
 
 impl LayerCache {
@@ -69,42 +69,20 @@ impl LayerCache {
 type Entry<'a> = (usize, [&'a [f32]; 2]);
 
 impl Block {
-    pub fn empty(heads: Heads) -> Self {
+    fn empty(heads: Heads) -> Self {
         let [keys, values] =
-            [heads.size, stored_value_width(heads)].map(|width| Matrix::zeros(heads.key_values, BLOCK * width));
+            [key_width(heads), value_width(heads)].map(|width| Matrix::zeros(heads.key_values, BLOCK * width));
         Self { keys, values }
-    }
-
-    /// Returns a head's values. Those that are in the keys are transposed into `room`, which must be as large as they.
-    pub fn values_of<'a>(&'a self, kernel: Kernel, heads: Heads, head: usize, room: &'a mut [f32]) -> &'a [f32] {
-        if !heads.values_in_keys {
-            return self.values.row(head);
-        }
-        kernel.transpose(&self.keys.row(head)[..heads.value_size * BLOCK], BLOCK, room);
-        room
-    }
-
-    /// Fills one head's first positions with those of `blocks` that `picks` names.
-    pub fn gather(&mut self, heads: Heads, head: usize, blocks: &[Arc<Self>], picks: &[usize]) {
-        let (keys, width) = (self.keys.row_mut(head).as_chunks_mut::<BLOCK>().0, stored_value_width(heads));
-        for (offset, &pick) in picks.iter().enumerate() {
-            let (block, from) = (&blocks[pick / BLOCK], pick % BLOCK);
-            keys.iter_mut()
-                .zip(block.keys.row(head).as_chunks::<BLOCK>().0)
-                .for_each(|(to, element)| to[offset] = element[from]);
-            self.values.row_mut(head)[offset * width..][..width]
-                .copy_from_slice(&block.values.row(head)[from * width..][..width]);
-        }
     }
 
     /// Stores the entries head by head, so that the keys that are being transposed stay in the L1 cache.
     fn store(&mut self, heads: Heads, entries: &[Entry]) {
-        let (size, width) = (heads.size, stored_value_width(heads));
-        let value_size = heads.value_size.min(width);
-        for (head, own_keys) in self.keys.rows_mut().enumerate() {
-            let own_values = self.values.row_mut(head);
+        let (size, width) = (heads.size, value_width(heads));
+        let value_size = if heads.values_in_keys { size } else { heads.value_size };
+        for head in 0..heads.key_values {
+            let (own_keys, own_values) = (self.keys.row_mut(head), self.values.row_mut(head));
             for &(position, [keys, values]) in entries {
-                let offset = position % BLOCK;
+                let (offset, values) = (position % BLOCK, if heads.values_in_keys { keys } else { values });
                 for (element, &key) in own_keys.as_chunks_mut::<BLOCK>().0.iter_mut().zip(&keys[head * size..][..size])
                 {
                     element[offset] = key;

@@ -63,7 +63,8 @@ pub(crate) fn describe(config: &Config, layout: Layout) -> Result<Architecture> 
     let Some((_, describe, _)) = FAMILIES.iter().find(|(name, ..)| *name == family) else {
         let known: Vec<&str> = FAMILIES.iter().map(|(name, ..)| *name).collect();
         bail!(
-            "model_type \"{model_type}\" is not a family that kengine runs. The nearest that it runs is {}. All of them: {}",
+            "model_type \"{model_type}\" is not a family that kengine runs. The nearest that it runs is {}. All of \
+             them: {}",
             nearest(family, &text),
             known.join(", ")
         );

@@ -59,7 +59,8 @@ impl Named<'_> {
             Dtype::F16 => Ok(Encoding::F16),
             Dtype::F32 => Ok(Encoding::F32),
             _ => bail!(
-                "tensor {name} in {file} is {dtype:?}, but it is read as BF16, F16 or F32 unless the config says how it is quantised"
+                "tensor {name} in {file} is {dtype:?}, but it is read as BF16, F16 or F32 unless the config says how \
+                 it is quantised"
             ),
         }
     }

@@ -229,10 +229,11 @@ fn small_codes(nibbles: [u8; 16], fifth: [u8; 4], zero: u8) -> [u8; 32] {
 /// each byte of `fifth` is a code's fifth bit.
 #[inline(always)]
 fn k_codes(nibbles: &[u8], fifth: [u8; 32], codes: &mut [u8; 256]) {
-    for (run, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
-        let nibbles: [u8; 32] = part(nibbles, run / 2 * 32);
+    for (pair, codes) in codes.as_chunks_mut::<64>().0.iter_mut().enumerate() {
+        let nibbles: [u8; 32] = part(nibbles, 32 * pair);
         for at in 0..32 {
-            codes[at] = nibbles[at] >> (run % 2 * 4) & 15 | if fifth[at] & 1 << run == 0 { 0 } else { 16 };
+            codes[at] = nibbles[at] & 15 | if fifth[at] & 1 << (2 * pair) == 0 { 0 } else { 16 };
+            codes[32 + at] = nibbles[at] >> 4 | if fifth[at] & 2 << (2 * pair) == 0 { 0 } else { 16 };
         }
     }
 }
@@ -263,11 +264,15 @@ fn spread(numbers: [f32; 16], scales: &mut [f32; 16], offsets: &mut [f32; 16]) {
 /// four runs of 32 codes.
 #[inline(always)]
 fn six_bit_codes(block: &[u8; 210], codes: &mut [u8; 256]) {
-    for (index, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
-        let (half, run) = (index / 4, index % 4);
-        let (low, high): ([u8; 32], [u8; 32]) = (part(block, 64 * half + run % 2 * 32), part(block, 128 + 32 * half));
+    for (half, codes) in codes.as_chunks_mut::<128>().0.iter_mut().enumerate() {
+        let (low, high): ([u8; 64], [u8; 32]) = (part(block, 64 * half), part(block, 128 + 32 * half));
+        let join = |low: u8, high: u8| (low & 15 | high & 0x30).wrapping_sub(32);
+        // The four runs are spelt out, because vectors of bytes shift quickly only by a constant.
         for at in 0..32 {
-            codes[at] = (low[at] >> (run / 2 * 4) & 15 | (high[at] >> (2 * run) & 3) << 4).wrapping_sub(32);
+            codes[at] = join(low[at], high[at] << 4);
+            codes[32 + at] = join(low[32 + at], high[at] << 2);
+            codes[64 + at] = join(low[at] >> 4, high[at]);
+            codes[96 + at] = join(low[32 + at] >> 4, high[at] >> 2);
         }
     }
 }

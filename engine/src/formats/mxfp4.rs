@@ -12,7 +12,7 @@ pub(crate) const RUN: usize = 32;
 /// Twice the value of each code.
 pub(super) const DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
-/// Returns twice a code's value, as the bits of an i8.
+/// Returns twice a code's value, as the bits of an i8. Unlike indexing [`DOUBLED`], this arithmetic vectorises.
 #[inline(always)]
 pub(super) fn doubled(code: u8) -> u8 {
     let step = code & 7;

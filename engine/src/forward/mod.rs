@@ -159,6 +159,7 @@ impl<B: Backend> Step<'_, B> {
 /// Values are checked because top-k and argmax would turn a NaN into a plausible choice.
 fn not_finite(what: &str, row: Row) -> Error {
     ErrorKind::Model.error(format!(
-        "{what} hold NaN or infinity at {row}: a weight is damaged or a value overflowed (the stage-dump probe shows where)"
+        "{what} hold NaN or infinity at {row}: a weight is damaged or a value overflowed (the stage-dump probe shows \
+         where)"
     ))
 }

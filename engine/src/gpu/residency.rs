@@ -60,9 +60,9 @@ impl Residency {
         if needed > free {
             let [all, needed, working, free] = [all, needed, working, free].map(|bytes| bytes as f64 / 1e9);
             return Err(ErrorKind::OutOfMemory.error(format!(
-                "the model has {all:.1} GB of weights, and needs {needed:.1} GB there even with its experts streamed, but \
-                 {free:.1} GB is free. Of that, {working:.1} GB is to work in, which grows with {BATCH_TOKENS}. {DEVICE} cpu \
-                 reads weights from the disk, and has no such limit"
+                "the model has {all:.1} GB of weights, and needs {needed:.1} GB there even with its experts streamed, \
+                 but {free:.1} GB is free. Of that, {working:.1} GB is to work in, which grows with {BATCH_TOKENS}. \
+                 {DEVICE} cpu reads weights from the disk, and has no such limit"
             )));
         }
         // Half of what is left goes to caches, since larger batches share each upload of the streamed experts.

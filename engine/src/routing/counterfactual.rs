@@ -31,7 +31,10 @@ impl Routing {
         let (top_k, mut standings) = (self.row_slots(row)?.len(), self.scores.standings(row).to_vec());
         // Choosing again would undo a probe's change of the slots, which would then pass for the effect of `expert`.
         let is_chosen = self.row_slots(row)?.iter().flatten().map(|slot| slot.expert).eq(self.scores.chosen(row));
-        ensure!(is_chosen, "a probe changed the experts of row {row}, so what it would get without one is unknown");
+        ensure!(
+            is_chosen,
+            "a probe changed the experts of row {row}, so they cannot be chosen again without expert {expert}"
+        );
         standings[self.scores.rule.check_expert(expert)?] = Standing::Excluded;
         let left = standings.len() - count(&standings, Standing::Excluded);
         ensure!(left >= top_k, "excluding expert {expert} leaves {left} experts, but the model chooses {top_k}");

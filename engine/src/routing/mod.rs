@@ -98,11 +98,17 @@ impl Scores {
 
     fn chosen_under(&self, row: usize, standings: &[Standing]) -> impl Iterator<Item = u32> + use<> {
         let top_k = self.rule.top_k;
-        let mut candidates: Vec<(f32, u32)> =
-            self.rule.ranking(self.logits.row(row), standings).into_iter().zip(0..).collect();
         let unforced = |candidate: &(f32, u32)| standings[candidate.1 as usize] != Standing::Forced;
-        candidates.select_nth_unstable_by(top_k - 1, |a, b| unforced(a).cmp(&unforced(b)).then(best_first(a, b)));
-        candidates.truncate(top_k);
+        let precedes = |a: &(f32, u32), b: &(f32, u32)| unforced(a).cmp(&unforced(b)).then(best_first(a, b)).is_lt();
+        let mut candidates: Vec<(f32, u32)> = Vec::with_capacity(top_k + 1);
+        for candidate in self.rule.ranking(self.logits.row(row), standings).into_iter().zip(0..) {
+            // Of hundreds of experts, nearly all fail this one comparison with the last of the best so far.
+            if candidates.get(top_k - 1).is_some_and(|last| candidate.0 < last.0 && unforced(&candidate)) {
+                continue;
+            }
+            candidates.insert(candidates.partition_point(|other| precedes(other, &candidate)), candidate);
+            candidates.truncate(top_k);
+        }
         candidates.retain(|candidate| candidate.0 > f32::NEG_INFINITY || !unforced(candidate));
         candidates.sort_unstable_by(best_first);
         candidates.into_iter().map(|(_, expert)| expert)

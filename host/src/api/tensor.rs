@@ -86,11 +86,11 @@ impl HostTensor for State {
     }
 
     fn summarize(&mut self, _: Resource<Tensor>) -> Result<Vec<Summary>> {
-        Ok(self.lent.matrix()?.rows().map(summary).collect())
+        Ok(self.lent.matrix()?.map_rows(summary))
     }
 
     fn digest(&mut self, _: Resource<Tensor>) -> Result<Vec<Digest>> {
-        Ok(self.lent.matrix()?.rows().map(digest).collect())
+        Ok(self.lent.matrix()?.map_rows(digest))
     }
 
     fn dump(&mut self, tensor: Resource<Tensor>, first: u32, count: u32, to: Resource<ByteStream>) -> Result<()> {

@@ -4,13 +4,15 @@
 //! key, and goes through them in a fixed order. It computes the attention probabilities again, a tile at a time.
 
 use std::ops::Range;
+use std::slice;
 
 use rayon::prelude::*;
 
 use crate::Matrix;
+use crate::Precision::F32;
 use crate::architecture::Heads;
 use crate::cpu::kernels::{SUMS, Strided};
-use crate::cpu::{Cpu, Kernel, add};
+use crate::cpu::{Cpu, Kernel, add, each_row};
 
 /// The number of queries in a tile, and of keys in a block.
 const TILE: usize = 64;
@@ -37,6 +39,13 @@ struct Part {
     values: Matrix,
 }
 
+impl Part {
+    /// The matrices of the queries, the keys and the values, each for consecutive heads.
+    fn heads(&self) -> [&[Matrix]; 3] {
+        [&self.queries, slice::from_ref(&self.keys), slice::from_ref(&self.values)]
+    }
+}
+
 impl Cpu {
     /// Returns the gradients of the queries, the keys and the values.
     pub(super) fn through_attention(&self, gradient: &Matrix, trace: &AttentionTrace) -> [Matrix; 3] {
@@ -55,21 +64,24 @@ impl Cpu {
         }
         let parts: Vec<Vec<Part>> = tasks.par_iter().with_max_len(1).map(|task| task.run(gradient)).collect();
 
-        let mut totals =
-            trace.queries_keys_values.each_ref().map(|input| Matrix::zeros(gradient.row_count(), input.width()));
-        for (task, parts) in tasks.iter().zip(parts) {
-            for (loss, Part { queries, keys, values }) in parts.iter().enumerate() {
-                let mut add_head = |total: usize, head: usize, size: usize, part: &Matrix| {
-                    for (row, values) in task.item.clone().zip(part.rows()) {
-                        add(&mut totals[total].row_mut(loss * count + row)[head * size..][..size], values);
+        // A row gathers its terms from the tasks of its item in their order, whichever thread sums it.
+        std::array::from_fn(|input| {
+            let mut total = Matrix::unfilled(gradient.row_count(), trace.queries_keys_values[input].width());
+            let size = [size, size, value_size][input];
+            each_row(&mut total, F32, |index, sums| {
+                let (loss, row) = (index / count, index % count);
+                let own = tasks.partition_point(|task| task.item.end <= row)
+                    ..tasks.partition_point(|task| task.item.start <= row);
+                sums.fill(0.0);
+                for (task, parts) in tasks[own.clone()].iter().zip(&parts[own]) {
+                    let first_head = [task.query_heads.start, task.key_head, task.key_head][input];
+                    for (sums, part) in sums[first_head * size..].chunks_mut(size).zip(parts[loss].heads()[input]) {
+                        add(sums, part.row(row - task.item.start));
                     }
-                };
-                task.query_heads.clone().zip(queries).for_each(|(head, queries)| add_head(0, head, size, queries));
-                add_head(1, task.key_head, size, keys);
-                add_head(2, task.key_head, value_size, values);
-            }
-        }
-        totals
+                }
+            });
+            total
+        })
     }
 }
 
@@ -82,15 +94,6 @@ fn head_of(matrix: &Matrix, rows: Range<usize>, count: usize, head: usize, size:
     copy
 }
 
-fn transposed(matrix: &Matrix, rows: Range<usize>) -> Matrix {
-    let mut result = Matrix::unfilled(matrix.width(), rows.len());
-    let (values, width) = (matrix.values(), matrix.width());
-    for (column, to) in result.rows_mut().enumerate() {
-        to.iter_mut().zip(rows.clone()).for_each(|(to, row)| *to = values[row * width + column]);
-    }
-    result
-}
-
 impl Task<'_> {
     fn run(&self, gradient: &Matrix) -> Vec<Part> {
         let AttentionTrace { queries_keys_values: [queries, keys, values], heads, output, rows, window, .. } =
@@ -98,8 +101,10 @@ impl Task<'_> {
         let (length, padded) = (self.item.len(), self.item.len().next_multiple_of(TILE));
         let keys = head_of(keys, self.item.clone(), padded, self.key_head, heads.size);
         let values = head_of(values, self.item.clone(), padded, self.key_head, heads.value_size);
-        let blocks =
-            |matrix: &Matrix| Vec::from_iter((0..padded).step_by(TILE).map(|at| transposed(matrix, at..at + TILE)));
+        let blocks = |matrix: &Matrix| {
+            let transposed = |block| self.kernel.transposed(block, matrix.width());
+            Vec::from_iter(matrix.values().chunks(TILE * matrix.width()).map(transposed))
+        };
         let (key_blocks, value_blocks) = (blocks(&keys), blocks(&values));
         let empty = |_| Part {
             queries: vec![Matrix::zeros(length, keys.width()); self.query_heads.len()],
@@ -116,7 +121,7 @@ impl Task<'_> {
                 let queries = head_of(queries, tile.clone(), count, head, heads.size);
                 let mut shares = self.times_blocks(&queries, &key_blocks[seen_blocks.clone()]);
                 shares.rows_mut().zip(tile.clone()).for_each(|(scores, row)| self.normalise(scores, row, head, origin));
-                let shares_by_key = transposed(&shares, 0..count);
+                let shares_by_key = self.kernel.transposed(shares.values(), shares.width());
 
                 for (loss, part) in parts.iter_mut().enumerate() {
                     let own = loss * rows.len() + tile.start..loss * rows.len() + tile.end;
@@ -130,7 +135,8 @@ impl Task<'_> {
                     }
                     let seen_keys = &keys.values()[origin * keys.width()..][..scores.width() * keys.width()];
                     self.add_product(&scores, seen_keys, &mut part.queries[place], start);
-                    self.add_product(&transposed(&scores, 0..count), queries.values(), &mut part.keys, origin);
+                    let scores_by_key = self.kernel.transposed(scores.values(), scores.width());
+                    self.add_product(&scores_by_key, queries.values(), &mut part.keys, origin);
                     self.add_product(&shares_by_key, mixed.values(), &mut part.values, origin);
                 }
             }

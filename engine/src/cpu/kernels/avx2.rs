@@ -147,8 +147,12 @@ impl Simd for Avx2 {
 }
 
 impl Transpose for Avx2 {
-    const PACKING: Option<Packing> =
-        Some(Packing { tile_inputs: 6, least_inputs: if cfg!(miri) { 7 } else { 24 }, least_inputs_for_bf16: 7 });
+    const PACKING: Option<Packing> = Some(Packing {
+        tile_inputs: 6,
+        least_inputs: if cfg!(miri) { 7 } else { 24 },
+        least_inputs_for_bf16: 7,
+        most_quantised_inputs: 2,
+    });
 
     #[inline(always)]
     fn transpose(self, square: &mut [__m256; SUMS]) {

@@ -162,9 +162,16 @@ impl DotPairs<Avx512> for Avx512Bf16 {
     }
 }
 
+/// Miri is too slow for many inputs, and must still reach the packed kernel.
+const LEAST_PACKED: usize = if cfg!(miri) { 7 } else { 64 };
+
 impl Transpose for Avx512 {
-    const PACKING: Option<Packing> =
-        Some(Packing { tile_inputs: 12, least_inputs: if cfg!(miri) { 7 } else { 64 }, least_inputs_for_bf16: 64 });
+    const PACKING: Option<Packing> = Some(Packing {
+        tile_inputs: 12,
+        least_inputs: LEAST_PACKED,
+        least_inputs_for_bf16: 64,
+        most_quantised_inputs: LEAST_PACKED - 1,
+    });
 
     #[inline(always)]
     fn transpose(self, square: &mut [__m512; SUMS]) {

@@ -79,26 +79,26 @@ pub(super) fn q4_k<S: Simd>(simd: S, weights: BlockRows, input: &[f32], output: 
             }
             // This keeps the numbers in memory, from where broadcasting one takes no shuffle.
             let numbers = std::hint::black_box(&numbers);
+            // The rows take turns in each round, so that their sums hide the latency of one another.
             for pair in 0..4 {
                 for row in 0..ROWS {
-                    for run in [2 * pair, 2 * pair + 1] {
+                    // Without this barrier the compiler widens all rows' weights first, and runs out of registers.
+                    let (nibbles, values) =
+                        (blocks[row][16 + pair * RUN..].as_ptr(), values[2 * pair * RUN..].as_ptr());
+                    let values = if S::LANES < SUMS { std::hint::black_box(values) } else { values };
+                    for half in 0..2 {
+                        let run = 2 * pair + half;
                         let (scale, offset) = (simd.splat(numbers[row][run]), simd.splat(numbers[row][8 + run]));
                         for part in 0..RUN / S::LANES {
                             let (at, sum) = (part * S::LANES, part % (SUMS / S::LANES));
                             // SAFETY: the block has a nibble for each of the values.
-                            unsafe {
-                                let weights = simd.widen_nibbles(
-                                    blocks[row].as_ptr().add(16 + pair * RUN + at),
-                                    run % 2 == 1,
-                                    scale,
-                                    offset,
-                                );
-                                sums[row][sum] = simd.mul_add(
-                                    weights,
-                                    simd.load(values.as_ptr().add(run * RUN + at)),
-                                    sums[row][sum],
-                                );
-                            }
+                            let (weights, values) = unsafe {
+                                (
+                                    simd.widen_nibbles(nibbles.add(at), half == 1, scale, offset),
+                                    simd.load(values.add(half * RUN + at)),
+                                )
+                            };
+                            sums[row][sum] = simd.mul_add(weights, values, sums[row][sum]);
                         }
                     }
                 }

@@ -35,6 +35,7 @@ pub(super) use packed::Packed;
 pub(super) use products::Strided;
 pub(super) use recurrence::{HeadGradient, HeadInput, TILE, Tile};
 
+use crate::Matrix;
 use crate::architecture::Activation;
 use crate::formats::unpacked::{Codes, Unpacked};
 use crate::formats::{Encoding, StoredRows, WeightRows};
@@ -130,10 +131,16 @@ impl Kernel {
         (inputs >= least).then_some(Packed { tile_inputs: packing.tile_inputs })
     }
 
-    /// The most inputs that are multiplied by quantised weights directly. With more, it pays to dequantise a panel
-    /// once.
+    /// The most inputs that are multiplied by quantised weights directly.
     pub(super) fn quantised_inputs(self) -> usize {
-        if self.lanes() == SUMS { self.packing().map_or(0, |packing| packing.least_inputs - 1) } else { 2 }
+        self.packing().map_or(2, |packing| packing.most_quantised_inputs)
+    }
+
+    /// Returns the columns of `rows` as rows, padded with zeros to a multiple of [`SUMS`]. `width` must be such a multiple.
+    pub(super) fn transposed(self, rows: &[f32], width: usize) -> Matrix {
+        let mut columns = Matrix::unfilled(width, (rows.len() / width).next_multiple_of(SUMS));
+        self.transpose(rows, width, columns.values_mut());
+        columns
     }
 
     /// Calls `work` with the rows as floats.
@@ -220,7 +227,9 @@ macro_rules! dispatch {
 dispatch! {
     pub(super) fn matmul::matmul(weights: WeightRows, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
     pub(super) fn products::add_products(count: usize, left: Strided, right: &[f32], width: usize, out: &mut [f32], out_stride: usize);
-    pub(super) fn products::transpose(rows: &[f32], width: usize, out: &mut [f32]);
+    pub(super) fn products::widen_strips(weights: WeightRows, to: &mut [f32], terms: usize);
+    pub(super) fn products::strip_width() -> usize;
+    fn products::transpose(rows: &[f32], width: usize, out: &mut [f32]);
     pub(super) fn elementwise::ordered_dot(left: &[f32], right: &[f32]) -> f32;
     pub(crate) fn elementwise::exponentiate(scores: &mut [f32], scale: f32, sink: f32) -> f32;
     pub(super) fn elementwise::gate_times(activation: Activation, gate: &mut [f32], up: &[f32]);
@@ -239,7 +248,7 @@ dispatch! {
     pub(super) fn quantised::matmul_quantised(kernel: Kernel, weights: StoredRows, codes: Codes, inputs: &[&[f32]], outputs: &mut [&mut [f32]]);
     fn quantised::call_with_floats(kernel: Kernel, rows: StoredRows, work: &mut dyn FnMut(WeightRows));
     fn simd::packing() -> Option<Packing>;
-    fn simd::lanes() -> usize;
+
     fn quantised::unpack(rows: &StoredRows, row: usize, out: &mut Unpacked);
     pub(super) fn blocked::quantise(blocking: Blocking, input: &[f32], output: &mut [f32]);
     pub(super) fn packed::interleave(inputs: &[&[f32]], output: &mut [f32]);

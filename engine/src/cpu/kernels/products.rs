@@ -2,6 +2,9 @@
 
 use super::SUMS;
 use super::simd::{Simd, Transpose};
+use crate::formats::WeightRows;
+
+const UNROLLED: usize = 4;
 
 /// Rows that lie `stride` apart.
 #[derive(Clone, Copy)]
@@ -93,17 +96,16 @@ impl Tile<'_> {
                     sums[row][vector] = simd.load(out_at(row, vector));
                 }
             }
-            for term in 0..depth {
-                let mut vectors = [simd.splat(0.0); VECTORS];
-                for vector in 0..VECTORS {
-                    vectors[vector] = simd.load(right.as_ptr().add(term * width + column + vector * S::LANES));
+            let lefts: [*const f32; ROWS] = std::array::from_fn(|row| left.values.as_ptr().add(row * left.stride));
+            let right_at = |term: usize| right.as_ptr().add(term * width + column);
+            for round in 0..depth / UNROLLED {
+                for step in 0..UNROLLED {
+                    let term = round * UNROLLED + step;
+                    add_term(simd, lefts, term, right_at(term), &mut sums);
                 }
-                for row in 0..ROWS {
-                    let factor = simd.splat(*left.values.get_unchecked(row * left.stride + term));
-                    for vector in 0..VECTORS {
-                        sums[row][vector] = simd.mul_add(factor, vectors[vector], sums[row][vector]);
-                    }
-                }
+            }
+            for term in depth / UNROLLED * UNROLLED..depth {
+                add_term(simd, lefts, term, right_at(term), &mut sums);
             }
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
@@ -113,6 +115,63 @@ impl Tile<'_> {
         }
         VECTORS * S::LANES
     }
+}
+
+/// # Safety
+/// Each row of `left` must have this term, and `VECTORS` vectors must be readable at `right`.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+unsafe fn add_term<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    left: [*const f32; ROWS],
+    term: usize,
+    right: *const f32,
+    sums: &mut [[S::Vector; VECTORS]; ROWS],
+) {
+    let mut vectors = [simd.splat(0.0); VECTORS];
+    // SAFETY: the caller promises the memory.
+    unsafe {
+        for vector in 0..VECTORS {
+            vectors[vector] = simd.load(right.add(vector * S::LANES));
+        }
+        for row in 0..ROWS {
+            let factor = simd.splat(*left[row].add(term));
+            for vector in 0..VECTORS {
+                sums[row][vector] = simd.mul_add(factor, vectors[vector], sums[row][vector]);
+            }
+        }
+    }
+}
+
+/// Widens `weights` into strips of [`strip_width`] columns, which each have room for `terms` rows.
+#[inline(always)]
+pub(super) fn widen_strips<S: Simd>(simd: S, weights: WeightRows, to: &mut [f32], terms: usize) {
+    let (size, encoding) = (strip_width(simd), weights.encoding);
+    for (term, row) in weights.bytes.chunks(weights.row_bytes()).enumerate() {
+        for (part, strip) in row.chunks(size * encoding.bytes()).zip(to.chunks_exact_mut(terms * size)) {
+            let values = &mut strip[term * size..][..size];
+            if part.len() < size * encoding.bytes() {
+                values.fill(0.0);
+                encoding.widen(part, values);
+                continue;
+            }
+            for column in (0..size).step_by(S::LANES) {
+                // SAFETY: both `part` and `values` have `size` values, which is a whole number of vectors.
+                unsafe {
+                    simd.store(
+                        values.as_mut_ptr().add(column),
+                        simd.widen(encoding, part.as_ptr().add(column * encoding.bytes())),
+                    )
+                };
+            }
+        }
+    }
+}
+
+/// The columns of the widest tile of [`add_products`].
+#[inline(always)]
+pub(super) fn strip_width<S: Simd>(_: S) -> usize {
+    (S::PRODUCTS_TILE.1 * S::LANES).next_multiple_of(SUMS)
 }
 
 /// Writes the columns of `rows` as rows, padded with zeros to a multiple of [`SUMS`]. `width` must be such a multiple.

@@ -107,16 +107,13 @@ pub(super) struct Packing {
     pub least_inputs: usize,
     /// Weights in bf16 are transposed two at a time, which may pay sooner.
     pub least_inputs_for_bf16: usize,
+    /// The most inputs that are multiplied by quantised weights directly. With more, it pays to dequantise a panel once.
+    pub most_quantised_inputs: usize,
 }
 
 #[inline(always)]
 pub(super) fn packing<S: Transpose>(_: S) -> Option<Packing> {
     S::PACKING
-}
-
-#[inline(always)]
-pub(super) fn lanes<S: Simd>(_: S) -> usize {
-    S::LANES
 }
 
 /// The shuffles of the kernels that transpose their weights.

@@ -1,24 +1,15 @@
-//! Every kernel against a naive loop in f64, at and around each block edge, and against the others bit for bit.
+//! Products with weights of every format.
 
 use half::{bf16, f16};
-use rand_chacha::ChaCha8Rng;
-use rand_chacha::rand_core::{Rng, SeedableRng};
 
-use super::attention::Attention;
-use super::cache::LayerCache;
-use super::kernels::Strided;
-use super::{Kernel, linear, transposed};
-use crate::architecture::Activation;
-use crate::architecture::Heads;
-use crate::backend::CacheSlot;
+use super::{LENGTHS, check, dot, random};
+use crate::Precision;
+use crate::cpu::kernels::Strided;
+use crate::cpu::{Kernel, linear, transposed};
 use crate::formats::blocks::{BlockRows, Quantisation};
 use crate::formats::fp8::{Blocks, Fp8Rows};
 use crate::formats::mxfp4::Mxfp4Rows;
 use crate::formats::{Encoding, StoredRows, WeightRows};
-use crate::{Matrix, Precision};
-
-/// Miri runs these tests for instruction sets that the CPU lacks, and has time for only a few sizes.
-const LENGTHS: &[usize] = if cfg!(miri) { &[19] } else { &[1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 130] };
 
 /// Miri cannot widen f16 with AVX-512.
 const ENCODINGS: &[Encoding] =
@@ -26,38 +17,6 @@ const ENCODINGS: &[Encoding] =
 const INPUTS: &[usize] =
     if cfg!(miri) { &[1, 2, 3, 4, 5, 6] } else { &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14] };
 const OUTPUTS: &[usize] = if cfg!(miri) { &[5] } else { &[1, 2, 3, 4, 5, 6, 7, 8, 9] };
-
-/// From -1 to 1.
-fn random(seed: usize, count: usize) -> Vec<f32> {
-    let mut random = ChaCha8Rng::seed_from_u64(seed as u64);
-    (0..count).map(|_| random.next_u32() as f32 / (1u32 << 31) as f32 - 1.0).collect()
-}
-
-fn random_matrix(seed: usize, rows: usize, width: usize) -> Matrix {
-    Matrix::from_rows(width, random(seed, rows * width).chunks(width))
-}
-
-fn dot(left: &[f32], right: &[f32]) -> f64 {
-    left.iter().zip(right).map(|(&left, &right)| f64::from(left) * f64::from(right)).sum()
-}
-
-/// `tolerance` is relative for values above 1.
-fn check(case: &str, expected: &[f64], tolerance: f64, compute: impl Fn(Kernel) -> Vec<f32>) {
-    let mut first_bits = None;
-    for kernel in Kernel::available() {
-        let (values, name) = (compute(kernel), kernel.name());
-        assert_eq!(values.len(), expected.len(), "{case}, {name}");
-        for (index, (&value, expected)) in values.iter().zip(expected).enumerate() {
-            let error = (f64::from(value) - expected).abs();
-            assert!(
-                error <= tolerance * expected.abs().max(1.0),
-                "{case}, {name}: [{index}] is {value}, not {expected}"
-            );
-        }
-        let bits: Vec<u32> = values.iter().map(|value| value.to_bits()).collect();
-        assert!(*first_bits.get_or_insert(bits.clone()) == bits, "{case}: {name} gives other bits");
-    }
-}
 
 /// The stored bytes, after one that misaligns them, and the values that they stand for.
 fn store(values: &[f32], encoding: Encoding) -> (Vec<u8>, Vec<f32>) {
@@ -253,14 +212,21 @@ fn the_fp8_code_for_nan_stays_nan() {
 
 #[test]
 fn products_with_a_row_of_weights_for_each_input() {
-    for (depth, outputs, count) in [(1, 1, 1), (7, 17, 2), (64, 16, 7), (65, 33, 13), (130, 15, 6)] {
+    // The large shapes cross the edges of slabs, bands and blocks.
+    let large = [(200, 65, 2), (800, 70, 7), (130, 130, 97)].into_iter().filter(|_| !cfg!(miri));
+    for (depth, outputs, count) in
+        [(1, 1, 1), (7, 17, 2), (3, 65, 1), (64, 16, 7), (65, 33, 13), (130, 15, 6)].into_iter().chain(large)
+    {
         let ((bytes, values), inputs) = (store(&random(1, depth * outputs), Encoding::Bf16), random(2, count * depth));
         let weights = StoredRows::Plain(WeightRows { bytes: &bytes[1..], encoding: Encoding::Bf16, width: outputs });
         let inputs: Vec<&[f32]> = inputs.chunks(depth).collect();
-        let column = |output: usize| values.iter().copied().skip(output).step_by(outputs).collect::<Vec<f32>>();
+        let term_by_term = |input: &[f32], output: usize| {
+            let terms = input.iter().zip(values.iter().skip(output).step_by(outputs));
+            f64::from(terms.fold(0.0, |sum, (input, &weight)| input.mul_add(weight, sum)))
+        };
         let expected: Vec<f64> =
-            inputs.iter().flat_map(|input| (0..outputs).map(|output| dot(input, &column(output)))).collect();
-        check("transposed", &expected, 1e-5, |kernel| {
+            inputs.iter().flat_map(|input| (0..outputs).map(|output| term_by_term(input, output))).collect();
+        check("transposed", &expected, 0.0, |kernel| {
             transposed::multiply(kernel, &inputs, weights, Precision::F32).values().to_vec()
         });
     }
@@ -312,194 +278,5 @@ fn added_products() {
             kernel.add_products(count, Strided { values: &left, stride }, &right, width, &mut out, out_stride);
             out
         });
-    }
-}
-
-#[test]
-#[cfg(miri)]
-fn miri_emulates_every_kernel() {
-    assert_eq!(Kernel::available().len(), 3);
-}
-
-#[test]
-#[cfg(target_arch = "aarch64")]
-fn arm_has_its_own_kernel() {
-    assert_eq!(Kernel::fastest().name(), "neon");
-}
-
-#[test]
-fn elementwise_kernels() {
-    for &length in LENGTHS {
-        let (first, second) = (random(1, length), random(2, length));
-        let pairs = || first.iter().zip(&second).map(|(&first, &second)| (f64::from(first), f64::from(second)));
-        check("dot", &[dot(&first, &second)], 1e-5, |kernel| vec![kernel.ordered_dot(&first, &second)]);
-
-        let root = (dot(&first, &first) / length as f64 + 0.25).sqrt();
-        check("norm", &pairs().map(|(value, weight)| value / root * weight).collect::<Vec<_>>(), 5e-7, |kernel| {
-            let mut output = vec![0.0; length];
-            kernel.rms_norm(&first, &second, 0.25, &mut output);
-            output
-        });
-
-        // 128 reaches past where exp overflows.
-        for scale in [1.0, 8.0, 128.0] {
-            let expected: Vec<f64> =
-                pairs().map(|(gate, up)| gate * scale / (1.0 + (-gate * scale).exp()) * up).collect();
-            check("silu", &expected, 5e-7, |kernel| {
-                let mut gate: Vec<f32> = first.iter().map(|value| value * scale as f32).collect();
-                kernel.gate_times(Activation::Silu, &mut gate, &second);
-                gate
-            });
-
-            let gelu =
-                |x: f64| x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
-            check("gelu", &pairs().map(|(gate, up)| gelu(gate * scale) * up).collect::<Vec<_>>(), 5e-7, |kernel| {
-                let mut gate: Vec<f32> = first.iter().map(|value| value * scale as f32).collect();
-                kernel.gate_times(Activation::Gelu, &mut gate, &second);
-                gate
-            });
-            let capped: Vec<f64> = pairs().map(|(value, _)| 30.0 * (value * scale / 30.0).tanh()).collect();
-            check("soft cap", &capped, 5e-7, |kernel| {
-                let mut values: Vec<f32> = first.iter().map(|value| value * scale as f32).collect();
-                kernel.soft_cap(&mut values, 30.0);
-                values
-            });
-
-            let largest = pairs().map(|(score, _)| score).fold(f64::MIN, f64::max);
-            let mut expected: Vec<f64> = pairs().map(|(score, _)| ((score - largest) * scale).exp()).collect();
-            expected.push(expected.iter().sum());
-            check("softmax", &expected, 5e-7, |kernel| {
-                let mut scores = first.clone();
-                let total = kernel.exponentiate(&mut scores, scale as f32, f32::NEG_INFINITY);
-                [scores, vec![total]].concat()
-            });
-        }
-
-        let (heads, rotation) = (random(3, 6 * length), [&first[..], &second[..]].concat());
-        let turned = |at: usize| {
-            let (cosine, sine, is_first) = (first[at % length], second[at % length], at % (2 * length) < length);
-            let partner = if is_first { -heads[at + length] } else { heads[at - length] };
-            dot(&[heads[at], partner], &[cosine, sine])
-        };
-        check("rotation", &(0..heads.len()).map(turned).collect::<Vec<_>>(), 5e-7, |kernel| {
-            let mut heads = heads.clone();
-            kernel.rotate(&mut heads, rotation.len(), &rotation);
-            heads
-        });
-    }
-}
-
-#[test]
-fn attention_at_the_edges_of_blocks() {
-    for (queries, key_values, size, values_in_keys) in
-        [(1, 1, 2, false), (6, 2, 18, false), (4, 2, 64, false), (30, 1, 16, false), (5, 1, 37, true)]
-    {
-        let heads = Heads { queries, key_values, size, value_size: size, values_in_keys, scale: 0.7 };
-        let plain = [1, 2, 13, 63, 64, 65, 129].map(|length| (length, None));
-        for (length, window) in plain.into_iter().chain([1, 5, 64, 65, 70].map(|window| (200, Some(window)))) {
-            let queries = random_matrix(1, length, queries * size);
-            let [keys, values] =
-                [2, 3 - usize::from(values_in_keys)].map(|seed| random_matrix(seed, length, key_values * size));
-            let mut expected = Vec::new();
-            for (position, head) in
-                (0..length).flat_map(|position| (0..heads.queries).map(move |head| (position, head)))
-            {
-                let (query, start) =
-                    (&queries.row(position)[head * size..][..size], head / (heads.queries / key_values) * size);
-                let is_seen = |at: usize| window.is_none_or(|window| position - at < window);
-                let share = |at| if is_seen(at) { (dot(query, &keys.row(at)[start..]) * 0.7).exp() } else { 0.0 };
-                let shares: Vec<f64> = (0..=position).map(share).collect();
-                let mixed =
-                    |element| (0..=position).map(|at| shares[at] * f64::from(values.row(at)[element])).sum::<f64>();
-                expected.extend((start..start + size).map(|element| mixed(element) / shares.iter().sum::<f64>()));
-            }
-
-            let mut cache = LayerCache::default();
-            let entries: Vec<_> =
-                (0..length).map(|position| (position, [keys.row(position), values.row(position)])).collect();
-            entries.chunks(100).for_each(|entries| cache.store(heads, entries));
-            let rows: Vec<_> = (0..length).map(|position| CacheSlot { cache: 0, position, stored: true }).collect();
-            let caches = &[&mut cache];
-            check(&format!("{heads:?}, {length} positions"), &expected, 5e-6, |kernel| {
-                Attention {
-                    kernel,
-                    queries: &queries,
-                    keys: &keys,
-                    values: &values,
-                    heads,
-                    rows: &rows,
-                    window,
-                    sinks: &[],
-                    picks: None,
-                    caches,
-                }
-                .run()
-                .values()
-                .to_vec()
-            });
-        }
-    }
-}
-
-#[test]
-fn attention_to_picks_at_the_edges_of_blocks() {
-    let (length, size, group) = (300, 19, 3);
-    let cases = [1, 63, 64, 65, 129].into_iter().flat_map(|count| [(count, 0), (count, 1)]);
-    for ((count, back), values_in_keys) in cases.flat_map(|case| [(case, false), (case, true)]) {
-        let heads = Heads { queries: 2 * group, key_values: 2, size, value_size: size, values_in_keys, scale: 0.7 };
-        let [keys, values] = [2, 3 - usize::from(values_in_keys)].map(|seed| random_matrix(seed, length, 2 * size));
-        let (queries, last) = (random_matrix(1, 1, 2 * group * size), length - 1);
-        let picks = Vec::from_iter((0..count).rev().map(|step| last - back - 2 * step));
-        let mut expected = Vec::new();
-        for (head, query) in queries.values().chunks(size).enumerate() {
-            let start = head / group * size;
-            let share = |at: usize| (dot(query, &keys.row(at)[start..]) * 0.7).exp();
-            let total: f64 = picks.iter().map(|&at| share(at)).sum();
-            let mixed =
-                |element: usize| picks.iter().map(|&at| share(at) * f64::from(values.row(at)[element])).sum::<f64>();
-            expected.extend((start..start + size).map(|element| mixed(element) / total));
-        }
-        let mut cache = LayerCache::default();
-        cache.store(heads, &Vec::from_iter((0..length).map(|at| (at, [keys.row(at), values.row(at)]))));
-        let (queries, keys, values) = (&queries, &keys.select_rows(&[last]), &values.select_rows(&[last]));
-        let (rows, caches) = (&[CacheSlot { cache: 0, position: last, stored: true }], &[&mut cache]);
-        let picks = &[Some(picks.iter().map(|&at| at as u32).collect())];
-        check(&format!("{count} picks, {heads:?}"), &expected, 5e-6, |kernel| {
-            Attention {
-                kernel,
-                queries,
-                keys,
-                values,
-                heads,
-                rows,
-                window: None,
-                sinks: &[],
-                picks: Some(picks),
-                caches,
-            }
-            .run()
-            .values()
-            .to_vec()
-        });
-    }
-}
-
-#[test]
-fn sums_over_a_vocabulary() {
-    for (&length, spread) in LENGTHS.iter().flat_map(|length| [(length, 0.1), (length, 30.0), (length, 900.0)]) {
-        let [logits, others] = [1, 2].map(|seed| random(seed, length).iter().map(|x| x * spread).collect::<Vec<_>>());
-        let largest = f64::from(crate::largest(&logits));
-        let shares = logits.iter().map(|&logit| (f64::from(logit) - largest).exp());
-        let leads =
-            shares.clone().zip(logits.iter().zip(&others)).map(|(p, (&a, &b))| p * (f64::from(a) - f64::from(b)));
-        let expected = [(shares.sum::<f64>(), 1.0), (leads.sum(), f64::from(spread))];
-        let compute =
-            |kernel: Kernel| [kernel.sum_exp(&logits, largest), kernel.expected_difference(&logits, largest, &others)];
-        for kernel in Kernel::available() {
-            assert_eq!(compute(kernel), compute(Kernel::fastest()));
-            for (got, (expected, scale)) in compute(kernel).into_iter().zip(expected) {
-                assert!((got - expected).abs() <= 1e-15 * scale * length as f64, "{length}: {got}, {expected}");
-            }
-        }
     }
 }
