@@ -1,22 +1,15 @@
 import pytest
-from pages import ROOT, TINY, Run, all_pages, cell_colours, choose, click_cell, is_shown, shown_facts, shown_rows
+from pages import TINY, Run, all_pages, cell_colours, choose, click_cell, is_in_view, is_shown, shown_facts, shown_rows
 
 TALLY = {"Flips": "flips", "Near-ties": "near_ties", "Hard": "hard", "Worst gap": "worst_gap", "KL": "kl"}
-
-
-@pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    flags = ["--input", ROOT / "examples/prompts.jsonl", "--max-tokens", 24, "--ignore-eos"]
-    return Run(tmp_path_factory.mktemp("reference") / "out", "record", "--model", TINY, *flags)
 
 
 def follow(reference, tmp_path, flags):
     return Run(tmp_path / "candidate", "record", "--model", TINY, "--follow", reference.path, *flags.split()).path
 
 
-def test_a_failed_gate_shows_each_flip_and_where_the_error_starts(show, reference, tmp_path):
-    candidate = follow(reference, tmp_path, "--probe ablate --set ablate.cells=1:4")
-    run = Run(tmp_path / "out", "compare", reference.path, candidate, code=1)
+def test_a_failed_gate_shows_each_flip_and_where_the_error_starts(show, reference, faulty, tmp_path):
+    run = Run(tmp_path / "out", "compare", reference.path, faulty.path, code=1)
     page = show(run.report)
     facts = shown_facts(page.locator("#verdict"))
     assert (facts["Gate"], facts["Hard flips"]) == ("fail", str(run.summary["hard"]))
@@ -59,7 +52,7 @@ def test_explain_shows_the_repairs(show, reference, tmp_path):
     run = Run(tmp_path / "out", "explain", reference.path, follow(reference, tmp_path, "--precision bf16"))
     page = show(run.report)
     facts = shown_facts(page.locator("#cause"))
-    assert (facts["Finding"], facts["Suspects"]) == (run.summary["verdict"], "0")
+    assert (facts["Verdict"], facts["Suspects"]) == (run.summary["verdict"], "0")
     assert is_shown(facts["Routing's share"], run.summary["routing"]["share"])
     for row, repair in zip(shown_rows(page.locator(".repairs")), run.table("repairs"), strict=True):
         assert row["Repaired"] == repair["repair"] and is_shown(row["Remaining"], repair["remaining"])
@@ -67,9 +60,24 @@ def test_explain_shows_the_repairs(show, reference, tmp_path):
     assert len(all_pages(page.locator("#flips"))) == run.summary["comparison"]["flips"]
 
 
-def test_explain_names_the_suspect(show, reference, tmp_path):
-    candidate = follow(reference, tmp_path, "--probe ablate --set ablate.cells=1:4")
-    run = Run(tmp_path / "out", "explain", reference.path, candidate)
-    rows, suspects = shown_rows(show(run.report).locator(".suspects")), run.summary["suspects"]
+def test_explain_begins_with_the_verdict_its_rule_and_the_first_difference(show, reference, explained):
+    page, summary = show(explained.report), explained.summary
+    assert page.inner_text("h1").startswith(f"The verdict is {summary['verdict']}: {summary['reason']}")
+    rule, first = page.locator(".rule"), page.locator(".first")
+    assert is_in_view(rule) and is_in_view(first)
+    assert ". ".join(rule.locator("li").all_text_contents()) == summary["rule"]
+    assert rule.locator("b").inner_text().startswith(f"{summary['verdict']}:")
+
+    stage, flip = summary["comparison"]["first_divergence"], explained.table("flips")[0]
+    place = f"layer {stage['layer']} {stage['stage']}, item {stage['item']}, position {stage['position']}"
+    assert shown_facts(first)["First other bits"].startswith(place)
+    walk = reference.table("generations")[flip["item"]]
+    tokens = [flip["chosen"], flip["expected"], (walk["input_ids"] + walk["generated_ids"])[flip["position"]]]
+    parts = first.locator("dl > div", has_text="First other token").locator(".chip, mark")
+    assert parts.evaluate_all("parts => parts.map(part => part.title)") == [f"token {token}" for token in tokens]
+
+
+def test_explain_names_the_suspect(show, explained):
+    rows, suspects = shown_rows(show(explained.report).locator(".suspects")), explained.summary["suspects"]
     assert suspects and [row["Stage"] for row in rows] == [f"layer {row['layer']} {row['stage']}" for row in suspects]
     assert is_shown(rows[0]["Worst error"], suspects[0]["worst"])

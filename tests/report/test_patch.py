@@ -1,3 +1,5 @@
+import json
+
 from pages import TINY, Run, cell_colours, choose, is_shown, shown_rows, write_items
 
 ITEMS = [
@@ -31,3 +33,24 @@ def test_the_map_shows_each_patch_and_the_mean_from_the_end(show, tmp_path):
     assert is_shown(recovered({"Layer": 2, "Position": lengths[0] - 1}), strongest["recovered"])
     assert f"expert {strongest['expert']} " in part.locator(".readout").text_content()
     assert is_shown(shown_rows(page.locator("#strongest"))[0]["Recovered"], run.summary["strongest"][0]["recovered"])
+
+
+def test_the_axis_names_a_token_where_all_the_items_have_the_same(show, tmp_path):
+    run = Run(tmp_path / "out", "patch", "--model", TINY, "--input", write_items(tmp_path / "in.jsonl", ITEMS))
+    page, lengths = show(run.report), [item["prompt_length"] for item in run.table("items")]
+    pieces, ticks = (
+        json.loads((run.path / "words.json").read_text())["pieces"],
+        "#map [aria-label='x-axis tick label'] text",
+    )
+
+    def label(tokens, position):
+        return f"{pieces[str(*tokens)].replace(' ', '␣')} ({position})" if len(tokens) == 1 else str(position)
+
+    from_end = {}
+    for pair in run.table("alignment"):
+        from_end.setdefault(pair["position"] - lengths[pair["item"]], set()).add(pair["token"])
+    assert {len(tokens) for tokens in from_end.values()} == {1, 2}
+    assert page.locator(ticks).all_text_contents() == [label(from_end[at], at) for at in sorted(from_end)]
+    choose(page, Item="short")
+    wanted = [label({pair["token"]}, pair["position"]) for pair in run.table("alignment", item=1)]
+    assert page.locator(ticks).all_text_contents() == wanted

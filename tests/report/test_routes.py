@@ -1,8 +1,9 @@
+import json
+import re
 from collections import Counter
 
 import pytest
 from pages import (
-    CORPUS,
     MODELS,
     TINY,
     Run,
@@ -10,20 +11,15 @@ from pages import (
     cell_colours,
     choose,
     click_cell,
+    is_in_view,
     is_shown,
+    name_of,
     shown_facts,
     shown_rows,
     write_items,
 )
 
 TEXT_PAGE = 1500
-
-
-@pytest.fixture(scope="module")
-def scored(tmp_path_factory):
-    """Its text takes three pages, and its ablation leaves some slots empty."""
-    probes = "--probe ablate --set ablate.cells=1:2 --set ablate.mode=route-around --probe route-dump"
-    return Run(tmp_path_factory.mktemp("score") / "out", "score", "--model", TINY, "--input", CORPUS, *probes.split())
 
 
 def places(run):
@@ -50,21 +46,21 @@ def lit_tokens(page):
 
 def test_a_token_shows_its_experts_weights_and_margins(show, scored):
     page, tokens = show(scored.report), places(scored)
-    page.click("[data-token='200']")
+    page.click("#routes [data-token='200']")
     check_token(page, scored, tokens[200])
-    page.click(f"[data-token='{TEXT_PAGE - 1}']")
+    page.click(f"#routes [data-token='{TEXT_PAGE - 1}']")
     page.keyboard.press("ArrowRight")
     check_token(page, scored, tokens[TEXT_PAGE])
-    assert page.get_attribute(".token.chosen", "data-token") == str(TEXT_PAGE)
+    assert page.get_attribute("#routes .token.chosen", "data-token") == str(TEXT_PAGE)
     for _ in range(2):
         page.keyboard.press("PageDown")
     check_token(page, scored, tokens[-1])
 
     slots = Counter((row["pass"], row["position"]) for row in scored.table("route-dump/routes", layer=1))
     short = next(place for place in tokens if slots[place] < 3)
-    page.locator(".reader").get_by_label("Page").fill("1")
+    page.locator("#routes .reader").get_by_label("Page").fill("1")
     page.keyboard.press("Enter")
-    page.click(f"[data-token='{tokens.index(short)}']")
+    page.click(f"#routes [data-token='{tokens.index(short)}']")
     check_token(page, scored, short)
     assert page.get_by_title("empty slot").count() == 1
 
@@ -83,7 +79,7 @@ def test_an_expert_lights_up_its_tokens_on_every_page(show, scored):
     chose = {(row["pass"], row["position"]) for row in routes if (row["layer"], row["expert"]) == (2, 4)}
     wanted, lit = [index for index, place in enumerate(tokens) if place in chose], lit_tokens(page)
     for _ in range(2):
-        page.locator(".reader").get_by_role("button", name="Next").click()
+        page.locator("#routes .reader").get_by_role("button", name="Next", exact=True).click()
         lit += lit_tokens(page)
     assert lit == wanted
 
@@ -95,13 +91,54 @@ def test_an_expert_lights_up_its_tokens_on_every_page(show, scored):
     assert page.inner_text(".expert-detail h3") == f"Expert 0:{first.locator('b').inner_text()}"
 
 
-def test_a_score_has_its_figures_and_those_of_each_label(show, scored):
-    page = show(scored.report)
-    fields = {"KL": "kl", "ΔNLL": "delta_nll", "NLL": "nll", "Perplexity": "perplexity", "Flips": "flips"}
-    shown = [shown_facts(page.locator("#score")), *shown_rows(page.locator("#labels"))]
-    for figures, wanted in zip(shown, [scored.summary, *scored.table("labels")], strict=True):
-        assert all(is_shown(figures[title], wanted[field]) for title, field in fields.items())
-        assert is_shown(figures["Token accuracy"], wanted["token_accuracy"])
+def test_a_search_finds_each_occurrence_across_tokens_and_pages(show, scored):
+    page, tokens = show(scored.report), places(scored)
+    pieces = json.loads((scored.path / "words.json").read_text())["pieces"]
+    ids = {(row["pass"], row["position"]): row["token"] for row in scored.table("route-dump/routes")}
+    texts = [piece.lower() if isinstance(piece := pieces[str(ids[place])], str) else "\0" for place in tokens]
+    owners = [token for token, text in enumerate(texts) for _ in text]
+    matches = [(owners[found.start()], owners[found.end() - 1]) for found in re.finditer("ing ", "".join(texts))]
+    assert any(first < last for first, last in matches) and matches[-1][0] > TEXT_PAGE
+
+    routes = page.locator("#routes")
+    routes.get_by_label("Find in the text").fill("ING ")
+    for count, (first, last) in enumerate([*matches, matches[0]]):
+        assert routes.locator(".matches").inner_text() == f"{count % len(matches) + 1} of {len(matches)} found"
+        assert routes.locator(".token.chosen.found").get_attribute("data-token") == str(first)
+        assert routes.locator(f".found[data-token='{last}']").count() == 1
+        page.keyboard.press("Enter")
+    check_token(page, scored, tokens[matches[1][0]])
+    routes.get_by_label("Find in the text").fill("no such words")
+    assert routes.locator(".matches").inner_text() == "0 found" and routes.locator(".found").count() == 0
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (390, 800)])
+def test_a_control_and_its_result_are_in_view_together(show, scored, size):
+    routes = show(scored.report, "#section=routes", size=size).locator("#routes")
+    text, chosen = routes.locator(".text"), routes.locator(".token.chosen")
+    routes.get_by_label("Find in the text").fill("the")
+    assert is_in_view(chosen) and is_in_view(routes.locator(".slot").first)
+    routes.locator(".slot").first.click()
+    assert is_in_view(routes.locator(".token.chosen.lit"))
+    click_cell(routes, 19)
+    assert is_in_view(text) and is_in_view(routes.locator(".cursor"))
+    following = routes.get_by_role("button", name="Its next token")
+    following.click()
+    assert is_in_view(following) and is_in_view(routes.locator(".token.chosen.lit"))
+
+
+@pytest.mark.parametrize("ids", [[5, 9], [5, 9, 7], [5, 9, 7, 30, 41, 77, 12, 19, 60, 61, 62, 63, 64, 90]])
+def test_the_headline_calls_no_expert_the_busiest_when_several_tie(show, tmp_path, ids):
+    items = write_items(tmp_path / "items.jsonl", [{"input_ids": ids}])
+    run = Run(tmp_path / "out", "score", "--model", TINY, "--input", items, "--probe", "route-dump")
+    load, header = Counter(map(name_of, run.table("route-dump/routes"))), show(run.report).inner_text("header")
+    tied = sorted(name for name, count in load.items() if count == max(load.values()))
+    wanted = {
+        2: f"{len(tied)} experts tie as the busiest, each",
+        3: f"{len(tied)} experts tie as the busiest ({', '.join(tied)}), each",
+        14: f"expert {', '.join(tied)} was the busiest,",
+    }
+    assert f"{wanted[len(ids)]} chosen {max(load.values())} time" in header
 
 
 def test_a_model_without_a_tokenizer_and_with_dense_layers(show, tmp_path):
@@ -111,7 +148,7 @@ def test_a_model_without_a_tokenizer_and_with_dense_layers(show, tmp_path):
     page = show(run.report)
     assert page.inner_text(".text h4") == "Item 0"
     assert page.inner_text(".text p").startswith("⟨5⟩⟨9⟩⟨7⟩")
-    page.click("[data-token='4']")
+    page.click("#routes [data-token='4']")
     check_token(page, run, (0, 4))
     last = run.table("route-dump/routes", position=4)[-1]
     choose(page, Layer=last["layer"], Expert=last["expert"])

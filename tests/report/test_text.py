@@ -1,5 +1,7 @@
 """Other people's text and tables."""
 
+import re
+
 import pytest
 from pages import CORPUS, DASH, ROOT, TINY, Run, all_pages, choose, is_shown, shown_rows, write_items
 
@@ -49,6 +51,12 @@ def test_a_sweeps_labels_and_contexts_stay_text(show, hostile, tmp_path):
     check_is_only_text(page)
 
 
+def test_a_scores_text_and_labels_stay_text(show, hostile, tmp_path):
+    page = show(Run(tmp_path / "out", "score", "--model", TINY, "--input", hostile, "--by", LABEL).report)
+    check_is_only_text(page)
+    assert page.locator(".text p").all_text_contents() == [f"{value} é€😀↵end" for value in SHOWN_VALUES]
+
+
 def test_a_third_party_table_shows_every_kind_of_value_and_sorts(show, tmp_path):
     probe = ["--probe", f"theirs={ROOT}/tests/fixtures/probes/test-probe.wasm", "--set", "theirs.act=outputs"]
     run = Run(tmp_path / "out", "run", "--model", TINY, "--prompt", "sea", "--max-tokens", 1, *probe)
@@ -59,7 +67,7 @@ def test_a_third_party_table_shows_every_kind_of_value_and_sorts(show, tmp_path)
         ["false", "0", "0", "NaN", "-Infinity", "", "[]", "[]"],
     ]
     for order in [["-Infinity", "0.1000", DASH], ["0.1000", "-Infinity", DASH]]:
-        table.get_by_role("button", name="d").press("Enter")
+        table.get_by_role("button", name=re.compile(r"^d\b")).press("Enter")
         assert [row["d"] for row in shown_rows(table)] == order
 
 

@@ -3,21 +3,28 @@
 use std::fmt;
 
 use anyhow::Result;
-use kengine_base::{counted, figure, percent};
+use kengine_base::{counted, figure, percent, shortened};
 use kengine_store::plan::{Job, Shard};
-use kengine_store::{Figure, RunRecord};
+use kengine_store::{Figure, ProbeRecord, RunRecord};
 
+use crate::provenance::options;
 use crate::routes::Routes;
 use crate::summaries::{
     Comparison, Explanation, Generation, Patch, Patching, Pruning, Recording, Score, Stage, number,
 };
-use crate::sweep_finding::sweep;
+use crate::sweep::{self, Map};
 
-pub(crate) fn sentences(record: &RunRecord, routes: &[Routes]) -> Result<Vec<String>> {
+/// A sentence names this many of the experts that tie.
+const NAMED_EXPERTS: usize = 8;
+
+/// A sentence has this many characters of a probe's options. The foot of the page has them all.
+const OPTION_CHARACTERS: usize = 80;
+
+pub(crate) fn sentences(record: &RunRecord, routes: &[Routes], map: Option<&Map>) -> Result<Vec<String>> {
     let mut sentences = match record.job {
         Job::Run => generation(&record.summary_as()?),
-        Job::Score => score(&record.summary_as()?, record.against.as_ref().and_then(|model| model.name.as_deref())),
-        Job::Sweep => sweep(&record.summary_as()?, record.sweep.as_ref().and_then(|design| design.samples)),
+        Job::Score => score(&record.summary_as()?, record),
+        Job::Sweep => sweep::sentences(&record.summary_as()?, map),
         Job::Compare => comparison(&record.summary_as()?),
         Job::Explain => explanation(&record.summary_as()?),
         Job::Prune => pruning(&record.summary_as()?),
@@ -35,19 +42,25 @@ pub(crate) fn sentences(record: &RunRecord, routes: &[Routes]) -> Result<Vec<Str
 }
 
 fn load(Routes { layers, load, tokens, experts, .. }: &Routes) -> Option<String> {
-    let cells = layers
-        .iter()
-        .zip(load)
-        .flat_map(|(layer, counts)| counts.iter().enumerate().map(move |(expert, &count)| (count, layer, expert)));
-    let unused = cells.clone().filter(|cell| cell.0 == 0).count();
-    let (most, layer, expert) = cells.min_by_key(|cell| std::cmp::Reverse(cell.0))?;
-    let rest = if unused == 0 {
-        "every expert was used".into()
-    } else {
-        format!("{unused} of {} went unused", layers.len() * experts)
+    let chosen = |times: u64| -> Vec<String> {
+        let cells = layers.iter().zip(load).flat_map(|(layer, counts)| (0..).zip(counts).map(move |at| (layer, at)));
+        cells
+            .filter(|(_, (_, count))| **count == times)
+            .map(|(layer, (expert, _))| format!("{layer}:{expert}"))
+            .collect()
     };
-    let (tokens, most) = (counted(*tokens, "token"), counted(most as usize, "time"));
-    Some(format!("Over {tokens}, expert {expert} of layer {layer} was the busiest, chosen {most}, and {rest}."))
+    let most = *load.iter().flatten().max()?;
+    let times = counted(most as usize, "time");
+    let busiest = match &chosen(most)[..] {
+        [only] => format!("expert {only} was the busiest, chosen {times}"),
+        tied if tied.len() > NAMED_EXPERTS => format!("{} experts tie as the busiest, each chosen {times}", tied.len()),
+        tied => format!("{} experts tie as the busiest ({}), each chosen {times}", tied.len(), tied.join(", ")),
+    };
+    let rest = match chosen(0).len() {
+        0 => "every expert was used".into(),
+        unused => format!("{unused} of {} went unused", layers.len() * experts),
+    };
+    Some(format!("Over {}, {busiest}, and {rest}.", counted(*tokens, "token")))
 }
 
 fn generation(&Generation { items, prompt_tokens, generated_tokens }: &Generation) -> Vec<String> {
@@ -67,27 +80,36 @@ fn recording(summary: &Recording) -> Vec<String> {
     [lead].into_iter().chain(summary.free_divergences.map(free)).collect()
 }
 
-fn score(summary: &Score, against: Option<&str>) -> Vec<String> {
+/// Names the probes that write, or those that only read, each with its options.
+fn named_probes(record: &RunRecord, writes: bool) -> Option<String> {
+    let named = |probe: &ProbeRecord| match &options(probe).join(", ")[..] {
+        "" => probe.name.clone(),
+        options => format!("{} ({})", probe.name, shortened(options, OPTION_CHARACTERS)),
+    };
+    let names: Vec<String> = record.probes.iter().filter(|probe| probe.writes == writes).map(named).collect();
+    (!names.is_empty()).then(|| names.join(" and "))
+}
+
+fn score(summary: &Score, record: &RunRecord) -> Vec<String> {
     if summary.items == 0 {
         return vec!["It has no items.".into()];
     }
     let corpus = format!("{} in {}", counted(summary.tokens, "token"), counted(summary.items, "item"));
     let (now, before) = (number(summary.perplexity), number(summary.untouched_perplexity));
-    let mut sentences = match summary.effect.kl {
-        None => vec![format!("The perplexity is {now}, over {corpus}.")],
-        kl => vec![
-            match against {
-                Some(other) => format!(
-                    "The model differs from {other} by a KL of {}, and its perplexity is {now} against {before}.",
-                    number(kl)
-                ),
-                None => format!(
-                    "The probes move the predictions by a KL of {}, and the perplexity from {before} to {now}.",
-                    number(kl)
-                ),
-            },
-            format!("{} That is over {corpus}.", summary.effect),
-        ],
+    let (writers, readers) = (named_probes(record, true), named_probes(record, false));
+    let opening = writers.as_ref().or(readers.as_ref()).map_or("The".into(), |probes| format!("With {probes}, the"));
+    let mut sentences = match (summary.effect.kl, record.against.as_ref().and_then(|model| model.name.as_ref())) {
+        (None, _) => vec![format!("{opening} perplexity is {now}, over {corpus}.")],
+        (Some(Figure(kl)), against) => {
+            let kl = figure(kl);
+            let effect = match against {
+                Some(other) => {
+                    format!("model differs from {other} by a KL of {kl}, and its perplexity is {now} against {before}")
+                }
+                None => format!("predictions move by a KL of {kl}, and the perplexity from {before} to {now}"),
+            };
+            vec![format!("{opening} {effect}."), summary.effect.describe(false), format!("That is over {corpus}.")]
+        }
     };
     if let Some(questions) = summary.questions {
         let untouched =
@@ -95,6 +117,7 @@ fn score(summary: &Score, against: Option<&str>) -> Vec<String> {
         let (right, questions) = (percent(summary.choice_accuracy), counted(questions, "question"));
         sentences.push(format!("The model gets {right} of {questions} right{}.", untouched.unwrap_or_default()));
     }
+    sentences.extend(writers.and(readers).map(|readers| format!("The run also had {readers}, which changed nothing.")));
     sentences
 }
 
@@ -142,20 +165,18 @@ fn comparison(summary: &Comparison) -> Vec<String> {
 
 fn explanation(summary: &Explanation) -> Vec<String> {
     let checked = counted(summary.stages_checked, "stage");
-    let lead = match &summary.suspects[..] {
+    let suspects = match &summary.suspects[..] {
         [] if summary.stages_checked == 0 => "No operation could be checked by itself.".into(),
         [] => format!("No operation is at fault: rounding explains the error of each of the {checked} checked."),
         [only] => format!("One operation is a suspect: the one that gives {only}."),
         all @ [first, ..] => format!("{} of the {checked} checked are suspects, and the first is {first}.", all.len()),
     };
     let whole = if summary.reason.ends_with('%') { " of the divergence" } else { "" };
-    let opening =
-        if summary.verdict == "sound" { "The verdict".into() } else { format!("The cause is {}", summary.verdict) };
-    let cause = format!("{opening}: {}{whole}.", summary.reason);
+    let lead = format!("The verdict is {}: {}{whole}.", summary.verdict, summary.reason);
     let pattern = summary.pattern.as_ref().map(|pattern| format!("The pattern: {pattern}."));
     let share = summary.routing.as_ref().and_then(|routing| routing.share);
     let routing = share.map(|Figure(share)| format!("Routing's share of the KL is {}.", percent(share)));
-    [lead, cause].into_iter().chain(pattern).chain(routing).chain(verdict(&summary.comparison)).collect()
+    [lead, suspects].into_iter().chain(pattern).chain(routing).chain(verdict(&summary.comparison)).collect()
 }
 
 fn patching(summary: &Patching) -> Vec<String> {
@@ -191,7 +212,7 @@ fn pruning(Pruning { experts, experts_before, held_out, effect }: &Pruning) -> V
             "Keeping {experts} of {experts_before} experts a layer moves the predictions by a KL of {}.",
             number(effect.kl)
         ),
-        effect.to_string(),
+        effect.describe(false),
         if *held_out {
             "That is on held-out text. Check the new checkpoint's generated answers too before you rely on it.".into()
         } else {

@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 use kengine_store::plan::Job;
-use kengine_store::{ProbeRecord, RunRecord, label_text};
+use kengine_store::{ProbeRecord, RunRecord, label_text, shell_line};
+use serde_json::Value as Json;
 
 use crate::html::escaped;
 use crate::summaries::{Comparison, Explanation, Side};
 
 pub(crate) fn html(record: &RunRecord) -> Result<String> {
-    let words: Vec<String> =
-        record.recipe.as_ref().unwrap_or(&record.command).iter().map(|word| quoted(word)).collect();
+    let command = shell_line(record.recipe.as_ref().unwrap_or(&record.command));
     let (model, is_f32) = (record.model.clone().unwrap_or_default(), record.precision.as_deref() == Some("f32"));
     let comparison: Option<Comparison> = match record.job {
         Job::Compare => Some(record.summary_as()?),
@@ -34,7 +34,7 @@ pub(crate) fn html(record: &RunRecord) -> Result<String> {
     facts.push(("kengine", record.kengine_version.clone()));
     let entry = |(title, value): (&str, Option<String>)| Some(format!("<dt>{title}</dt><dd>{}</dd>", escaped(&value?)));
     let facts: String = facts.into_iter().filter_map(entry).collect();
-    Ok(format!(r#"<pre class="command">{}</pre><dl>{facts}</dl>"#, escaped(&words.join(" "))))
+    Ok(format!(r#"<pre class="command">{}</pre><dl>{facts}</dl>"#, escaped(&command)))
 }
 
 fn side(Side { name, format, model, engine, precision }: &Side) -> String {
@@ -43,16 +43,18 @@ fn side(Side { name, format, model, engine, precision }: &Side) -> String {
     format!("{name} ({})", facts.join(", "))
 }
 
-fn describe(ProbeRecord { name, declared_name, version, sha256, options, .. }: &ProbeRecord) -> String {
-    let options = options.iter().filter(|(_, value)| !value.is_null());
-    let options: String = options.map(|(key, value)| format!(", {key}={}", label_text(value))).collect();
-    let alias = if name == declared_name { String::new() } else { format!(" as {name}") };
-    format!("{declared_name} {version}{alias}{options}, SHA-256 {sha256}")
+/// Spells each option that has a value as `KEY=VALUE`, and a list with commas, as the command line takes them.
+pub(crate) fn options(probe: &ProbeRecord) -> Vec<String> {
+    let spelt = |value: &Json| match value {
+        Json::Array(list) if !list.is_empty() => list.iter().map(label_text).collect::<Vec<_>>().join(","),
+        other => label_text(other),
+    };
+    let given = probe.options.iter().filter(|(_, value)| !value.is_null());
+    given.map(|(key, value)| format!("{key}={}", spelt(value))).collect()
 }
 
-/// Quotes a word for a POSIX shell.
-fn quoted(word: &str) -> String {
-    let is_plain =
-        !word.is_empty() && word.chars().all(|letter| letter.is_alphanumeric() || "-_=+./:,@%".contains(letter));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+fn describe(probe @ ProbeRecord { name, declared_name, version, sha256, .. }: &ProbeRecord) -> String {
+    let options: String = options(probe).iter().map(|option| format!(", {option}")).collect();
+    let alias = if name == declared_name { String::new() } else { format!(" as {name}") };
+    format!("{declared_name} {version}{alias}{options}, SHA-256 {sha256}")
 }

@@ -1,17 +1,15 @@
 //! The tables of `route-dump`, packed for the page: the load of all tokens, and the routes of the first ones.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use base64::Engine;
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use kengine_store::names::{ITEMS, PASSES};
 use kengine_store::{Format, StoredRun, StoredTable, label_text};
 use serde::Serialize;
 use serde_json::Value as Json;
+
+use crate::packed::{Compressed, Compressor};
 
 pub(crate) const PROBE: &str = "route-dump";
 
@@ -33,11 +31,10 @@ pub(crate) struct Routes {
     /// How often each expert was chosen, by layer and expert.
     pub load: Vec<Vec<u64>>,
     passes: Vec<ShownPass>,
-    /// This field and the next two are gzipped u16 values in base 64, indexed by token, layer, and rank or kind of
-    /// margin.
-    chosen: String,
-    weights: String,
-    margins: String,
+    /// This field and the next two are u16 values, indexed by token, layer, and rank or kind of margin.
+    chosen: Compressed,
+    weights: Compressed,
+    margins: Compressed,
 }
 
 #[derive(Default, Serialize)]
@@ -159,10 +156,10 @@ fn three_digits(value: f64) -> u16 {
     (decade * 900 + digits - 100 + 1) as u16 | u16::from(value < 0.0) << 15
 }
 
-fn packed(values: &[u16]) -> Result<String> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::new(2));
-    encoder.write_all(&values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>())?;
-    Ok(base64::engine::general_purpose::STANDARD.encode(encoder.finish()?))
+fn packed(values: &[u16]) -> Result<Compressed> {
+    let mut compressor = Compressor::new();
+    values.iter().try_for_each(|value| compressor.push(&value.to_le_bytes()))?;
+    compressor.finish()
 }
 
 #[cfg(test)]

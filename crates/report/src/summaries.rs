@@ -3,11 +3,9 @@
 //! A summary may be from any release, so these types name only what they need. A field that is not optional here
 //! must be there, and a summary that lacks it is an error rather than a zero on the page.
 
-use std::fmt;
-
 use kengine_base::{counted, figure};
-use kengine_store::Figure;
 use kengine_store::plan::{Method, Mode, Scope};
+use kengine_store::{Basis, Figure};
 use serde::Deserialize;
 
 pub(crate) fn number(value: Option<Figure>) -> String {
@@ -30,7 +28,7 @@ pub(crate) struct Recording {
 }
 
 /// What an ablation or a probe did to the predictions.
-#[derive(Deserialize)]
+#[derive(Clone, Copy, Deserialize)]
 pub(crate) struct Effect {
     pub kl: Option<Figure>,
     pub delta_nll: Option<Figure>,
@@ -39,25 +37,29 @@ pub(crate) struct Effect {
     pub flips: Option<Figure>,
 }
 
-impl fmt::Display for Effect {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Effect {
+    /// Words the change in NLL and the flips.
+    pub fn describe(&self, is_estimate: bool) -> String {
         let interval = match self.delta_nll_low.zip(self.delta_nll_high) {
             Some((Figure(low), Figure(high))) if low <= 0.0 && high >= 0.0 => {
                 format!("95% interval {} to {}, which includes 0", figure(low), figure(high))
             }
             Some((Figure(low), Figure(high))) => format!("95% interval {} to {}", figure(low), figure(high)),
-            None => "too few items for an interval".into(),
+            None => "too little text for an interval".into(),
         };
-        let Some(Figure(flips)) = self.flips else {
-            return write!(f, "The NLL changes by an estimated {} nats a token ({interval}).", number(self.delta_nll));
-        };
-        let about = if flips.fract() != 0.0 { "about " } else { "" };
-        let (change, flips) = (number(self.delta_nll), counted(flips.round() as usize, "position"));
-        write!(
-            f,
-            "The NLL changes by {change} nats a token ({interval}), and the likeliest token changes at {about}{flips}."
-        )
+        let estimated = if is_estimate { "an estimated " } else { "" };
+        let flips = self.flips.map_or(String::new(), |Figure(flips)| {
+            format!(", and the likeliest token changes at {estimated}{}", counted(flips.round() as usize, "position"))
+        });
+        format!("The NLL changes by {estimated}{} nats a token ({interval}){flips}.", number(self.delta_nll))
     }
+}
+
+/// The warnings that a job kept. The first release kept none.
+#[derive(Deserialize)]
+pub(crate) struct Warned {
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -81,14 +83,12 @@ pub(crate) struct Sweep {
     pub tokens: usize,
     pub cells: usize,
     pub unobserved: usize,
-    pub strongest: Vec<Cell>,
-    pub confirmed: Vec<Cell>,
     pub together: Option<Set>,
     pub method: Option<Method>,
     #[serde(default)]
-    pub audited: Vec<Cell>,
-    #[serde(default)]
     pub accuracy: Vec<Accuracy>,
+    #[serde(default)]
+    pub unchecked_super_experts: Vec<[usize; 2]>,
 }
 
 #[derive(Deserialize)]
@@ -97,15 +97,6 @@ pub(crate) struct Accuracy {
     pub cells: usize,
     pub spearman: Option<f64>,
     pub median_ratio: Option<f64>,
-}
-
-#[derive(Deserialize)]
-pub(crate) struct Cell {
-    pub layer: usize,
-    pub expert: usize,
-    pub reap: Option<Figure>,
-    #[serde(flatten)]
-    pub effect: Effect,
 }
 
 #[derive(Deserialize)]
@@ -118,6 +109,10 @@ pub(crate) struct Set {
     pub matched_sets: usize,
     pub matched_as_strong: Option<usize>,
     pub matched_p_value: Option<f64>,
+    pub frequency: Option<f64>,
+    pub matched_median_frequency: Option<f64>,
+    #[serde(flatten)]
+    pub basis: Basis,
     #[serde(flatten)]
     pub effect: Effect,
 }

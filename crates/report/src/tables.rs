@@ -5,11 +5,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use kengine_store::names::{
-    ALIGNMENT, BASELINES, CELL_ITEMS, CELLS, CELLS_BY_LABEL, CORPUS_FILE, FLIPS, GENERATIONS_FILE, LAYERS, OWN_ERRORS,
-    PATCHES, STAGES,
+    ALIGNMENT, BASELINES, CELL_ITEMS, CORPUS_FILE, FLIPS, GENERATIONS_FILE, LABELS, LAYERS, MATCHED_SETS,
+    MATCHED_SETS_BY_LABEL, OWN_ERRORS, PATCHES, SETS, SETS_BY_LABEL, STAGES,
 };
 use kengine_store::{Format, Rows, StoredRun, StoredTable, Words, files_under};
 use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value as Json};
 
 use crate::routes;
@@ -17,8 +18,20 @@ use crate::routes;
 const MAX_ROWS: usize = Words::SHOWN_ROWS;
 const MAX_BYTES: usize = 2 << 20;
 
-/// The tables that charts are drawn from, which therefore have a far higher limit on rows.
-const CHARTED: [&str; 8] = [PATCHES, BASELINES, ALIGNMENT, CELLS, CELLS_BY_LABEL, STAGES, LAYERS, OWN_ERRORS];
+/// The tables that charts and rankings are made from, which therefore have a far higher limit on rows.
+const CHARTED: [&str; 11] = [
+    PATCHES,
+    BASELINES,
+    ALIGNMENT,
+    LABELS,
+    SETS,
+    SETS_BY_LABEL,
+    MATCHED_SETS,
+    MATCHED_SETS_BY_LABEL,
+    STAGES,
+    LAYERS,
+    OWN_ERRORS,
+];
 const MAX_CHARTED_ROWS: usize = 200_000;
 const MAX_CHARACTERS: usize = 2000;
 const MAX_ELEMENTS: usize = 64;
@@ -32,7 +45,8 @@ pub(crate) struct Shown {
     probe: Option<String>,
     rows: u64,
     columns: Vec<String>,
-    values: Vec<Vec<Json>>,
+    /// Each column as a JSON array, which as text takes a tenth of the memory that its values would.
+    values: Vec<Box<RawValue>>,
 }
 
 pub(crate) fn gather(run: &StoredRun) -> Result<Vec<Shown>> {
@@ -72,17 +86,18 @@ fn show(table: &StoredTable, probe: Option<&str>) -> Result<Shown> {
         let mut row = row?;
         if columns.is_empty() {
             columns = row.keys().filter(is_shown).cloned().collect();
-            values = vec![Vec::new(); columns.len()];
+            values = vec![String::new(); columns.len()];
         }
         for (column, values) in columns.iter().zip(&mut values) {
-            let cell = shortened(row.get_mut(column).map(Json::take).unwrap_or_default());
-            bytes += if is_charted { 0 } else { cell.to_string().len() };
-            values.push(cell);
+            let cell = shortened(row.get_mut(column).map(Json::take).unwrap_or_default()).to_string();
+            bytes += if is_charted { 0 } else { cell.len() };
+            values.extend([if values.is_empty() { "" } else { "," }, &cell]);
         }
         if bytes > MAX_BYTES {
             break;
         }
     }
+    let values = values.iter().map(|cells| RawValue::from_string(format!("[{cells}]"))).collect::<Result<_, _>>()?;
     Ok(Shown { name, probe: probe.map(str::to_owned), rows: count, columns, values })
 }
 

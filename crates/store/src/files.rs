@@ -1,7 +1,8 @@
 //! Helpers for files and folders that may come from someone else, and so cannot be trusted.
 
+use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -10,8 +11,19 @@ use atomic_write_file::AtomicWriteFile;
 /// Replaces a file so that readers see the old contents or the new, never a part. A path that the user chose goes
 /// through [`OutputFile`](crate::OutputFile) instead, so that the guard sees it.
 pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
-    let written =
-        AtomicWriteFile::open(path).and_then(|mut file| file.write_all(contents).and_then(|()| file.commit()));
+    replace(path, |file| file.write_all(contents))
+}
+
+/// Replaces a file as [`write_atomically`] does, with a text that is never in memory as a whole.
+pub(crate) fn print_atomically(path: &Path, text: &impl Display) -> Result<()> {
+    replace(path, |file| {
+        let mut buffered = BufWriter::new(file);
+        write!(buffered, "{text}").and_then(|()| buffered.flush())
+    })
+}
+
+fn replace(path: &Path, write: impl FnOnce(&mut AtomicWriteFile) -> io::Result<()>) -> Result<()> {
+    let written = AtomicWriteFile::open(path).and_then(|mut file| write(&mut file).and_then(|()| file.commit()));
     written.with_context(|| format!("cannot write {}", path.display()))
 }
 

@@ -1,5 +1,6 @@
 //! A run folder that a job is writing.
 
+use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use kengine_base::setting::{FORCE, OUT, RESTART};
 use kengine_base::{Classify, ErrorKind};
 use serde::{Deserialize, Serialize};
 
-use crate::files::create_new;
+use crate::files::{create_new, print_atomically};
 use crate::names::{PROGRESS_FOLDER, RECORD_FILE, REPORT_FILE};
 use crate::stored_run::Remains;
 use crate::{Format, Guard, RunRecord, Schema, StoredRun, Table, to_json, write_atomically};
@@ -115,8 +116,8 @@ impl RunFolder {
             } else if let Some(out) = destination.out.as_deref().filter(|out| Remains::of(out).can_resume()) {
                 if !destination.restart && !destination.force {
                     return Err(ErrorKind::Output.error(format!(
-                        "{} holds an unfinished {} of another model, input, settings or build of kengine: \
-                         resume it with the command and the build that began it, or add {RESTART} or {FORCE} to replace it",
+                        "{} holds an unfinished {} of another model, input, settings or build of kengine: resume it \
+                         with the command and the build that began it, or add {RESTART} or {FORCE} to replace it",
                         out.display(),
                         record.job
                     )));
@@ -198,15 +199,18 @@ impl RunFolder {
     }
 
     /// Records that the job has finished, once it has closed all its files. `page` makes the report.
-    pub fn finish(mut self, summary: &impl Serialize, page: impl FnOnce(&StoredRun) -> Result<String>) -> Result<()> {
+    pub fn finish<P: Display>(
+        mut self,
+        summary: &impl Serialize,
+        page: impl FnOnce(&StoredRun) -> Result<P>,
+    ) -> Result<()> {
         (self.run.record.finished, self.run.record.summary) = (true, Some(to_json(summary)?));
         if let Some(mut shard) = self.run.record.shard.take() {
             shard.files = self.run.file_sizes()?;
             self.run.record.shard = Some(shard);
         }
         // The results are worth keeping even if they cannot be shown.
-        let reported =
-            page(&self.run).and_then(|page| write_atomically(&self.path().join(REPORT_FILE), page.as_bytes()));
+        let reported = page(&self.run).and_then(|page| print_atomically(&self.path().join(REPORT_FILE), &page));
         self.save()?;
         if self.run.record.fingerprint.is_some() {
             remove(&self.path().join(PROGRESS_FOLDER))?;
@@ -235,9 +239,9 @@ impl RunFolder {
     }
 
     /// Replaces the report of a finished run, unless a job is writing to its folder.
-    pub fn rewrite_report(run: &StoredRun, page: impl FnOnce(&StoredRun) -> Result<String>) -> Result<PathBuf> {
+    pub fn rewrite_report<P: Display>(run: &StoredRun, page: impl FnOnce(&StoredRun) -> Result<P>) -> Result<PathBuf> {
         let (_lock, path) = (lock(&run.folder).classify(ErrorKind::Output)?, run.folder.join(REPORT_FILE));
-        write_atomically(&path, page(run)?.as_bytes()).classify(ErrorKind::Output).map(|()| path)
+        print_atomically(&path, &page(run)?).classify(ErrorKind::Output).map(|()| path)
     }
 }
 

@@ -3,6 +3,8 @@
 //!
 //! This crate is internal to kengine and its API is not stable. The formats that it writes are.
 
+mod basis;
+pub mod caveats;
 mod correction;
 mod files;
 mod folder;
@@ -15,12 +17,14 @@ pub mod plan;
 mod probe_outputs;
 mod record;
 mod sequence;
+mod shell;
 mod spool;
 mod stored_run;
 mod table;
 mod tensors;
 mod words;
 
+pub use basis::Basis;
 pub use correction::Correction;
 pub use files::{files_under, plain_file, write_atomically};
 pub use folder::{Destination, RunFolder};
@@ -31,6 +35,7 @@ pub use output_file::OutputFile;
 pub use probe_outputs::ProbeFolders;
 pub use record::{Decoding, Generation, Merged, ModelRecord, ProbeRecord, RunRecord, Scoring, ShardRecord};
 pub use sequence::Sequence;
+pub use shell::shell_line;
 pub use spool::Spool;
 pub use stored_run::StoredRun;
 pub use table::{Format, ParquetRows, Rows, Schema, StoredTable, Table};

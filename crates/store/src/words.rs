@@ -1,6 +1,7 @@
 //! `words.json`: the text of a run's tokens, so that its report needs neither the model nor other runs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -67,13 +68,29 @@ impl Words {
         self.contexts.len() < Self::SHOWN_ROWS * (1 + usize::from(is_hard))
     }
 
-    /// Keeps the tokens up to and including `position`, and the next token, which that position predicts.
+    /// Returns the context of `position` among `length` tokens: those up to and including it, and the next one, which
+    /// that position predicts.
+    pub fn around(position: usize, length: usize) -> Range<usize> {
+        position.saturating_sub(CONTEXT_TOKENS)..length.min(position + 2)
+    }
+
     pub fn add_context(&mut self, item: usize, position: usize, tokens: &[u32]) {
-        let start = position.saturating_sub(CONTEXT_TOKENS);
         if position < tokens.len() {
-            let tokens = &tokens[start..tokens.len().min(position + 2)];
-            self.contexts.insert(format!("{item}:{position}"), Context { start, tokens: tokens.to_vec() });
+            let around = Self::around(position, tokens.len());
+            let context = Context { start: around.start, tokens: tokens[around].to_vec() };
+            self.contexts.insert(format!("{item}:{position}"), context);
         }
+    }
+
+    /// Returns the text of some tokens. A token whose text is not known is spelt `⟨17⟩`, as on the page.
+    pub fn text(&self, tokens: &[u32]) -> String {
+        let bytes = |token: &u32| match self.pieces.get(token) {
+            Some(Json::String(text)) => text.clone().into_bytes(),
+            piece => {
+                piece.and_then(|bytes| Vec::deserialize(bytes).ok()).unwrap_or_else(|| format!("⟨{token}⟩").into())
+            }
+        };
+        String::from_utf8_lossy(&tokens.iter().flat_map(bytes).collect::<Vec<u8>>()).into_owned()
     }
 
     /// Adds the text of the tokens in the contexts and in `more`, which `find` looks up.

@@ -5,11 +5,12 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 
 use super::{Format, ParquetRows, csv};
 use crate::json::number_json;
-use crate::plain_file;
+use crate::{Figure, plain_file};
 
 pub type Rows = Box<dyn Iterator<Item = Result<Map<String, Json>>>>;
 
@@ -75,7 +76,8 @@ impl StoredTable {
                 self.failed(),
                 names.join(", ")
             );
-            visit(names.map(|name| row[name].as_f64().unwrap_or(f64::NAN))).with_context(|| self.failed())
+            let number = |name: &str| Figure::deserialize(&row[name]).map_or(f64::NAN, |Figure(value)| value);
+            visit(names.map(number)).with_context(|| self.failed())
         })
     }
 

@@ -10,6 +10,7 @@ use kengine_base::{Reporter, Unit};
 use kengine_corpus::Corpus;
 
 use kengine_host::{Discard, Probe, ProbeSet};
+use kengine_store::caveats;
 use kengine_store::plan::Design;
 
 use super::round::Size;
@@ -27,9 +28,6 @@ const MIN_PEERS: usize = 3;
 
 /// This many sets are drawn for each that is kept.
 const CANDIDATES_FOR_A_SET: usize = 4;
-
-/// The matched sets' tokens may differ from the given set's by this share without a warning.
-const MAX_GAP: f64 = 0.1;
 
 /// The number of tokens that chose each expert, by layer and expert.
 type Counts = BTreeMap<(usize, usize), f64>;
@@ -51,16 +49,17 @@ pub(super) fn add_sets(
     let experts: Vec<usize> = (0..model.info().experts).filter(|&expert| Some(expert) != design.replacement).collect();
     let given = &work.targets[0].0;
     let sets = draw(given, &counts, &experts, design.matched_sets, design.seed);
-    let ratio = median(sets.iter().map(|set| (total(set, &counts) + 1.0) / (total(given, &counts) + 1.0)));
-    if let Some(ratio) = ratio.filter(|ratio| (ratio - 1.0).abs() > MAX_GAP) {
-        reporter.note(&format!("warning: the set's experts have few equals in frequency. The median matched set gets {ratio:.2} times its tokens, so the matched p-value does not rule frequency out"));
+    let frequency = |cells: &[Cell]| total(cells, &counts) / (cells.len() * fed) as f64;
+    let matched_frequency = median(sets.iter().map(|set| frequency(set)));
+    if let Some(caveat) = matched_frequency.and_then(|matched| caveats::poorly_matched(frequency(given), matched)) {
+        reporter.note(&format!("warning: {caveat}"));
     }
     for cells in sets {
         work.places.push(Place { number: work.targets.len(), is_matched: true, frequency: None });
         work.targets.push(Target::new(cells, design, model.info())?);
     }
     for (place, Target(cells)) in work.places.iter_mut().zip(&work.targets) {
-        place.frequency = Some(total(cells, &counts) / (cells.len() * fed) as f64);
+        place.frequency = Some(frequency(cells));
     }
     Ok(())
 }

@@ -1,0 +1,124 @@
+// The experts that matter more for some items than for the rest.
+
+/** @import { Row } from "#page/base/format.js" */
+/** @import { Packed } from "#page/data/packed.js" */
+/** @import { Cell, Part, SweepMap } from "#page/sweep/map.js" */
+/** @import { Selection } from "#page/sweep/selection.js" */
+import { caution, note, panel, section } from "#page/base/blocks.js";
+import { live } from "#page/base/controls.js";
+import { counted, formatChange, formatNumber, isMissing } from "#page/base/format.js";
+import { basisColumn, basisOf } from "#page/sweep/figures.js";
+import { counting } from "#page/sweep/map.js";
+import { expertColumn, RANKED } from "#page/sweep/rankings.js";
+import { partName } from "#page/sweep/selection.js";
+import { effectColumn, intervalColumn, KL_HINT, measuredColumns } from "#page/tables/columns.js";
+import { sortedRows } from "#page/tables/sorting.js";
+import { tableView } from "#page/tables/view.js";
+
+/** Until the reader chooses some items, each value of a label lists this many experts. */
+const FOR_EACH_VALUE = 3;
+
+/**
+ * Returns a contrast from the table `contrasts`, which has only the first measurement of each cell.
+ * @param {SweepMap} map
+ * @param {Part} part
+ * @param {Row} stored
+ * @returns {Row}
+ */
+function firstContrast(map, part, stored) {
+  const [own, whole] = [map.row(part, stored.row), map.row(map.parts[0], stored.row)];
+  const rest = { ...whole, changed: whole.changed - own.changed, rerun: whole.rerun - own.rerun };
+  // A contrast is an estimate if either of its sides is one.
+  const isEstimate = whole.is_estimate;
+  const sides = [own, rest].map((side) => basisOf({ ...side, is_estimate: isEstimate }));
+  const basis = isEstimate ? `${sides[0]} there, ${sides[1]} elsewhere` : sides[0];
+  return { ...own, ...stored, part, kl: own.kl ?? 0, is_estimate: isEstimate, basis };
+}
+
+/**
+ * Returns the contrast of an exact check. The KL elsewhere follows from the means over the part and over all items.
+ * @param {SweepMap} map
+ * @param {Part} part
+ * @param {Row} check
+ * @returns {Row[]} None if the part's size is not known, or if it has all the tokens
+ */
+function checkedContrast(map, part, check) {
+  const [all, own] = [map.summary.tokens, part.size?.tokens];
+  const [wholeKl, kl] = [map.row(map.parts[0], check.index).kl, check.kl ?? 0];
+  if (isMissing(own) || own === all || isMissing(wholeKl)) return [];
+  const restKl = Math.max(0, (wholeKl * all - kl * own) / (all - own));
+  return [{ ...check, part, kl, rest_kl: restKl, contrast: kl - restKl, basis: basisOf(check) }];
+}
+
+/**
+ * Returns a part's largest contrasts in the chosen layers. Each is from the row whose KL counts on the map.
+ * @param {Selection} selection
+ * @param {Packed} table
+ * @param {Part} part
+ * @param {number} most
+ */
+function contrastsOf(selection, table, part, most) {
+  const { map } = selection;
+  const checked = [...map.checkOf.keys()]
+    .filter((row) => selection.has(map.layerOf[row]))
+    .map((row) => map.cell(part, row))
+    .filter((/** @type {Cell} */ cell) => counting(cell, "kl") === cell.check);
+  const replaced = new Set(checked.map(({ first }) => first.index));
+  const [rowOf, firsts] = [table.column("row"), /** @type {Row[]} */ ([])];
+  for (const index of table.indicesWith("part", part.index)) {
+    if (firsts.length >= most) break;
+    if (!selection.has(map.layerOf[rowOf[index]]) || replaced.has(rowOf[index])) continue;
+    firsts.push(firstContrast(map, part, table.row(index)));
+  }
+  const exact = checked.flatMap((cell) => checkedContrast(map, part, counting(cell, "kl")));
+  return sortedRows([...firsts, ...exact], ({ contrast }) => contrast, -1).slice(0, most);
+}
+
+/**
+ * @param {Selection} selection
+ * @param {Packed} table
+ * @param {(cell: Row) => void} visit
+ */
+function contrastsPanel(selection, table, visit) {
+  const [part, [whole, ...values]] = [selection.part.value, selection.map.parts];
+  const rows =
+    part === whole
+      ? values.flatMap((value) => contrastsOf(selection, table, value, FOR_EACH_VALUE))
+      : contrastsOf(selection, table, part, Infinity);
+  const visitInPart = (/** @type {Row} */ row) => {
+    selection.part.set(row.part);
+    visit(row);
+  };
+  const columns = measuredColumns(rows, [
+    part === whole && { title: "Items", value: (row) => partName(row.part), show: (row) => partName(row.part) },
+    expertColumn(visitInPart),
+    effectColumn("KL there", "kl", formatNumber, KL_HINT),
+    effectColumn("KL elsewhere", "rest_kl", formatNumber, KL_HINT),
+    effectColumn("Contrast", "contrast", formatChange, "The KL there less the KL elsewhere"),
+    intervalColumn("contrast"),
+    basisColumn(({ basis }) => basis),
+  ]);
+  const items = part === whole ? "each value of a label" : partName(part);
+  const unknown = part === whole ? 0 : selection.cellsInView().length - rows.length;
+  return panel(
+    "contrasts",
+    `The experts${selection.inLayer} that matter more for ${items} than for the rest, by KL`,
+    tableView(rows, columns, { pageSize: part === whole ? RANKED * FOR_EACH_VALUE : RANKED }),
+    unknown > 0 && caution(`${counted(unknown, "expert")} without a figure on both sides cannot be ranked.`),
+  );
+}
+
+/**
+ * @param {Selection} selection
+ * @param {(cell: Row) => void} visit
+ */
+export function contrastsSection(selection, visit) {
+  const table = selection.map.tables.contrasts;
+  if (!table) return null;
+  return section(
+    "contrasts",
+    "Contrasts",
+    note("These are the largest of many, so expect smaller contrasts on new text."),
+    live("div", [selection.part, selection.layer], () => contrastsPanel(selection, table, visit)),
+  );
+}
