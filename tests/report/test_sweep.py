@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from itertools import product
 
 import pytest
@@ -132,6 +133,23 @@ def test_the_headline_has_the_best_figure_and_prune_removes_the_safest(show, req
         choose(page, Layers=f"layer {layer}")
         safest = {row["Expert"] for row in shown_rows(page.locator(".safest"))[:3]}
         assert safest == {f"{layer}:{expert}" for own, expert in removed if own == layer}
+
+
+def test_an_exact_figure_replaces_a_larger_sampled_one_in_prune_as_on_the_page(show, tmp_path):
+    flags = "--mode mask --scope token --samples 1 --confirm 21"
+    run = Run(tmp_path / "sweep", "sweep", "--model", TINY, "--input", CORPUS, *flags.split())
+    pruning = Run(tmp_path / "out", "prune", run.path, "--keep", 4, "--by", "kl", table_format=None).summary
+
+    def safest(combine):
+        def worth(layer, expert):
+            return combine(*(row["kl"] for row in run.table("cells", layer=layer, expert=expert)))
+
+        return [[layer, expert] for layer in range(3) for expert in sorted(range(7), key=partial(worth, layer))[:3]]
+
+    by_exact = safest(lambda _, exact: exact)
+    assert pruning["removed"] == sorted(by_exact) != sorted(safest(max))
+    rows = shown_rows(show(run.report, "#layer=0").locator(".safest"))
+    assert [row["Expert"] for row in rows[:3]] == [f"0:{expert}" for _, expert in by_exact[:3]]
 
 
 def test_an_unconfirmed_headline_says_how_many_tokens_it_rests_on(show, tmp_path):
