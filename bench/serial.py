@@ -1,7 +1,8 @@
 """Measures the share of a job's work that only one thread can do. It needs Linux's `perf`.
 
 The job runs on one thread while `perf` samples its call stack. A sample is parallel if it lies inside one of rayon's
-tasks, and serial otherwise. Starting and ending the process count as serial too.
+tasks, and serial otherwise. Starting and ending the process count as serial too. A loop of only a few tasks counts as
+parallel, so the share is a lower bound for a machine with many cores.
 """
 
 import json

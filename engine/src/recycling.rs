@@ -30,7 +30,7 @@ pub(crate) fn take(count: usize) -> Option<Vec<f32>> {
     if let Some(fit) = idle.iter().rposition(|buffer| (count..=count + count / 2).contains(&buffer.len())) {
         return idle.remove(fit);
     }
-    // As much is freed as the caller will now allocate, so that idle buffers add little to the peak.
+    // Up to as much is freed as the caller will now allocate, so that only the spared buffers add to the peak.
     let mut excess = count.min(idle.iter().map(Vec::len).sum::<usize>().saturating_sub(SPARED_VALUES));
     let mut freed = Vec::new();
     while excess > 0

@@ -15,11 +15,11 @@ use crate::{Matrix, Precision};
 /// The columns of the output that a task has, which are a whole number of strips for every kernel.
 const BAND: usize = 64;
 
-/// A slab is cut into pieces of a few rows. One strip of a piece has this many values, so that it stays in the L1 cache.
-const PIECE_VALUES: usize = 6 * 1024;
+/// The rows of weights in a piece, which one task widens. A strip of that many stays in the L1 cache.
+const TERMS: usize = 96;
 
-/// A slab has about this many rows of weights.
-const SLAB_TERMS: usize = 512;
+/// The pieces in a slab.
+const PIECES: usize = 6;
 
 /// The most inputs in a task.
 const BLOCK_ROWS: usize = 96;
@@ -27,14 +27,13 @@ const BLOCK_ROWS: usize = 96;
 /// With few inputs the widening is most of the work, and smaller pieces keep it in the cache.
 const FEW_INPUTS: usize = 6;
 const TERMS_FOR_FEW: usize = 16;
-const PIECES_FOR_FEW: usize = 6;
 
 /// Computes `inputs * weights`.
 pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, precision: Precision) -> Matrix {
     let (count, depth, bands) = (inputs.len(), weights.count(), weights.width().div_ceil(BAND));
     let strip = kernel.strip_width();
-    let terms = depth.min(if count < FEW_INPUTS { TERMS_FOR_FEW } else { PIECE_VALUES / strip });
-    let slab_pieces = if count < FEW_INPUTS { PIECES_FOR_FEW } else { SLAB_TERMS.div_ceil(terms) };
+    let terms = depth.min(if count < FEW_INPUTS { TERMS_FOR_FEW } else { TERMS });
+
     // The padding keeps rows from mapping to the same sets of the CPU cache.
     let stride = depth + BAND / 4;
     let inputs = copies(inputs, stride, |input, copy| {
@@ -49,10 +48,9 @@ pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, p
     for (index, row) in product.rows_mut().enumerate() {
         tasks[index / block * bands..].iter_mut().zip(row.chunks_mut(BAND)).for_each(|(task, part)| task.push(part));
     }
-    let mut slab = Matrix::unfilled(slab_pieces.min(depth.div_ceil(terms)), bands * terms * BAND);
-    for first in (0..depth).step_by(terms * slab_pieces) {
-        let pieces: Vec<_> =
-            (first..depth).step_by(terms).take(slab_pieces).map(|at| at..depth.min(at + terms)).collect();
+    let mut slab = Matrix::unfilled(PIECES.min(depth.div_ceil(terms)), bands * terms * BAND);
+    for first in (0..depth).step_by(terms * PIECES) {
+        let pieces: Vec<_> = (first..depth).step_by(terms).take(PIECES).map(|at| at..depth.min(at + terms)).collect();
         let widened = slab.values_mut().par_chunks_exact_mut(bands * terms * BAND);
         widened.zip(&pieces).for_each(|(to, piece)| {
             kernel.with_floats(weights.slice(piece.clone()), &mut |rows| kernel.widen_strips(rows, to, terms))
@@ -72,7 +70,7 @@ pub(super) fn multiply(kernel: Kernel, inputs: &[&[f32]], weights: StoredRows, p
                 }
             }
             parts.iter_mut().zip(sums.rows()).for_each(|(part, sums)| part.copy_from_slice(&sums[..part.len()]));
-            if first + terms * slab_pieces >= depth {
+            if first + terms * PIECES >= depth {
                 parts.iter_mut().for_each(|part| precision.round(part));
             }
         });

@@ -32,6 +32,7 @@ impl Decoder for Avx512 {
             std::mem::transmute::<__m512, [f32; 16]>(self.mul(units, self.widen_bytes(steps.as_ptr().cast())))
         }
     }
+
     #[inline(always)]
     fn half(self, bits: u16) -> f32 {
         self.0.half(bits)

@@ -144,8 +144,11 @@ fn in_blocks(input: &[f32], block: usize) -> Vec<(f64, f32)> {
 #[test]
 fn products_in_integers() {
     let shapes: &[_] = if cfg!(miri) { &[(5, 1)] } else { &[(1, 1), (5, 3), (32, 2), (33, 5), (70, 19)] };
-    for (&(outputs, blocks), (quantisation, _)) in
-        shapes.iter().flat_map(|shape| Quantisation::ALL.map(|kind| (shape, kind)))
+    // Miri has time for one format on each path.
+    let all = Quantisation::ALL.map(|(quantisation, _)| quantisation);
+    let formats: &[_] = if cfg!(miri) { &[Quantisation::Q8_0, Quantisation::Q4_K, Quantisation::Q6_K] } else { &all };
+    for (&(outputs, blocks), &quantisation) in
+        shapes.iter().flat_map(|shape| formats.iter().map(move |format| (shape, format)))
     {
         let (block, block_bytes) = quantisation.block();
         let (width, most) = (block * blocks, 13);
@@ -189,7 +192,7 @@ fn products_in_integers() {
         let case = format!("{quantisation:?}, {width} by {outputs}");
         check(&case, &expected, 2e-5, |kernel| {
             let together = linear::multiply(kernel, &inputs, weights, Precision::Int8);
-            for count in [1, 4, 5, 9] {
+            for count in [1, 4, 5, 9].into_iter().take(if cfg!(miri) { 1 } else { 4 }) {
                 let some = linear::multiply(kernel, &inputs[most - count..], weights, Precision::Int8);
                 assert_eq!(some.values(), &together.values()[(most - count) * outputs..], "{case}, {count} inputs");
             }
@@ -212,11 +215,19 @@ fn the_fp8_code_for_nan_stays_nan() {
 
 #[test]
 fn products_with_a_row_of_weights_for_each_input() {
-    // The large shapes cross the edges of slabs, bands and blocks.
-    let large = [(200, 65, 2), (800, 70, 7), (130, 130, 97)].into_iter().filter(|_| !cfg!(miri));
-    for (depth, outputs, count) in
-        [(1, 1, 1), (7, 17, 2), (3, 65, 1), (64, 16, 7), (65, 33, 13), (130, 15, 6)].into_iter().chain(large)
-    {
+    // The last shapes cross the edges of slabs, bands and blocks. Miri has time for the first three.
+    let shapes = [
+        (1, 1, 1),
+        (7, 17, 2),
+        (3, 65, 1),
+        (64, 16, 7),
+        (65, 33, 13),
+        (130, 15, 6),
+        (200, 65, 2),
+        (800, 70, 7),
+        (130, 130, 97),
+    ];
+    for (depth, outputs, count) in shapes.into_iter().take(if cfg!(miri) { 3 } else { shapes.len() }) {
         let ((bytes, values), inputs) = (store(&random(1, depth * outputs), Encoding::Bf16), random(2, count * depth));
         let weights = StoredRows::Plain(WeightRows { bytes: &bytes[1..], encoding: Encoding::Bf16, width: outputs });
         let inputs: Vec<&[f32]> = inputs.chunks(depth).collect();

@@ -87,7 +87,7 @@ fn by_blocks<const BLOCK: usize, const SIZE: usize>(blocking: Blocking, input: &
         // Short blocks keep their scale and their sum as f16.
         let is_long = BLOCK == LONG_BLOCK;
         let step = if is_long && largest != 0.0 { 1.0 / factor } else { largest / 127.0 };
-        let kept = |value: f32| if is_long { value } else { f16::from_f32(value).to_f32() };
+        let kept = |value: f32| if is_long { value } else { f16::from_f32_const(value).to_f32() };
         for (group, codes) in (block * BLOCK / SIZE..).zip(codes.as_chunks::<SIZE>().0) {
             let sum = codes.iter().map(|&code| i32::from(code)).sum::<i32>() as f32;
             numbers[group] = kept(step);
