@@ -71,6 +71,7 @@ mod shipped_probes;
 #[cfg(unix)]
 mod signals;
 mod stored;
+mod super_experts;
 mod sweep;
 mod tiktoken;
 #[cfg(unix)]

@@ -1,6 +1,7 @@
 //! A sweep's summary, for the terminal.
 
 use kengine_base::counted;
+use kengine_store::caveats;
 use kengine_store::plan::{Method, Scope};
 use kengine_study::sweep::{Accuracy, Agreement, CellFigures, Contrast, Labelled, Summary};
 
@@ -43,11 +44,10 @@ pub fn describe(summary: &Summary) -> String {
         contrasts(&summary.contrasts, measure),
         agreement(&summary.agreement, measure),
         is_estimate.then(|| accuracy(&summary.accuracy)),
-        (unobserved > 0)
-            .then(|| format!("{unobserved} of {cells} cells are unobserved: this corpus says nothing about them.")),
+        caveats::unobserved(unobserved, cells).map(|caveat| caveat + "."),
+        caveats::super_experts(&summary.unchecked_super_experts).map(|caveat| caveat + "."),
         noise(&summary.map),
-        (scope == Some(Scope::Token))
-            .then(|| "Token scope understates an expert that acts through later tokens.".into()),
+        (scope == Some(Scope::Token)).then(|| format!("{}.", caveats::TOKEN_SCOPE)),
     ];
     sections.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
 }
@@ -109,7 +109,8 @@ fn noise(cells: &[CellFigures]) -> Option<String> {
     let largest = pairs.iter().map(|&(_, noise)| noise).reduce(f64::max)?;
     let within = pairs.iter().filter(|(kl, noise)| kl <= noise).count();
     Some(format!(
-        "On this device the shape of a batch alone gives a KL of up to {}. {within} of {} cells are within their own noise_kl.",
+        "On this device the shape of a batch alone gives a KL of up to {}. {within} of {} cells are within their own \
+         noise_kl.",
         figure(largest),
         pairs.len()
     ))
@@ -141,8 +142,7 @@ fn checked(title: &str, cells: &[CellFigures], map: &[CellFigures]) -> Option<St
 
 fn accuracy(all: &[Accuracy]) -> String {
     if all.is_empty() {
-        return "These are estimates, and nothing has checked them on this model: --audit N measures N cells exactly."
-            .into();
+        return format!("{}: --audit N measures N cells exactly.", caveats::UNCHECKED);
     }
     let titles = ["", "cells", "Spearman", "median ratio", "range of ratios"].map(str::to_owned);
     let row = |of: &Accuracy| {
@@ -166,7 +166,7 @@ fn contrasts(all: &[Labelled<Contrast>], measure: &str) -> Option<String> {
             interval(of.contrast_low, of.contrast_high),
         ]
     };
-    let titles = ["", "cell", "there", "elsewhere", "contrast", "95% interval"].map(str::to_owned);
+    let titles = ["", "cell", "KL there", "KL elsewhere", "contrast", "95% interval"].map(str::to_owned);
     let rows: Vec<_> =
         [titles].into_iter().chain(groups.iter().flat_map(|group| group.iter().take(shown)).map(row)).collect();
     let title = format!("The cells that matter more for some items than for the rest, by {measure}");

@@ -19,8 +19,12 @@ pub fn describe(Together { whole: all, labels }: &Together) -> String {
         Some(format!("{} of {sets} {kind} have as large a KL (p = {p_value}). Their median is {median}.", as_strong?))
     };
     let frequencies = all.set.frequency.map(|own| {
-        let [own, random, matched] = [Some(own), all.random_median_frequency, all.matched_median_frequency].map(percent);
-        format!("Its experts get {own} of the tokens each. The median random set has {random}, and the median matched set {matched}.")
+        let [own, random, matched] =
+            [Some(own), all.random_median_frequency, all.matched_median_frequency].map(percent);
+        format!(
+            "Its experts get {own} of the tokens each. The median random set has {random}, and the median matched set \
+             {matched}."
+        )
     });
     let lines = [
         rank("random sets", all.random_sets, all.random_as_strong, all.p_value, all.random_median_kl),

@@ -7,30 +7,30 @@ use anyhow::{Context, Result, ensure};
 use kengine_base::setting::{BY, KEEP, REMOVE};
 use kengine_corpus::open_lines;
 use kengine_engine::ModelInfo;
-use kengine_store::Guard;
 use kengine_store::plan::{Choice, Mode, Ranking};
+use kengine_store::{Basis, Guard};
 use serde::Deserialize;
 
 use crate::Cell;
 use crate::ablation::check_together;
 use crate::statistics::{Draws, Use};
-use crate::sweep::CellFigures;
+use crate::sweep::{self, CellFigures, Impact};
 
 /// The sweep's figures, by layer and expert.
 pub(super) type Evidence = BTreeMap<(usize, usize), CellFigures>;
 
-/// Collects the sweep's figures. An exact figure takes the place of an estimate. Token scope and sequence scope have
-/// different scales, so there a confirmation may raise a cell's figures but never lower them.
+/// Collects the sweep's figures. For a cell that was measured twice, [`Basis::gives_way`] says which one counts.
 pub(super) fn evidence(rows: &[CellFigures]) -> Evidence {
     let mut evidence = Evidence::new();
-    for row in rows {
-        let known = evidence.entry((row.cell.layer, row.cell.expert)).or_insert(*row);
-        if known.method != row.method {
-            *known = *row;
-        }
-        let known = &mut known.impact;
-        let larger = |a: Option<f64>, b: Option<f64>| a.into_iter().chain(b).reduce(f64::max);
-        (known.kl, known.delta_nll) = (larger(known.kl, row.impact.kl), larger(known.delta_nll, row.impact.delta_nll));
+    for &row in rows {
+        let with_check = |first: &mut CellFigures| {
+            let Impact { changed, rerun, kl, delta_nll, .. } = first.impact;
+            let basis = Basis { method: first.method, scope: first.scope, changed, rerun };
+            let best = |first, check| if basis.gives_way(first, check) { check } else { first };
+            let (kl, delta_nll) = (best(kl, row.impact.kl), best(delta_nll, row.impact.delta_nll));
+            *first = CellFigures { impact: Impact { kl, delta_nll, ..row.impact }, ..row };
+        };
+        evidence.entry((row.cell.layer, row.cell.expert)).and_modify(with_check).or_insert(row);
     }
     evidence
 }
@@ -48,20 +48,35 @@ pub(super) fn removed(
             let ModelInfo { top_k, experts, .. } = *info;
             ensure!(
                 (top_k..=experts).contains(&count),
-                "{KEEP} is {count}, but must be from {top_k}, which the model chooses, to the {experts} experts that a layer has"
+                "{KEEP} is {count}, but must be from {top_k}, which the model chooses, to the {experts} experts that \
+                 a layer has"
             );
             let groups = info.expert_groups;
             ensure!(
                 count.is_multiple_of(groups),
                 "{KEEP} is {count}, but the model's experts compete in {groups} groups, which must each keep as many"
             );
-            let worth = |layer, expert| worth(by, (layer, expert), evidence, seed);
+            let spared = if by.is_causal() { unchecked_super_experts(evidence) } else { Vec::new() };
+            let worth = |layer, expert| match spared.contains(&Cell { layer, expert, replacement: None }) {
+                true => Ok(f64::INFINITY),
+                false => worth(by, (layer, expert), evidence, seed),
+            };
             weakest(info, count, worth)?
         }
         Choice::Remove(list) => listed(list, info, guard).context(REMOVE)?,
     };
     removed.sort();
     Ok(removed)
+}
+
+pub(super) fn super_experts(evidence: &Evidence) -> Vec<Cell> {
+    sweep::super_experts(&Vec::from_iter(evidence.values().copied()))
+}
+
+/// A gradient or token scope can rank a super expert among the weakest, so none is removed on such a figure.
+fn unchecked_super_experts(evidence: &Evidence) -> Vec<Cell> {
+    let is_unchecked = |cell: &Cell| evidence[&(cell.layer, cell.expert)].can_miss_super_expert();
+    super_experts(evidence).into_iter().filter(is_unchecked).collect()
 }
 
 /// Returns the cells that go if each layer keeps its `count` experts of most worth, as many in each group of experts. A

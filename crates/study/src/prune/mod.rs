@@ -27,6 +27,7 @@ use crate::score::{Figures, Tally};
 use crate::sweep::StoredSweep;
 use crate::{Cell, LoadedModel, Session, gradients, probes};
 use rounds::Rounds;
+use warnings::Warnings;
 
 /// The version of `pruning.json`.
 const FORMAT_VERSION: u32 = 1;
@@ -74,6 +75,8 @@ pub struct Summary {
     pub prediction_layers: Option<&'static str>,
     /// Whether the figures are of held-out text, and not of the sweep's corpus.
     pub held_out: bool,
+    /// The gaps in the evidence that the choice of experts rests on.
+    pub warnings: Vec<String>,
     /// The figures with all removed experts masked at once.
     #[serde(flatten)]
     pub joint: Figures,
@@ -131,22 +134,25 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
     entries.extend(fingerprint.iter().map(|_| PROGRESS_FOLDER.to_owned()));
 
     in_folder(session, &guard, &destination, &entries, record, |folder| {
+        let mut warnings = Warnings::new(reporter);
         if let Some(corpus) = &mut held_out {
             corpus.report_notes(reporter);
-            warnings::of_overlap(corpus, &sweep, reporter)?;
+            warnings.of_overlap(corpus, &sweep)?;
         }
-        warnings::of_sweep(&plan.choice, &evidence, reporter);
+        warnings.of_sweep(&plan.choice, &evidence);
         if schedule.len() < rounds {
             reporter.note(&format!("So few experts go that there can be only {}.", counted(schedule.len(), "round")));
         }
+        let spared = &choice::super_experts(&evidence);
         let removed = match &fingerprint {
             Some(fingerprint) => {
                 let (model, sweep, seed) = (&model, &sweep, plan.seed);
-                Rounds { session, model, sweep, schedule, seed, folder, fingerprint }.run(first)?
+                Rounds { session, model, sweep, schedule, spared, seed, folder, fingerprint }.run(first)?
             }
             None => first,
         };
-        let unobserved = warnings::of_unobserved(&plan.choice, &removed, &evidence, reporter);
+        warnings.of_super_experts(spared, &removed);
+        let unobserved = warnings.of_unobserved(&plan.choice, &removed, &evidence);
         let tallies = match &mut held_out {
             Some(corpus) => {
                 let fed =
@@ -190,6 +196,7 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
             rounds: schedule.len(),
             prediction_layers: pruned.keeps_prediction_layers().map(|keeps| if keeps { "kept" } else { "dropped" }),
             held_out: held_out.is_some(),
+            warnings: warnings.given,
             joint,
         };
         let pruning = Pruning {

@@ -74,10 +74,16 @@ impl State {
         *cost = Some((cost.map_or(0.0, f64::from_bits) + terms.kl + DRAWN_WEIGHT * terms.draw_squares / 2.0).to_bits());
     }
 
-    /// Experts that are gone stay gone, and those that no token chose go next.
-    fn worth(&self, layer: usize, expert: usize) -> f64 {
-        let is_gone = self.removed.binary_search(&Cell { layer, expert, replacement: None }).is_ok();
-        if is_gone { f64::NEG_INFINITY } else { self.costs[layer][expert].map_or(f64::MIN, f64::from_bits) }
+    /// Experts that are gone stay gone, and those that no token chose go next. The `spared` ones go last.
+    fn worth(&self, layer: usize, expert: usize, spared: &[Cell]) -> f64 {
+        let cell = Cell { layer, expert, replacement: None };
+        if self.removed.binary_search(&cell).is_ok() {
+            f64::NEG_INFINITY
+        } else if spared.contains(&cell) {
+            f64::INFINITY
+        } else {
+            self.costs[layer][expert].map_or(f64::MIN, f64::from_bits)
+        }
     }
 }
 
@@ -86,6 +92,8 @@ pub(super) struct Rounds<'a> {
     pub model: &'a LoadedModel,
     pub sweep: &'a StoredSweep,
     pub schedule: &'a [usize],
+    /// The super experts, which no estimate can show to be safe to remove.
+    pub spared: &'a [Cell],
     pub seed: u64,
     pub folder: &'a RunFolder,
     pub fingerprint: &'a str,
@@ -116,7 +124,11 @@ impl Rounds<'_> {
                 reporter.task_reaches(done);
             }
             reporter.task_ends();
-            state = State::after(round, weakest(info, keep, |layer, expert| Ok(state.worth(layer, expert)))?, info);
+            state = State::after(
+                round,
+                weakest(info, keep, |layer, expert| Ok(state.worth(layer, expert, self.spared)))?,
+                info,
+            );
         }
         Ok(state.removed)
     }
@@ -144,5 +156,19 @@ impl Rounds<'_> {
 
     fn path(&self) -> PathBuf {
         self.folder.path().join(PROGRESS_FOLDER).join(format!("rounds-{}.json", self.fingerprint))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spared_expert_outranks_every_estimate_unless_it_is_gone() {
+        let cell = |expert| Cell { layer: 0, expert, replacement: None };
+        let costs = vec![[0.0, 9.0, 0.0].map(|cost: f64| Some(cost.to_bits())).to_vec()];
+        let state = State { round: 1, removed: vec![cell(2)], items: 0, costs };
+        let [spared, costly, gone] = [0, 1, 2].map(|expert| state.worth(0, expert, &[cell(0), cell(2)]));
+        assert!(spared > costly && gone < 0.0);
     }
 }

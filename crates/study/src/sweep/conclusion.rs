@@ -7,7 +7,7 @@ use super::checks::Checks;
 use super::round::{Round, Size};
 use super::tables::Results;
 use super::targets::Work;
-use super::{Accuracy, CellFigures, Summary, Together, agreement, stored, summary};
+use super::{Accuracy, CellFigures, Summary, Together, agreement, stored, summary, super_experts};
 
 /// The summary lists this many cells.
 const STRONGEST: usize = 10;
@@ -54,6 +54,7 @@ impl Results<'_> {
             confirmed,
             audited,
             accuracy,
+            unchecked_super_experts: super_experts::unchecked(&map, &measured),
             contrasts: if has_effects && !groups.is_empty() { self.write_contrasts(&main)? } else { Vec::new() },
             agreement: if has_effects { agreement::write_agreement(folder, &map)? } else { Vec::new() },
             together,

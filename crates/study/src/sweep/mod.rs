@@ -25,6 +25,7 @@ mod shards;
 mod stored;
 mod summary;
 mod sums;
+mod super_experts;
 mod tables;
 mod targets;
 mod together;
@@ -35,7 +36,7 @@ use kengine_base::{Reporter, counted};
 use kengine_corpus::{Corpus, Group, OpenInput, Purpose};
 use kengine_store::names::{self, CORPUS_FILE, INPUTS_FOLDER, PROGRESS_FOLDER, SHARD_FOLDER, SWEEP_FILE, WORDS_FILE};
 use kengine_store::plan::{Design, Method, Plan, Shard, SweepPlan};
-use kengine_store::{Destination, Guard, RunFolder, RunRecord, Words};
+use kengine_store::{Destination, Guard, RunFolder, RunRecord, Words, caveats};
 use serde_json::json;
 
 pub use accuracy::Accuracy;
@@ -46,6 +47,7 @@ pub use figures::{CellFigures, Impact, Labelled, Proxies, SetFigures};
 pub(crate) use merge::{merge, needs_model};
 pub(crate) use stored::StoredSweep;
 pub use summary::Summary;
+pub(crate) use super_experts::super_experts;
 pub use together::{Standing, Together};
 
 use crate::job::{fingerprint, in_folder, record_with_items};
@@ -59,8 +61,6 @@ use runner::Runner;
 use sums::Ledgers;
 use tables::Results;
 use targets::{Target, Work};
-
-const FEW_SAMPLES: usize = 30;
 
 struct Sweep<'a> {
     plan: &'a SweepPlan,
@@ -186,7 +186,7 @@ fn announce(design: &Design, targets: &[Target], sizes: &[Size], runs: f64, cost
     if let Some(runs) = costs.alternative(design, targets) {
         reporter.note(&format!("{METHOD} gradient would estimate the same cells for {runs:.1} plain runs."));
     }
-    if design.samples.is_some_and(|samples| samples < FEW_SAMPLES) {
-        reporter.note(&format!("warning: under {FEW_SAMPLES} samples, the intervals are too narrow"));
+    if let Some(caveat) = caveats::few_samples(design) {
+        reporter.note(&format!("warning: {caveat}"));
     }
 }

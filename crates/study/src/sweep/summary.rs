@@ -28,6 +28,8 @@ pub struct Summary {
     pub audited: Vec<CellFigures>,
     /// How well the estimates agree with the audited cells, and with the confirmed ones.
     pub accuracy: Vec<Accuracy>,
+    /// The layer and the expert of each super expert whose figures may be far too small.
+    pub unchecked_super_experts: Vec<[usize; 2]>,
     /// For each value of a label, the few cells that matter most for it beyond the other items.
     pub contrasts: Vec<Labelled<Contrast>>,
     pub agreement: Vec<Agreement>,
