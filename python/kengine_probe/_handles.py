@@ -69,7 +69,7 @@ class Arithmetic(Protocol):
         """Adds `factor` times `vector` to each row. There is one factor for all rows, or one for each."""
 
     def numpy(self) -> "NDArray[float32]":
-        """A view with no copy, for a probe in process. It can be written to if the hook is among `writes`.
+        """The values as an array, for a probe in process: a view if the hook is among `writes`, and else a copy.
 
         An array that is kept past its hook holds the values that it had then, and no longer affects the model.
         """

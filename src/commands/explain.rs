@@ -53,6 +53,10 @@ pub fn run(arguments: Arguments, Context { session, terminal, invocation, .. }: 
         Verdict::Sound => "SOUND",
         Verdict::Undetermined => "UNDETERMINED",
     };
+    // An undetermined verdict is explained by the rules that were not met.
+    let is_shown =
+        |rule: &&str| summary.finding.verdict == Verdict::Undetermined || rule.starts_with(&verdict.to_lowercase());
+    let rules: Vec<String> = summary.rule.split(". ").filter(is_shown).map(str::to_owned).collect();
     terminal.print(&findings::paragraphs(&[
         findings::sides(&summary.comparison),
         [findings::verdict(&summary.comparison, &plan.comparison.rule), findings::origin(&summary.comparison)]
@@ -64,18 +68,15 @@ pub fn run(arguments: Arguments, Context { session, terminal, invocation, .. }: 
         summary.routing.as_ref().map_or(String::new(), routing),
         repairs(&summary.repairs),
         list("Notes", &summary.notes),
-        format!(
-            "{verdict}: {}\n{}",
-            printable(&summary.finding.reason),
-            list("The rule", &summary.rule.split(". ").map(str::to_owned).collect::<Vec<_>>())
-        ),
+        format!("{verdict}: {}\n{}", printable(&summary.finding.reason), list("The rule", &rules)),
     ]));
     terminal.note_results(&summary.out);
     Ok(())
 }
 
 fn suspects(Summary { suspects, stages, stages_checked, model, comparison, .. }: &Summary) -> String {
-    let (stages, model) = (format!("the {stages_checked} stages checked (of {stages})"), printable(model));
+    let unchecked = if stages_checked < stages { format!(" (of {stages})") } else { String::new() };
+    let (stages, model) = (format!("the {stages_checked} stages checked{unchecked}"), printable(model));
     let precision = printable(comparison.candidate.precision.as_deref().unwrap_or("its precision"));
     match (suspects.len(), stages_checked) {
         (0, 0) => return "No operation could be recomputed, so none is cleared or suspected.".into(),
@@ -120,7 +121,7 @@ fn suspects(Summary { suspects, stages, stages_checked, model, comparison, .. }:
         }
     }
     let counts: Vec<String> = by_stage.iter().map(|(stage, count)| format!("{count} {stage}")).collect();
-    let more = format!("\nThe table `own-errors` has all: {}.", counts.join(", "));
+    let more = format!("\nThe table `own-errors` lists every suspect: {}.", counts.join(", "));
     format!(
         "Recomputed with {model}, {} of {stages} {} beyond what {precision} explains:\n{}{}",
         suspects.len(),

@@ -65,7 +65,7 @@ fn describe(model: &Overview) -> String {
             "parameters",
             format!("{}, and {} for each token", parameters(model.parameters), parameters(model.active_parameters)),
         ),
-        ("weights", weights + ". On a CPU they are mapped and need not fit in memory; on a GPU they must"),
+        ("weights", weights + ". They are mapped, and need not fit in memory. On a GPU, all but the experts must fit"),
         ("cache", format!("{} a token, {} for 4096{states}", bytes(cache), bytes(cache.saturating_mul(4096)))),
     ];
     let towers = (!model.towers.is_empty()).then(|| ("skipped", model.towers.join(" ")));

@@ -105,7 +105,8 @@ pub fn run(arguments: Arguments, Context { session, terminal, invocation, .. }: 
     let [before, after] =
         [summary.weights_bytes_before, summary.weights_bytes].map(|bytes| indicatif::DecimalBytes(bytes as u64));
     terminal.print(&format!(
-        "Kept {} of {} experts in each layer: {after} of {before}.\nWithout all {} at once, on {}:\n\n{}",
+        "Kept {} of {} experts in each layer: {after} of {before}.\nWithout all {} removed experts at once, on \
+         {}:\n\n{}",
         summary.experts,
         summary.experts_before,
         summary.removed.len(),

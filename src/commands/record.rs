@@ -76,7 +76,8 @@ pub fn run(arguments: Arguments, context @ Context { session, terminal, invocati
     summary.text.iter().for_each(|text| terminal.stream(text));
     let (positions, items) =
         (counted(summary.decode_positions, "decode position"), counted(summary.items as usize, "item"));
-    let free = summary.free_divergences.map_or(String::new(), |count| format!(" The free run differs at {count}."));
+    let differs = |count| format!(" Generating freely, the model gives another token at {count} of them.");
+    let free = summary.free_divergences.map_or(String::new(), differs);
     terminal.note("");
     terminal.note(&format!("Recorded {positions} of {items}.{free}"));
     terminal.note(&format!("The recording is in {}", summary.out));

@@ -28,7 +28,7 @@ pub fn run(
     let earlier = stored::open(&folder)?;
     rerun::check(&earlier)?;
     stored::check_command(&earlier.record)?;
-    terminal.note(&format!("Repeating the stored plan of: {}", earlier.record.command.join(" ")));
+    terminal.note(&format!("Repeating the stored plan of: {}", kengine_store::shell_line(&earlier.record.command)));
     let overrides = Overrides { model, kernel: kernel_from_environment(), limits: limits.settle() };
     let summary = rerun::rerun(session, &earlier, &overrides, &output.destination(invocation))?;
     if output.json {

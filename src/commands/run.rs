@@ -1,4 +1,5 @@
 use anyhow::Result;
+use kengine_base::counted;
 use kengine_base::{Reporter, printable};
 use kengine_engine::Sampling;
 use kengine_store::plan::{Plan, RunPlan};
@@ -104,7 +105,11 @@ fn speed(Summary { speed, cut_short, items, .. }: &Summary) -> String {
         (_, 1) => " Stopped at the limit (--max-tokens).".into(),
         _ => format!(" {cut_short} of {items} items stopped at the limit (--max-tokens)."),
     };
-    format!("Read {} tokens{prefill}, generated {}{decode}.{stopped}", speed.prompt_tokens, speed.generated_tokens)
+    format!(
+        "Read {}{prefill}, generated {}{decode}.{stopped}",
+        counted(speed.prompt_tokens, "token"),
+        speed.generated_tokens
+    )
 }
 
 fn expert_load(layers: &[LayerLoad]) -> String {

@@ -68,16 +68,17 @@ pub fn show(summary: &Summary, json: bool, terminal: &Terminal) -> Result<()> {
     if json {
         return terminal.print_json(summary);
     }
-    terminal.print(&table(summary));
+    let names = if summary.against.is_some() { ["--against", "--model"] } else { ["untouched", "with the probes"] };
+    terminal.print(&table(summary, names[1]));
     if summary.figures.kl.is_some() {
-        let names = if summary.against.is_some() { ["--against", "--model"] } else { ["untouched", "with the probes"] };
         terminal.print(&format!("\n{}", comparison(&summary.figures, names)));
     }
     terminal.note_results(&summary.out);
     Ok(())
 }
 
-fn table(Summary { figures: all, labels, .. }: &Summary) -> String {
+/// `altered` names the model that the figures are of, where there are two.
+fn table(Summary { figures: all, labels, .. }: &Summary, altered: &str) -> String {
     type Column = (&'static str, bool, fn(&Figures) -> String);
     let (has_choices, has_change) = (all.questions.is_some(), all.kl.is_some());
     let every: [Column; 9] = [
@@ -93,7 +94,8 @@ fn table(Summary { figures: all, labels, .. }: &Summary) -> String {
     ];
     let shown: Vec<Column> = every.into_iter().filter(|column| column.1).collect();
     let row = |name: String, of: &Figures| [name].into_iter().chain(shown.iter().map(|column| column.2(of))).collect();
-    let titles = [""].into_iter().chain(shown.iter().map(|column| column.0)).map(str::to_owned).collect();
+    let corner = if has_change { altered } else { "" };
+    let titles = [corner].into_iter().chain(shown.iter().map(|column| column.0)).map(str::to_owned).collect();
     let mut rows: Vec<Vec<String>> = vec![titles, row("all".into(), all)];
     rows.extend(labels.iter().map(|part| row(group_name(&part.label, part.value.as_deref()), &part.figures)));
     columns(&rows, &format!("<{}", ">".repeat(shown.len())))
@@ -123,7 +125,8 @@ pub fn comparison(of: &Figures, [untouched, altered]: [&str; 2]) -> String {
         )
     });
     format!(
-        "{}\nThe NLL changes by {} nats a token ({range}), with a KL of {}.{quantiles}\nThe likeliest token flips at {} of {} positions, and is the same at {}.",
+        "{}\nThe NLL changes by {} nats a token ({range}), with a KL of {}.{quantiles}\nThe likeliest token flips at \
+         {} of {} positions, and is the same at {}.",
         columns(&rows, "<>>"),
         figure(of.delta_nll),
         figure(of.kl),

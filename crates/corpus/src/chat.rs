@@ -100,7 +100,10 @@ pub(crate) fn take_variables(fields: &mut Map<String, Json>, remarks: &mut Remar
             value => {
                 let Some(objects) = objects(value).filter(|_| name != KWARGS) else {
                     let form = if name == KWARGS { "an object" } else { "a list of objects" };
-                    remarks.note(format!("warning: the field {name} is not {form}, so it is only a label, which the chat template does not see"));
+                    remarks.note(format!(
+                        "warning: the field {name} is not {form}, so it is only a label, which the chat template does \
+                         not see"
+                    ));
                     continue;
                 };
                 variables.insert(name.into(), objects);

@@ -96,7 +96,10 @@ impl<'a> Collector<'a> {
         notes.extend(own);
         notes.extend(glued.map(|words| {
             let words = shortened(&words, 60);
-            format!("warning: a prompt and its ending are glued together, as in \"{words}\". Give {JOIN} \" \" to part them, or {JOIN} \"\" if that is meant")
+            format!(
+                "warning: a prompt and its ending are glued together, as in \"{words}\". Give {JOIN} \" \" to part \
+                 them, or {JOIN} \"\" if that is meant"
+            )
         }));
         if prompting.join.as_ref().is_some_and(|join| join.contains("\\n")) {
             notes.push(format!(

@@ -121,7 +121,12 @@ fn take_content(fields: &mut Map<String, Json>, purpose: Purpose, remarks: &mut 
         let mut names = ["choices", "label_choices", "endings", "options"].into_iter();
         let named =
             names.find(|name| fields.get(*name).is_some_and(is_texts)).map(|name| name.trim_start_matches("label_"));
-        remarks.notes.extend(named.map(|name| format!("warning: only the text is scored, and {name} is a label. To score them, give {FIELD} prompt=COLUMN and {FIELD} choices={name}")));
+        remarks.notes.extend(named.map(|name| {
+            format!(
+                "warning: only the text is scored, and {name} is a label. To score them, give {FIELD} prompt=COLUMN \
+                 and {FIELD} choices={name}"
+            )
+        }));
     }
     Ok(match name {
         "text" => Content::Text { text: string(value, name)?, is_prompt: false },

@@ -115,7 +115,8 @@ impl OpenInput {
             if reader.has_windows && reading.format.is_none() {
                 let windows = counted(items, "window");
                 notes.push(format!(
-                    "{name} was read as running text, in {windows}. {INPUT_FORMAT} lines makes an item of each line"
+                    "{name} was read as running text, which gave {windows}. {INPUT_FORMAT} lines makes an item of \
+                     each line"
                 ));
             }
             fitted.extend(reader.fitted);

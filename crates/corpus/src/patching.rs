@@ -72,7 +72,8 @@ impl Patching {
         let target = own.tokens[own.prompt_length];
         ensure!(
             target != theirs.tokens[theirs.prompt_length],
-            "the target and the contrast both begin with token {target}, so the metric would be 0: move what they share into the prompt and the donor"
+            "the target and the contrast both begin with token {target}, so the metric would be 0: move what they \
+             share into the prompt and the donor"
         );
         let alignment = align(self.positions, [own.prompt_length, theirs.prompt_length]).context("positions")?;
         Ok((vec![own, theirs], alignment))

@@ -78,7 +78,8 @@ impl<'a> Tokeniser<'a> {
                 return Ok((vec![Sequence { tokens: self.given_tokens(&ids)?, prompt_length }], None));
             }
             Content::Text { is_prompt: true, .. } => bail!(
-                "a prompt alone has nothing to score: add a continuation or choices ({FIELD} names their columns), or call the field text"
+                "a prompt alone has nothing to score: add a continuation or choices ({FIELD} names their columns), or \
+                 call the field text"
             ),
             Content::Text { text, .. } => {
                 ensure!(!text.is_empty(), "the text is empty, but scoring needs 2 tokens or more");
@@ -211,8 +212,8 @@ impl<'a> Tokeniser<'a> {
         ensure!(count <= context + unfed, "{count} tokens are too long for the model's context of {context}");
         if room > context.saturating_sub(count) {
             bail!(
-                "{count} tokens and {room} to generate are too long for the model's context of {context}: \
-                 set {MAX_TOKENS} to {} or less",
+                "{count} tokens and {room} to generate are too long for the model's context of {context}: set \
+                 {MAX_TOKENS} to {} or less",
                 context - count
             );
         }

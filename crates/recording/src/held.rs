@@ -87,7 +87,8 @@ impl Held {
         });
         ensure!(
             tensor.positions.last().is_none_or(|&last| last < position),
-            "position {position} of item {item} comes twice or out of order: in {POSITIONS}, `skip` a forward that repeats"
+            "position {position} of item {item} comes twice or out of order: in {POSITIONS}, `skip` a forward that \
+             repeats"
         );
         let row_bytes = tensor.row_bytes.max(N * values.len());
         self.bytes += size_of::<u32>() + row_bytes * (tensor.positions.len() + 1) - tensor.bytes.len();

@@ -235,7 +235,8 @@ impl<'a> HubModel<'a> {
         }
         ensure!(
             !self.may_lack_tokens(),
-            "the hub answers 404 for {TOKENIZER_CONFIG_FILE} without saying that the model has none, and token ids depend on it: try again"
+            "the hub answers 404 for {TOKENIZER_CONFIG_FILE} without saying that the model has none, and token ids \
+             depend on it: try again"
         );
         let doubtful: Vec<&str> =
             optional.into_iter().chain([QUANTISATION_FILE]).filter(|file| snapshot.is_in_doubt(file)).collect();

@@ -177,7 +177,10 @@ impl LoadedModel {
     pub(crate) fn warn_of_rounding(&self, reporter: &dyn Reporter) {
         if self.plan.precision != Precisions::F32 {
             let name = if self.plan.precision.uses(Precision::Int8) { "int8" } else { "bf16" };
-            reporter.note(&format!("warning: {name} rounding adds to every effect, and can outweigh one expert's. Use f32 to measure small ones"));
+            reporter.note(&format!(
+                "warning: {name} rounding adds to every effect, and can outweigh one expert's. Use f32 to measure \
+                 small ones"
+            ));
         }
     }
 

@@ -4,8 +4,8 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use kengine_base::Unit;
 use kengine_base::setting::{GOLDENS, MAX_TOKENS};
+use kengine_base::{Classify, ErrorKind, Unit};
 use kengine_corpus::Purpose;
 use kengine_engine::Sampling;
 use kengine_host::{PassKind, ProbeSet};
@@ -19,14 +19,17 @@ use serde_json::json;
 
 use crate::generator::{Event, Generator, refuse_gradients};
 use crate::job::{Outline, Prepared};
+use crate::locate::Located;
 use crate::measure::Walker;
-use crate::model::without_weights;
 use crate::passes::{PassRow, write_items};
 use crate::probes::OwnProbe;
 use crate::{LoadedModel, Session};
 
 /// A recording has this many probes of its own, after the user's.
 const OWN_PROBES: usize = 2;
+
+const NO_BOS: &str = "warning: the model names no BOS, so each chunk begins with its stored token. That is wrong if \
+    llama.cpp put a BOS there";
 
 #[derive(Debug, Default, Serialize)]
 pub struct Summary {
@@ -53,10 +56,11 @@ pub fn record(session: &Session, plan: &RecordPlan, destination: &Destination) -
             guard.reads_run("followed run", path)?;
             let run = followed.insert(Run::open(path, Hints::default())?);
             if run.source == Source::KlBase {
-                match without_weights(&plan.model, session.reporter())?.0.text().bos()? {
-Some(bos) => run.restore_bos(bos),
-None => session.reporter().note("warning: the model names no BOS, so each chunk begins with its stored token. That is wrong if llama.cpp put a BOS there"),
-}
+                let model = Located::find(&plan.model.name, session.reporter()).classify(ErrorKind::Model)?;
+                match model.text().bos()? {
+                    Some(bos) => run.restore_bos(bos),
+                    None => session.reporter().note(NO_BOS),
+                }
             }
             followed_items(run, plan.max_tokens)?
         }

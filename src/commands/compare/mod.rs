@@ -33,10 +33,10 @@ pub struct Arguments {
     /// The difference that counts as rounding [default: 4 units of bf16 or f16, and 2048 of f32]
     #[arg(long, value_name = "ULPS", value_parser = not_negative, help_heading = "Gate")]
     rounding_ulps: Option<f64>,
-    /// Where the forwards of a log or a trace stand, in order: 0- or 0-4,skip,4- or 0+5,5-9,1:0-
+    /// The token positions of each forward pass in a log or a trace, in order: 0- or 0-4,skip,4- or 0+5,5-9,1:0-
     #[arg(long, value_name = "LIST", value_parser = positions, help_heading = "Logs")]
     positions: Option<String>,
-    /// The same for the reference alone, if its forwards stand otherwise
+    /// The same for the reference alone, if its forward passes have other positions
     #[arg(long, value_name = "LIST", value_parser = positions, help_heading = "Logs")]
     reference_positions: Option<String>,
     /// The prompt's tokens, which give decode positions if neither run says

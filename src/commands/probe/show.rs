@@ -107,7 +107,7 @@ pub fn check(summary: &Summary) -> String {
         (false, true) => "yes",
         (false, false) => "NO: it only reads, yet the logits changed",
         (true, true) => "it may write, but with these options it left the logits alone",
-        (true, false) => "it writes, and changes the logits",
+        (true, false) => "no, and need not be: it writes, and changes the logits",
     };
     let cost = format!(
         "{:.1} µs a token, and {:.1} µs in batches",

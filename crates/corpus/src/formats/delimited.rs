@@ -130,7 +130,8 @@ impl<'a> Layout<'a> {
         }
         ensure!(
             bytes == 0 || !may_be_rows,
-            "a quote here closes on line {}, so this may be one row or several: save the file with quoted cells, or as JSON Lines",
+            "a quote here closes on line {}, so this may be one row or several: save the file with quoted cells, or \
+             as JSON Lines",
             lines.number()
         );
         Ok(row.cells)
@@ -147,7 +148,8 @@ impl<'a> Layout<'a> {
         );
         ensure!(
             found >= named,
-            "the row has only {found} of the header's {named} cells: quote a cell that holds a line break, and remove any footer"
+            "the row has only {found} of the header's {named} cells: quote a cell that holds a line break, and remove \
+             any footer"
         );
         if self.is_spaced && cells[1..named].iter().all(|cell| cell.is_quoted || cell.text.starts_with(' ')) {
             for (cell, name) in cells.iter_mut().zip(&self.names).skip(1).filter(|(cell, _)| !cell.is_quoted) {

@@ -104,9 +104,9 @@ pub fn explain(session: &Session, plan: &ExplainPlan, destination: &Destination)
 fn epsilon_note(model: &LoadedModel) -> Option<String> {
     let stated = model.checkpoint().disputed_epsilon().filter(|_| model.plan.latent_norm_eps.is_none())?;
     Some(format!(
-        "the norms inside latent attention were recomputed with an epsilon of 1e-6, as in transformers. vLLM, SGLang and \
-         llama.cpp use the config's {stated:e}, which may be why attention is a suspect: to judge such an engine, give \
-         {LATENT_NORM_EPS} {stated:e} here and when recording the reference"
+        "the norms inside latent attention were recomputed with an epsilon of 1e-6, as in transformers. vLLM, SGLang \
+         and llama.cpp use the config's {stated:e}, which may be why attention is a suspect: to judge such an engine, \
+         give {LATENT_NORM_EPS} {stated:e} here and when recording the reference"
     ))
 }
 
@@ -155,7 +155,8 @@ impl Sides {
         });
         let candidate = recorded_model(session, pair.candidate(), &[model, &reference]).inspect_err(|why| {
             notes.push(format!(
-                "kengine cannot rerun the candidate: {why:#}. Add rows to the repair table with {REPAIR} NAME=RECORDING"
+                "kengine cannot rerun the candidate: {why:#}. Add rows to the repair table with {REPAIR} \
+                 NAME=RECORDING"
             ));
         });
         let sides = Self { reference, candidate: candidate.ok() };
@@ -310,8 +311,8 @@ impl Inquiry<'_> {
     ) -> Result<Vec<RepairRow>> {
         if !candidate.record().is_same_model(&self.model.record()) {
             self.notes.push(format!(
-                "the candidate has other weights than {MODEL}, and its own errors include that difference. \
-                 To check its arithmetic alone, give its checkpoint as {MODEL}"
+                "the candidate has other weights than {MODEL}, and its own errors include that difference. To check \
+                 its arithmetic alone, give its checkpoint as {MODEL}"
             ));
         }
         let mut sets: Vec<Vec<Operation>> = Operation::ALL.map(|kind| vec![kind]).into();

@@ -76,9 +76,17 @@ struct Reading {
     distance: f32,
     /// The scale by which the distance is divided.
     size: f32,
-    /// The multiple of the recomputed row that lies nearest to the candidate's, and its distance from there over its
-    /// norm.
-    multiple: [f32; 2],
+    /// The multiple of the recomputed row that lies nearest to the candidate's.
+    factor: f32,
+    /// The candidate's distance from that multiple, over the multiple's norm.
+    aside: f32,
+}
+
+impl Reading {
+    fn new([item, position]: [f64; 2], distance: f64, size: f64) -> Self {
+        let (item, position) = (item as u32, position as u32);
+        Self { item, position, distance: distance as f32, size: size as f32, factor: 1.0, aside: 0.0 }
+    }
 }
 
 #[derive(Default)]
@@ -91,27 +99,8 @@ struct Readings {
 }
 
 impl Readings {
-    fn push(&mut self, stage_id: StageId, check: Check, [item, position]: [f64; 2], distance: f64, size: f64) {
-        self.push_with(stage_id, check, [item, position], distance, size, [1.0, 0.0]);
-    }
-
-    fn push_with(
-        &mut self,
-        stage_id: StageId,
-        check: Check,
-        [item, position]: [f64; 2],
-        distance: f64,
-        size: f64,
-        multiple: [f64; 2],
-    ) {
-        if distance.is_finite() || self.spoilt.insert(item as u32) {
-            let reading = Reading {
-                item: item as u32,
-                position: position as u32,
-                distance: distance as f32,
-                size: size as f32,
-                multiple: multiple.map(|value| value as f32),
-            };
+    fn push(&mut self, stage_id: StageId, check: Check, reading: Reading) {
+        if reading.distance.is_finite() || self.spoilt.insert(reading.item) {
             self.by_check.entry((stage_id, check)).or_default().push(reading);
         }
     }
@@ -125,30 +114,24 @@ impl Readings {
             .then(|| self.streams.insert((item as u32, position as u32), norm));
         let factor = (norm * norm + recorded * recorded - distance * distance) / (2.0 * norm * norm);
         let aside = ((recorded / (factor * norm)).powi(2) - 1.0).abs().sqrt();
-        self.push_with(
-            stage_id,
-            check,
-            [item, position],
-            distance,
-            norm.max(before.flatten().unwrap_or(0.0)),
-            [factor, aside],
-        );
+        let reading = Reading::new([item, position], distance, norm.max(before.flatten().unwrap_or(0.0)));
+        self.push(stage_id, check, Reading { factor: factor as f32, aside: aside as f32, ..reading });
     }
 
     fn add_replay(&mut self, [item, position, layer, shortfall, best, worst, weight_error]: [f64; 7]) {
         let (stage_id, at) = (StageId::In(layer as usize, Stage::Router), [item, position]);
         // The scores of such a row are not the candidate's, and say nothing about its choice.
         if weight_error.is_infinite() {
-            return self.push(stage_id, Check::Weights, at, weight_error, 1.0);
+            return self.push(stage_id, Check::Weights, Reading::new(at, weight_error, 1.0));
         }
-        self.push(stage_id, Check::Groups, at, f64::from(u8::from(shortfall.is_infinite())), 1.0);
+        self.push(stage_id, Check::Groups, Reading::new(at, f64::from(u8::from(shortfall.is_infinite())), 1.0));
         if shortfall.is_finite() {
             // A large bias leaves few of f32's bits for the scores.
             let resolution = 2.0 * f64::from(f32::EPSILON) * best.abs().max(worst.abs());
-            self.push(stage_id, Check::Selection, at, (shortfall - resolution).max(0.0), best - worst);
+            self.push(stage_id, Check::Selection, Reading::new(at, (shortfall - resolution).max(0.0), best - worst));
         }
         if !weight_error.is_nan() {
-            self.push(stage_id, Check::Weights, at, weight_error, 1.0);
+            self.push(stage_id, Check::Weights, Reading::new(at, weight_error, 1.0));
         }
     }
 }
@@ -226,10 +209,9 @@ fn judge(stage_id: StageId, check: Check, readings: &[Reading], limit: Limit) ->
     let rows_beyond = readings.iter().filter(|&&row| excess(limit.worst)(row) > 1.0).count();
     let excused = (limit.excused * readings.len() as f64).ceil() as usize;
 
-    let factor = f64::from(median(readings.to_vec(), |row| row.multiple[0].into()).multiple[0]);
-    let left = |row: Reading| {
-        (f64::from(row.multiple[0]) / factor - 1.0).hypot(row.multiple[1].into()) / allowed(limit.median, row)
-    };
+    let factor = f64::from(median(readings.to_vec(), |row| row.factor.into()).factor);
+    let left =
+        |row: Reading| (f64::from(row.factor) / factor - 1.0).hypot(row.aside.into()) / allowed(limit.median, row);
     let is_multiple =
         check == Check::Values && excess(limit.median)(typical) > 1.0 && left(median(readings.to_vec(), left)) <= 1.0;
     OwnError {

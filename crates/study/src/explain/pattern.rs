@@ -48,8 +48,8 @@ pub(super) fn describe(errors: &[OwnError]) -> Option<String> {
         (0, _, 0) => return Some("every operation is exact".into()),
         (0, _, _) => return Some("most operations are exact, and only single stages or rows are off".into()),
         (_, 0, _) => "",
-        (_, _, 0) => ", and all else is exact",
-        (_, _, _) => ", and all else is exact but for single stages or rows",
+        (_, _, 0) => ", and all else is within its limits",
+        (_, _, _) => ", and all else is within its limits but for single stages or rows",
     };
     let (least, most) =
         off.values().fold((f64::INFINITY, 0.0), |(least, most), &size| (size.min(least), size.max(most)));

@@ -33,11 +33,16 @@ const USUAL_POSITIONS: usize = 64;
 /// The largest factor by which to suggest more positions. A share right at the threshold would need infinitely many.
 const MAX_GROWTH: f64 = 32.0;
 
-pub(super) const RULE: &str = "localised: a repair of one or two kinds, or a patched build, leaves at most 20% of the KL, \
-    and without a firm suspect of the median KL too; or no repair was tried, every stage was checked, and all suspects are \
-    of one kind and one is firm. spread: every kind was repaired alone and each leaves more of the one or of the other, though all together clear it. \
-    a share counts only if its whole 95% interval is on one side of 20%, and a suspect is firm if its median row or 5 rows \
-    are beyond the limit, or 3 rows with one 100 times beyond. sound: no repair was tried, every stage was checked, and none is a suspect. undetermined: anything else";
+/// The rule has one sentence for each verdict, which begins with the verdict's name.
+pub(super) const RULE: &str = "localised: a repair of one or two kinds of operation, or a patched build, leaves at \
+    most 20% of the KL across its 95% interval, and of the median KL too unless a suspect is firm; or no repair was \
+    tried, every stage was checked, all suspects are of one kind, and one is firm (its median row or 5 rows are beyond \
+    the limit, or 3 rows with one 100 times beyond). \
+    spread: repairing all kinds together leaves at most 20% of the KL, but repairing any one kind leaves more than \
+    20% of the KL or of the median KL, across its 95% interval. \
+    sound: the candidate declares int8 or the type of its KV cache, no repair was tried, every stage was checked, and \
+    none is a suspect. \
+    undetermined: the evidence meets none of the other rules";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -145,7 +145,8 @@ fn walk(mut patcher: Patcher, corpus: &mut Corpus, folder: &RunFolder) -> Result
         ),
         about(
             &blank_tokens,
-            "the first token of the target or the contrast is only white space: move that into the prompt and the donor",
+            "the first token of the target or the contrast is only white space: move that into the prompt and the \
+             donor",
         ),
         about(&incomplete, "some of the named positions are not aligned with the donor, and are left out"),
     ];

@@ -4,7 +4,7 @@ use kengine_store::Schema;
 use serde::{Deserialize, Serialize};
 
 use crate::measure::{Change, Scored};
-use crate::statistics::intervals;
+use crate::statistics::{intervals, quantile};
 
 /// One model's sums over a sequence.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -170,13 +170,6 @@ impl Figures {
             same_top: change.map(|change| 1.0 - change.flips as f64 / tokens as f64),
         }
     }
-}
-
-/// Interpolates between the two nearest of the sorted values, as NumPy and llama.cpp do.
-fn quantile(sorted: &[f64], share: f64) -> f64 {
-    let place = share * (sorted.len() - 1) as f64;
-    let (low, high) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
-    low + (high - low) * place.fract()
 }
 
 /// Uses a correctly rounded exponential, so that a rerun on any system finds the same figure.
