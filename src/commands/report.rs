@@ -11,7 +11,7 @@ pub struct Arguments {
     /// The folder of a finished run
     #[arg(value_name = "DIR")]
     folder: PathBuf,
-    /// Show the routes of this many tokens [default: 100000, or fewer for a large model]
+    /// Show the text and the routes of this many tokens [default: 100000, or fewer for a large model]
     #[arg(long, value_name = "N")]
     tokens: Option<usize>,
     /// Print the report's path as JSON

@@ -6,7 +6,7 @@ use crate::corpus::corpus;
 use crate::fixtures::list;
 use crate::scratch::Scratch;
 
-const CAVEAT: &str = "The figures of 2:0 may be a thousand times too small";
+const CAVEAT: &str = "The figures of 2:0 may be thousands of times too small";
 
 fn with_super_expert() -> Scratch {
     let (scratch, _) = corpus();

@@ -81,3 +81,11 @@ def test_explain_names_the_suspect(show, explained):
     rows, suspects = shown_rows(show(explained.report).locator(".suspects")), explained.summary["suspects"]
     assert suspects and [row["Stage"] for row in rows] == [f"layer {row['layer']} {row['stage']}" for row in suspects]
     assert is_shown(rows[0]["Worst error"], suspects[0]["worst"])
+
+
+def test_the_first_other_bits_and_experts_are_shown_with_their_tokens(show, reference, explained):
+    facts, walks = show(explained.report).locator(".first dl > div"), reference.table("generations")
+    for title, field in [("First other bits", "first_divergence"), ("First other experts", "first_route_difference")]:
+        first = explained.summary["comparison"][field]
+        token = (walks[first["item"]]["input_ids"] + walks[first["item"]]["generated_ids"])[first["position"]]
+        assert facts.filter(has_text=title).locator("mark").get_attribute("title") == f"token {token}"

@@ -30,7 +30,7 @@ pub fn super_experts(cells: &[[usize; 2]]) -> Option<String> {
     let cells: Vec<String> = cells.iter().map(|[layer, expert]| format!("{layer}:{expert}")).collect();
     (!cells.is_empty()).then(|| {
         format!(
-            "The figures of {} may be a thousand times too small, since a REAP score over {SUPER_EXPERT_REAP} times \
+            "The figures of {} may be thousands of times too small, since a REAP score over {SUPER_EXPERT_REAP} times \
              the layer's median suggests a super expert. Measure such a cell exactly, at sequence scope",
             cells.join(", ")
         )

@@ -11,7 +11,7 @@ use kengine_engine::{
 };
 use kengine_host::ModelView;
 use kengine_store::plan::{ModelPlan, Plan};
-use kengine_store::{Guard, ModelRecord, RunRecord};
+use kengine_store::{Guard, ModelRecord, RunRecord, caveats};
 
 use crate::locate::Located;
 
@@ -175,12 +175,8 @@ impl LoadedModel {
 
     /// Warns if the precision is not f32. A job that measures an effect calls this before it starts.
     pub(crate) fn warn_of_rounding(&self, reporter: &dyn Reporter) {
-        if self.plan.precision != Precisions::F32 {
-            let name = if self.plan.precision.uses(Precision::Int8) { "int8" } else { "bf16" };
-            reporter.note(&format!(
-                "warning: {name} rounding adds to every effect, and can outweigh one expert's. Use f32 to measure \
-                 small ones"
-            ));
+        if let Some(caveat) = caveats::rounding(&self.plan.precision.to_string()) {
+            reporter.note(&format!("warning: {caveat}"));
         }
     }
 

@@ -21,7 +21,7 @@ pub fn describe(summary: &Summary) -> String {
         None => "Proxies only".into(),
     };
     let (items, tokens) = (counted(items, "item"), counted(tokens, "scored token"));
-    let measure = if is_estimate {
+    let measure = if summary.map.iter().any(|row| row.basis().is_estimate()) {
         "estimated KL"
     } else if scope.is_some() {
         "KL"

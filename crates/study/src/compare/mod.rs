@@ -197,6 +197,7 @@ impl Examination<'_> {
                 positions.insert(routes.position);
                 if is_notable { self.tables.routes.push(routes) } else { Ok(()) }
             })?;
+        self.keep_first_differences(item);
         let decode_positions =
             positions.into_iter().filter_map(|position| usize::try_from(item.decode_position(position)?).ok());
         let in_window = decode_positions.filter(|&at| self.rule.judges(at, item.prompt_length.unwrap_or(0))).count();
@@ -238,6 +239,17 @@ impl Examination<'_> {
             self.flips.extend((self.flips.len() < LISTED).then_some(row));
         }
         Ok(())
+    }
+
+    /// Keeps the text before each first difference that lies in this item, so that the report can show its token.
+    fn keep_first_differences(&mut self, item: &SharedItem) {
+        let Some(tokens) = item.walks.iter().find_map(|walk| walk.tokens.as_ref()) else { return };
+        let of_stages = self.stages.first.iter().chain(&self.stages.first_beyond_rounding);
+        let of_routes = self.routers.first_difference.iter().map(|first| (first.item, first.position));
+        let places = of_stages.map(|first| (first.item, first.position)).chain(of_routes);
+        for (_, position) in places.filter(|&(own, _)| own == item.index) {
+            self.words.add_context(item.index, position as usize, tokens);
+        }
     }
 
     fn write_growth(&mut self) -> Result<Vec<LayerRow>> {

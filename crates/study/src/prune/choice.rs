@@ -8,7 +8,7 @@ use kengine_base::setting::{BY, KEEP, REMOVE};
 use kengine_corpus::open_lines;
 use kengine_engine::ModelInfo;
 use kengine_store::plan::{Choice, Mode, Ranking};
-use kengine_store::{Basis, Guard};
+use kengine_store::Guard;
 use serde::Deserialize;
 
 use crate::Cell;
@@ -19,13 +19,12 @@ use crate::sweep::{self, CellFigures, Impact};
 /// The sweep's figures, by layer and expert.
 pub(super) type Evidence = BTreeMap<(usize, usize), CellFigures>;
 
-/// Collects the sweep's figures. For a cell that was measured twice, [`Basis::gives_way`] says which one counts.
+/// Collects the sweep's figures. For a cell that was measured twice, [`kengine_store::Basis::gives_way`] says which one counts.
 pub(super) fn evidence(rows: &[CellFigures]) -> Evidence {
     let mut evidence = Evidence::new();
     for &row in rows {
         let with_check = |first: &mut CellFigures| {
-            let Impact { changed, rerun, kl, delta_nll, .. } = first.impact;
-            let basis = Basis { method: first.method, scope: first.scope, changed, rerun };
+            let (Impact { kl, delta_nll, .. }, basis) = (first.impact, first.basis());
             let best = |first, check| if basis.gives_way(first, check) { check } else { first };
             let (kl, delta_nll) = (best(kl, row.impact.kl), best(delta_nll, row.impact.delta_nll));
             *first = CellFigures { impact: Impact { kl, delta_nll, ..row.impact }, ..row };

@@ -1,5 +1,6 @@
 //! What a sweep found, in brief.
 
+use kengine_store::Basis;
 use kengine_store::plan::{Method, Mode, Scope};
 use serde::Serialize;
 
@@ -40,6 +41,10 @@ pub struct Summary {
 }
 
 impl CellFigures {
+    pub fn basis(&self) -> Basis {
+        Basis { method: self.method, scope: self.scope, changed: self.impact.changed, rerun: self.impact.rerun }
+    }
+
     /// Returns the cell's KL, or its REAP score in a sweep of proxies only.
     pub fn strength(&self) -> Option<f64> {
         if self.scope.is_some() { self.impact.kl } else { self.proxies.reap }
