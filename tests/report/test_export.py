@@ -112,6 +112,15 @@ def test_markdown_and_latex_have_every_row_as_it_is_shown(show, sampled):
     assert ["$\\approx$" in line for line in latex[4:-2]] == list(map(is_estimate, cells))
 
 
+def test_a_copy_shows_which_token_is_marked(show, scored):
+    part, title = show(scored.report).locator(".costliest"), "Text, with the token marked"
+    token, shown = part.locator("mark").first.text_content(), shown_rows(part)[0][title]
+    wanted = f"{shown.removesuffix(token)}[{token}]"
+    assert next(csv.DictReader(io.StringIO(copied_text(part, "CSV"))))[title] == wanted
+    assert markdown_rows(copied_text(part, "Markdown"))[0][title] == wanted
+    assert shown_rows(part)[0][title] == shown
+
+
 def test_a_copy_keeps_the_users_text_as_text(show, tmp_path):
     items = write_items(tmp_path / "items.jsonl", [{"id": text, "text": "the sea"} for text in AWKWARD])
     run = Run(tmp_path / "out", "run", "--model", TINY, "--input", items, "--max-tokens", 0)

@@ -5,6 +5,9 @@ from pages import CUT_PARTS, best_rows, cut_on_paper, is_in_view, name_of, ranke
 
 PHONE = (360, 740)
 
+# The padding and the arrow of a drop-down list take this many pixels.
+LIST_FRAME = 34
+
 
 def open_all_tables(page):
     for closed in page.locator("details:not([open]) summary").element_handles():
@@ -18,6 +21,23 @@ def test_a_phone_cuts_no_figure(show, request, kind):
     open_all_tables(page)
     assert page.evaluate(CUT_PARTS, PHONE[0]) == []
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE[0]
+
+
+def test_a_phone_shows_the_whole_of_each_choice(show, sweep):
+    page = show(sweep.report, "#items=domain:languages", size=PHONE)
+    widths = page.locator(".sticky select").evaluate_all("""lists => lists.map(list => {
+        const pen = Object.assign(new OffscreenCanvas(1, 1).getContext("2d"), {font: getComputedStyle(list).font});
+        return [list.clientWidth, pen.measureText(list.selectedOptions[0].text).width];
+    })""")
+    assert len(widths) == 3 and all(room >= text + LIST_FRAME for room, text in widths)
+
+
+def test_paper_does_not_part_a_table_from_its_head(show, scored):
+    page = show(scored.report)
+    rule = "getComputedStyle(document.querySelector('.changes .table')).breakInside"
+    page.evaluate(f"addEventListener('beforeprint', () => window.rule = {rule})")
+    page.pdf(format="A4")
+    assert page.evaluate("window.rule") == "avoid"
 
 
 def test_a_stored_table_that_scrolls_sideways_says_so(show, sweep):

@@ -239,6 +239,40 @@ def test_contrasts_follow_the_label_and_the_layer_and_use_the_best_figures(show,
     check([cell for cell in maths if cell["layer"] == 1])
 
 
+def test_the_contrasts_do_not_claim_that_an_expert_with_a_negative_one_matters_more(show, sampled):
+    part = show(sampled.report, "#items=domain:maths&layer=1").locator("#contrasts")
+    assert any(row["Contrast"].removeprefix("≈ ").startswith("-") for row in shown_rows(part))
+    assert "matter more" not in part.locator("h3").inner_text() and "matters less" in part.inner_text()
+
+
+def test_a_contrast_says_so_if_no_token_of_its_items_reached_the_expert(show, tmp_path):
+    items = [{"input_ids": [5, 9], "size": "short"}, {"text": "the sea and the rain on the hills", "size": "long"}]
+    flags = ["--input", write_items(tmp_path / "items.jsonl", items), "--by", "size", "--scope", "token"]
+    run = Run(tmp_path / "out", "sweep", "--model", TINY, *flags, "--samples", 2)
+    unobserved = set(map(name_of, run.table("cells_by_label", value="short", unobserved=True)))
+    rows = all_pages(show(run.report, "#items=size:short").locator("#contrasts"))
+    bases = [row["Based on"] for row in rows if row["Expert"] in unobserved and row["Contrast"].startswith("≈")]
+    assert bases and all(basis.startswith("no token there, 2 of ") for basis in bases)
+
+
+def test_the_safest_by_the_change_in_nll_come_with_a_warning(show, sweep):
+    page = show(sweep.report)
+    assert "Check its KL" not in page.inner_text(".safest")
+    choose(page, Figure="ΔNLL")
+    assert "Check its KL" in page.inner_text(".safest .caution")
+
+
+def test_an_expert_that_the_sample_missed_has_unknown_tokens_rather_than_none(show, sampled):
+    cell = next(cell for cell in best_rows(sampled.table("cells_by_label", value="maths")) if cell["kl"] is None)
+    page = show(sampled.report, f"#items=domain:maths&cell={name_of(cell)}")
+    assert "not known" in page.inner_text(".peaks")
+
+
+def test_the_panel_says_which_measurement_does_not_count(show, sampled):
+    page = show(sampled.report, f"#cell={name_of(sampled.table('cells', scope='sequence')[0])}")
+    assert page.inner_text(".other-measurement h4") == "The first measurement, whose KL does not count"
+
+
 def test_the_keyboard_the_rankings_and_the_scatter_all_choose_cells(show, sweep):
     page, cells = show(sweep.report), best_rows(sweep.table("cells"))
     choose(page, Layer=0, Expert=0)

@@ -30,8 +30,10 @@ function firstContrast(map, part, stored) {
   const rest = { ...whole, changed: whole.changed - own.changed, rerun: whole.rerun - own.rerun };
   // A contrast is an estimate if either of its sides is one.
   const isEstimate = whole.is_estimate;
-  const sides = [own, rest].map((side) => basisOf({ ...side, is_estimate: isEstimate }));
-  const basis = isEstimate ? `${sides[0]} there, ${sides[1]} elsewhere` : sides[0];
+  const [there, elsewhere] = [own, rest].map((side) =>
+    side.changed === 0 ? "no token" : basisOf({ ...side, is_estimate: true }),
+  );
+  const basis = isEstimate ? `${there} there, ${elsewhere} elsewhere` : basisOf(own);
   return { ...own, ...stored, part, kl: own.kl ?? 0, is_estimate: isEstimate, basis };
 }
 
@@ -102,7 +104,7 @@ function contrastsPanel(selection, table, visit) {
   const unknown = part === whole ? 0 : selection.cellsInView().length - rows.length;
   return panel(
     "contrasts",
-    `The experts${selection.inLayer} that matter more for ${items} than for the rest, by KL`,
+    `The experts${selection.inLayer}, by how much larger their KL is for ${items} than for the rest`,
     tableView(rows, columns, { pageSize: part === whole ? RANKED * FOR_EACH_VALUE : RANKED }),
     unknown > 0 && caution(`${counted(unknown, "expert")} without a figure on both sides cannot be ranked.`),
   );
@@ -118,7 +120,10 @@ export function contrastsSection(selection, visit) {
   return section(
     "contrasts",
     "Contrasts",
-    note("These are the largest of many, so expect smaller contrasts on new text."),
+    note(
+      "An expert with a positive contrast matters more for those items than for the rest, and one with a negative contrast ",
+      "matters less. The first rows are the largest of many, so expect smaller contrasts on new text.",
+    ),
     live("div", [selection.part, selection.layer], () => contrastsPanel(selection, table, visit)),
   );
 }

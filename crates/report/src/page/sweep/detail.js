@@ -80,7 +80,7 @@ export function figuresOf(cell, { isCausal, forPart }) {
       el(
         "div.other-measurement",
         {},
-        el("h4", {}, other === first ? "The first measurement, which gave way" : "The check, whose KL is smaller"),
+        el("h4", {}, `The ${other === first ? "first" : "second"} measurement, whose KL does not count`),
         factList(
           "facts",
           effectFacts(() => other),
@@ -100,6 +100,7 @@ export function peaksOf(cell, { map, part: { value: part }, figure }, report) {
   if (!part.has_known_items)
     return [title, caution("The run folder no longer has its items, so their labels are not known.")];
   const row = counting(cell, KL.field);
+  if (isMissing(row.kl)) return [title, note("None of this expert's tokens was measured, so they are not known.")];
   const isGradient = row.method === "gradient";
   const rows = map.peaks(part, row).map((peak) => {
     const context = map.contextOf(peak);

@@ -58,6 +58,11 @@ function rankings(selection, visit) {
     panel(
       "safest",
       title("safest to remove alone", "smallest"),
+      figure.kind === "signed" &&
+        caution(
+          `An expert that moves the predictions far can have a negative ${figure.name} by chance, and then comes first here. `,
+          "Check its KL before you remove it.",
+        ),
       ranking(safest, selection, visit),
       unknown > 0 &&
         caution(`${counted(unknown, "expert")} without a figure cannot be ranked. Unknown is not harmless.`),

@@ -1,5 +1,6 @@
 // Writes a whole table as CSV, Markdown or LaTeX, so that the user's text stays text in each.
 
+/** @import { Content } from "#page/base/dom.js" */
 /** @import { Value } from "#page/base/format.js" */
 /** @import { Column } from "#page/tables/columns.js" */
 import { textOf } from "#page/base/dom.js";
@@ -37,6 +38,18 @@ const LATEX_SIGNS = new Map([
 ]);
 
 /**
+ * Returns the text of a table's cell. A copy has no colours, so a marked token is put in square brackets.
+ * @param {Content} content
+ */
+function copiedText(content) {
+  for (const mark of content instanceof Element ? content.querySelectorAll("mark") : []) {
+    mark.before("[");
+    mark.after("]");
+  }
+  return textOf(content);
+}
+
+/**
  * As in kengine's own CSV, an apostrophe goes before text that a spreadsheet would run as a formula.
  * @param {Value} value
  */
@@ -49,7 +62,7 @@ function csvField(value) {
 /** @type {Format["write"]} */
 function csv(rows, columns) {
   const fields = columns.flatMap(({ title, show, value, csv }) =>
-    Object.entries(csv ?? { [title]: value ?? ((row) => textOf(show(row))) }),
+    Object.entries(csv ?? { [title]: value ?? ((row) => copiedText(show(row))) }),
   );
   const body = rows.map((row) => fields.map(([, read]) => csvField(read(row))));
   return `${csvFormatRows([fields.map(([title]) => csvField(title)), ...body])}\n`;
@@ -62,7 +75,7 @@ function csv(rows, columns) {
  * @param {Column<R>[]} columns
  */
 function shownText(rows, columns) {
-  const body = rows.map((row) => columns.map(({ show }) => textOf(show(row))));
+  const body = rows.map((row) => columns.map(({ show }) => copiedText(show(row))));
   return [columns.map(({ title }) => textOf(title)), ...body];
 }
 
