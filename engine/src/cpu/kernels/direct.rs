@@ -2,12 +2,12 @@
 //! [`matmul`](super::matmul) on the dequantised weights.
 
 use super::SUMS;
-use super::matmul::{store_totals, tile_rows};
+use super::row_tiles::RowTile;
 use super::simd::Simd;
 use crate::formats::blocks::{BlockRows, k_scales};
 
 const ROWS: usize = 4;
-const CACHE_LINE: usize = 64;
+
 /// The number of neighbouring weights that share a scale.
 const RUN: usize = 32;
 
@@ -22,18 +22,17 @@ fn by_blocks<S: Simd, const WEIGHTS: usize, const BYTES: usize>(
 ) {
     let (input, row_bytes) = (input.as_chunks().0, weights.row_bytes());
     assert!(row_bytes == input.len() * BYTES);
-    for first in (0..output.len()).step_by(ROWS) {
-        let rows = tile_rows::<ROWS>(weights.bytes, row_bytes, first, output.len());
-        let (ahead, mut sums) = (rows[0].wrapping_add(2 * ROWS * row_bytes), [simd.zero_sums(); ROWS]);
+    for tile in RowTile::<ROWS>::all(weights.bytes, row_bytes, output.len()) {
+        let mut sums = [simd.zero_sums(); ROWS];
         for (block, values) in input.iter().enumerate() {
-            for line in 0..(ROWS * BYTES).div_ceil(CACHE_LINE) {
-                simd.prefetch(ahead.wrapping_add(block * ROWS * BYTES + line * CACHE_LINE));
+            for row in 0..ROWS {
+                tile.prefetch(simd, row, block * BYTES, BYTES);
             }
             // SAFETY: each row has a block for each of the input's.
-            let of_row = |row: usize| unsafe { &*rows[row].add(block * BYTES).cast() };
+            let of_row = |row: usize| unsafe { &*tile.starts[row].add(block * BYTES).cast() };
             add_block([of_row(0), of_row(1), of_row(2), of_row(3)], values, &mut sums);
         }
-        store_totals(simd, sums, &mut output[first..]);
+        tile.store_totals(simd, sums, output);
     }
 }
 

@@ -1,10 +1,9 @@
 //! Dot products of f32 inputs with stored weight rows, which are widened in registers.
 
 use super::SUMS;
+use super::row_tiles::RowTile;
 use super::simd::Simd;
 use crate::formats::{Encoding, WeightRows};
-
-const CACHE_LINE: usize = 64;
 
 /// Computes `outputs[i][j] = inputs[i] . weights[j]`.
 #[inline(always)]
@@ -58,28 +57,25 @@ fn by_weights<S: Simd, const ROWS: usize, const INPUTS: usize>(
     inputs: &[&[f32]],
     outputs: &mut [&mut [f32]],
 ) {
-    let (encoding, count, row_bytes) = (weights.encoding, weights.count(), weights.row_bytes());
+    let (encoding, row_bytes) = (weights.encoding, weights.row_bytes());
     let (steps, tail) = (weights.width / SUMS, weights.width % SUMS);
     let input_starts: [*const f32; INPUTS] = std::array::from_fn(|input| inputs[input].as_ptr());
-    let tile_step_bytes = ROWS * SUMS * encoding.bytes();
+    let step_bytes = SUMS * encoding.bytes();
 
-    for first in (0..count).step_by(ROWS) {
-        let row_starts = tile_rows::<ROWS>(weights.bytes, row_bytes, first, count);
-        // Rows are too short for the hardware prefetcher, so fetch the next tile during this one.
-        let next_tile = row_starts[0].wrapping_add(ROWS.max(2) * row_bytes);
+    for tile in RowTile::<ROWS>::all(weights.bytes, row_bytes, weights.count()) {
         let mut sums = [[simd.zero_sums(); ROWS]; INPUTS];
         for step in 0..steps {
-            for line in 0..tile_step_bytes.div_ceil(CACHE_LINE) {
-                simd.prefetch(next_tile.wrapping_add(step * tile_step_bytes + line * CACHE_LINE));
+            for row in 0..ROWS {
+                tile.prefetch(simd, row, step * step_bytes, step_bytes);
             }
             // SAFETY: rows and inputs hold `weights.width` values, at least `steps * SUMS`.
-            unsafe { add_step(simd, encoding, row_starts, input_starts, step * SUMS, &mut sums) };
+            unsafe { add_step(simd, encoding, tile.starts, input_starts, step * SUMS, &mut sums) };
         }
         if tail > 0 {
             let mut row_tails = [[0u8; SUMS * size_of::<f32>()]; ROWS];
-            for (row, padded) in (first..).zip(&mut row_tails) {
-                let row = &weights.bytes[row.min(count - 1) * row_bytes..][..row_bytes];
-                padded[..tail * encoding.bytes()].copy_from_slice(&row[steps * SUMS * encoding.bytes()..]);
+            for (row, padded) in tile.indices.into_iter().zip(&mut row_tails) {
+                let row = &weights.bytes[row * row_bytes..][..row_bytes];
+                padded[..tail * encoding.bytes()].copy_from_slice(&row[steps * step_bytes..]);
             }
             let mut input_tails = [[0.0; SUMS]; INPUTS];
             for (padded, input) in input_tails.iter_mut().zip(inputs) {
@@ -91,12 +87,7 @@ fn by_weights<S: Simd, const ROWS: usize, const INPUTS: usize>(
             unsafe { add_step(simd, encoding, rows, inputs, 0, &mut sums) };
         }
         for input in 0..INPUTS {
-            let totals = simd.totals(std::array::from_fn(|row| sums[input][row % ROWS]));
-            let output = &mut outputs[input][first..];
-            match output.first_chunk_mut::<ROWS>() {
-                Some(whole) => whole.copy_from_slice(&totals[..ROWS]),
-                None => output.copy_from_slice(&totals[..count - first]),
-            }
+            tile.store_totals(simd, sums[input], outputs[input]);
         }
     }
 }
@@ -109,24 +100,6 @@ pub(super) fn store_totals<S: Simd>(simd: S, sums: [S::Sums; 4], output: &mut [f
         Some(whole) => *whole = totals,
         None => output.copy_from_slice(&totals[..output.len()]),
     }
-}
-
-/// Returns the addresses of `ROWS` rows, from row `first` of `count`. A tile that runs past the end repeats the last
-/// row, and the caller drops those results.
-#[inline(always)]
-pub(super) fn tile_rows<const ROWS: usize>(
-    bytes: &[u8],
-    row_bytes: usize,
-    first: usize,
-    count: usize,
-) -> [*const u8; ROWS] {
-    assert!(first < count && count * row_bytes <= bytes.len());
-    // This is a loop because `array::from_fn` would not be inlined, and would cost a call in every tile.
-    let mut starts = [bytes.as_ptr(); ROWS];
-    for (row, start) in (first..).zip(&mut starts) {
-        *start = start.wrapping_add(row.min(count - 1) * row_bytes);
-    }
-    starts
 }
 
 /// Adds one term to each partial sum of a tile.

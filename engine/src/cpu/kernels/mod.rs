@@ -23,6 +23,7 @@ mod products;
 
 mod quantised;
 mod recurrence;
+mod row_tiles;
 mod simd;
 mod softmax;
 mod turns;

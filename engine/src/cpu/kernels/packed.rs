@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::SUMS;
-use super::matmul::tile_rows;
+
 use super::simd::{Simd, Transpose};
 use super::turns::{LEVELS, fold, store_strip, turn_of};
 use crate::Matrix;
@@ -89,7 +89,7 @@ pub(super) fn interleave<S: Transpose>(simd: S, inputs: &[&[f32]], output: &mut 
 pub(super) fn matmul_packed<S: Transpose>(simd: S, weights: WeightRows, tiles: &[&[f32]], outputs: &mut [&mut [f32]]) {
     assert!(S::PACKED_INPUTS > 0);
     let (width, count, size) = (weights.width, weights.count(), 2 * S::LANES);
-    let (mut strip, stride) = (WIDENED.take(), width.div_ceil(SUMS) * size + PADDING);
+    let (mut strip, stride) = (WIDENED.take(), strip_steps(width) * size + PADDING);
     if strip.width() < SUMS * stride {
         strip = Matrix::unfilled(1, SUMS * stride);
     }
@@ -126,47 +126,58 @@ pub(super) fn matmul_packed<S: Transpose>(simd: S, weights: WeightRows, tiles: &
     WIDENED.set(strip);
 }
 
+/// The steps that a strip has room for in each turn. They are an even number, since bf16 weights are packed two steps
+/// at a time.
+fn strip_steps(width: usize) -> usize {
+    width.div_ceil(SUMS).next_multiple_of(2)
+}
+
 /// Widens and transposes weight rows into `strip` as `[turn][step][output]`. The last row is repeated to fill the
 /// strip.
 #[inline(always)]
 fn pack<S: Transpose>(simd: S, weights: WeightRows, strip: &mut [f32], stride: usize) {
     let (encoding, count, row_bytes) = (weights.encoding, weights.count(), weights.row_bytes());
     let (steps, size) = (weights.width.div_ceil(SUMS), 2 * S::LANES);
-    assert!(strip.len() >= SUMS * stride && steps * size <= stride);
+    assert!(strip.len() >= SUMS * stride && strip_steps(weights.width) * size <= stride);
     // Two neighbouring bf16 values move as one lane, which halves the shuffles.
     let columns = if encoding == Encoding::Bf16 { 2 * S::LANES } else { S::LANES };
     for first_output in [0, S::LANES] {
-        let rows = tile_rows::<SUMS>(weights.bytes, row_bytes, first_output.min(count - 1), count);
+        let mut rows: [&[u8]; SUMS] = [&[]; SUMS];
+        for (index, row) in (first_output..).zip(&mut rows) {
+            *row = &weights.bytes[index.min(count - 1) * row_bytes..][..row_bytes];
+        }
         let mut tails = [[0u8; SUMS * size_of::<f32>()]; SUMS];
         for first in (0..steps * SUMS).step_by(columns) {
             let (start, mut square) = (first * encoding.bytes(), [simd.splat(0.0); SUMS]);
             let is_whole = first + columns <= weights.width;
             if !is_whole {
-                for (row, padded) in (first_output..).zip(&mut tails) {
-                    let rest =
-                        weights.bytes[row.min(count - 1) * row_bytes..][..row_bytes].get(start..).unwrap_or_default();
+                for (row, padded) in rows.iter().zip(&mut tails) {
+                    let rest = row.get(start..).unwrap_or_default();
                     padded.fill(0);
                     padded[..rest.len()].copy_from_slice(rest);
                 }
             }
             for row in 0..S::LANES {
-                let from = if is_whole { rows[row].wrapping_add(start) } else { tails[row].as_ptr() };
+                let from = if is_whole { rows[row].as_ptr().wrapping_add(start) } else { tails[row].as_ptr() };
                 // SAFETY: both the row and its padded tail have `columns` values here.
                 square[row] =
                     unsafe { simd.widen(if encoding == Encoding::Bf16 { Encoding::F32 } else { encoding }, from) };
             }
             simd.transpose(&mut square);
             let to = strip.as_mut_ptr().wrapping_add(first / SUMS * size + first_output);
-            for column in 0..columns {
-                let values = if encoding == Encoding::Bf16 {
-                    simd.split_pairs(square[column / 2])[column % 2]
-                } else {
-                    square[column]
-                };
-                let sum = if columns < SUMS { first % SUMS + column } else { column % SUMS };
-                if column < SUMS || first + SUMS < steps * SUMS {
-                    // SAFETY: the assertion covers every step of every turn.
-                    unsafe { simd.store(to.add(turn_of(sum) * stride + column / SUMS * size), values) };
+            let first_sum = if columns < SUMS { first % SUMS } else { 0 };
+            let place =
+                |column: usize| to.wrapping_add(turn_of(first_sum + column % SUMS) * stride + column / SUMS * size);
+            for (lane, &values) in square[..S::LANES].iter().enumerate() {
+                // SAFETY: the assertion covers every step of every turn.
+                unsafe {
+                    if encoding == Encoding::Bf16 {
+                        let [even, odd] = simd.split_pairs(values);
+                        simd.store(place(2 * lane), even);
+                        simd.store(place(2 * lane + 1), odd);
+                    } else {
+                        simd.store(place(lane), values);
+                    }
                 }
             }
         }

@@ -2,7 +2,8 @@
 
 use super::{DotBytes, Multiplication, ROWS, WORD};
 use crate::cpu::kernels::SUMS;
-use crate::cpu::kernels::matmul::{store_totals, tile_rows};
+use crate::cpu::kernels::matmul::store_totals;
+use crate::cpu::kernels::row_tiles::RowTile;
 use crate::cpu::kernels::simd::Transpose;
 use crate::formats::blocks::{BlockRows, k_scales};
 use crate::formats::unpacked::{GROUP, Unpacked};
@@ -49,21 +50,17 @@ impl<S: Transpose, D: DotBytes<S>, const SIZE: usize, const OFFSETS: bool, const
         const GROUPS: usize = 8;
         let (simd, parts, row_bytes) = (self.simd, self.parts, weights.row_bytes());
         let vectors = GROUPS * SIZE / WORD / S::LANES;
-        for first in (0..output.len()).step_by(ROWS) {
-            let rows = tile_rows::<ROWS>(weights.bytes, row_bytes, first, output.len());
-            let (mut ahead, mut sums) = (rows[0].wrapping_add(2 * ROWS * row_bytes), [simd.zero_sums(); ROWS]);
+        for tile in RowTile::<ROWS>::all(weights.bytes, row_bytes, output.len()) {
+            let mut sums = [simd.zero_sums(); ROWS];
             for round in 0..parts.groups / SUMS {
                 // Past the row's end its last block is repeated, and meets the input's zeros.
                 let starts = [2 * round * BLOCK_BYTES, ((2 * round + 1) * BLOCK_BYTES).min(row_bytes - BLOCK_BYTES)];
                 for row in 0..ROWS {
-                    for line in 0..5 {
-                        simd.prefetch(ahead.wrapping_add(64 * line));
-                    }
-                    ahead = ahead.wrapping_add(2 * BLOCK_BYTES);
+                    tile.prefetch(simd, row, starts[0], 2 * BLOCK_BYTES);
                     // SAFETY: the row has both blocks, and the input `parts.groups` groups.
                     unsafe {
                         let blocks: [&[u8; BLOCK_BYTES]; 2] =
-                            [&*rows[row].add(starts[0]).cast(), &*rows[row].add(starts[1]).cast()];
+                            [&*tile.starts[row].add(starts[0]).cast(), &*tile.starts[row].add(starts[1]).cast()];
                         let [[low_scales, low_offsets], [high_scales, high_offsets]]: [[[f32; GROUPS]; 2]; 2] =
                             bytemuck::cast([k_scales(simd, blocks[0]), k_scales(simd, blocks[1])]);
                         let numbers: [[f32; SUMS]; 2] =
@@ -84,7 +81,7 @@ impl<S: Transpose, D: DotBytes<S>, const SIZE: usize, const OFFSETS: bool, const
                     }
                 }
             }
-            store_totals(simd, sums, &mut output[first..]);
+            tile.store_totals(simd, sums, output);
         }
     }
 
