@@ -26,10 +26,10 @@ def call_stacks(arguments: str, items: int) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         lines = (json.dumps({"input_ids": tokens(512, 13 * index)}) + "\n" for index in range(items))
         Path(folder, "in.jsonl").write_text("".join(lines))
-        record = f"perf record --quiet -e cpu-clock -F {SAMPLES_A_SECOND} --call-graph dwarf,32768".split()
+        record = f"perf record --quiet -o samples -e cpu-clock -F {SAMPLES_A_SECOND} --call-graph dwarf,32768".split()
         job = [str(BINARY), *f"{arguments} --input in.jsonl --out out --threads 1".split()]
         subprocess.run(record + job, cwd=folder, check=True, capture_output=True)
-        script = ["perf", "script", "--no-inline", "-F", "comm,ip,sym"]
+        script = ["perf", "script", "-i", "samples", "--no-inline", "-F", "comm,ip,sym"]
         return (
             subprocess.run(script, cwd=folder, check=True, capture_output=True, text=True).stdout.strip().split("\n\n")
         )
