@@ -51,6 +51,34 @@ fn a_contrast_is_the_kl_of_a_labels_items_less_that_of_all_others() {
 }
 
 #[test]
+fn a_confirmed_cells_contrast_is_the_exact_one_and_the_others_are_marked_as_estimates() {
+    let scratch = scratch();
+    scratch.job("sweep --input in.jsonl --by kind").succeeds();
+    let exact = scratch.table("contrasts");
+    assert!(exact.iter().all(|row| row["is_estimate"] == false));
+    for estimate in ["--scope token --samples 6", "--method gradient"] {
+        let line = format!("sweep --input in.jsonl --by kind --confirm 12 {estimate}");
+        let summary = scratch.job(&line).summary();
+        let confirmed: Vec<String> = list(&summary["confirmed"]).iter().map(cell).collect();
+        let (checks, estimates): (Vec<_>, Vec<_>) =
+            scratch.table("contrasts").into_iter().partition(|row| confirmed.contains(&cell(row)));
+        assert_eq!(checks.len(), 3 * 12);
+        for row in &checks {
+            let expected = exact.iter().find(|own| cell(own) == cell(row) && own["value"] == row["value"]).unwrap();
+            for column in
+                ["kl", "rest_kl", "contrast", "contrast_low", "contrast_high", "method", "scope", "is_estimate"]
+            {
+                assert_eq!(row[column], expected[column], "{column} of {row}");
+            }
+        }
+        assert!(!estimates.is_empty() && estimates.iter().all(|row| row["is_estimate"] == true));
+        let listed = list(&summary["contrasts"]).iter().filter(|row| confirmed.contains(&cell(row))).count();
+        let printed = scratch.job(&line).succeeds().stdout;
+        assert!(listed > 0 && printed.matches("measured again, exactly").count() == listed, "{printed}");
+    }
+}
+
+#[test]
 fn matched_sets_are_used_about_as_often_and_each_label_has_its_p_values() {
     let scratch = scratch();
     scratch.job("sweep --input in.jsonl --proxies-only").succeeds();

@@ -66,10 +66,10 @@ fn folders_of_version_1_with_plans_and_a_pruning_still_open() {
     }
 
     scratch.kengine("report pruned").succeeds();
-    let stored = scratch.json("pruned/pruning.json");
+    let (pruning, record) = (scratch.json("pruned/pruning.json"), scratch.json("pruned/run.json"));
     for choice in ["--keep 5 --rounds 2", "--remove pruned/pruning.json"] {
         let now = scratch.kengine(&format!("prune estimated {choice} --out again --force")).summary();
-        assert_eq!([&now["removed"], &now["kl"]], [&stored["removed"], &stored["kl"]], "{choice}");
+        assert_eq!([&now["removed"], &now["kl"]], [&pruning["removed"], &record["summary"]["kl"]], "{choice}");
         assert_eq!(scratch.bytes("again/model.safetensors"), scratch.bytes("pruned/model.safetensors"));
     }
 

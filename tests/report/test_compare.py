@@ -13,6 +13,7 @@ def test_a_failed_gate_shows_each_flip_and_where_the_error_starts(show, referenc
     page = show(run.report)
     facts = shown_facts(page.locator("#verdict"))
     assert (facts["Gate"], facts["Hard flips"]) == ("fail", str(run.summary["hard"]))
+    assert facts["Band gate"].startswith(f"{run.summary['band_gate']['in_band']} of ")
     assert is_shown(facts["KL"], run.summary["kl"]) and facts["First other bits"].startswith("layer 1 ")
 
     flips = sorted(run.table("flips"), key=lambda flip: not flip["hard"])

@@ -156,6 +156,7 @@ def test_an_unconfirmed_headline_says_how_many_tokens_it_rests_on(show, tmp_path
     run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", CORPUS, "--scope", "token", "--samples", 3)
     top, headline = ranked(run.table("cells"))[0], show(run.report).inner_text("h1")
     assert "an estimated KL" in headline and f"(from 3 of {top['changed']} tokens)" in headline
+    assert "estimates from samples of tokens" in show(run.report).inner_text("body")
 
 
 @pytest.mark.parametrize(
@@ -202,7 +203,7 @@ def test_rankings_and_the_caption_follow_the_label_the_figure_and_the_layer(show
 
 
 def contrasts_of(run, domain):
-    """Each cell's contrast. That of an exact check is summed from the items, since the table has only first figures."""
+    """Each cell's contrast. That of an exact check is summed from the items."""
     own = {row["item"] for row in run.table("items", domain=domain)}
     sizes = [len(item["input_ids"]) - 1 for item in run.table("corpus")]
     contrasts = {name_of(row): row | {"is_check": False} for row in run.table("contrasts", value=domain)}

@@ -1,4 +1,5 @@
-//! Which figure counts for a cell that a sweep measured twice. `prune` and the report both ask here, so they agree.
+//! Which figure counts for a cell that a sweep measured twice. The contrasts, `prune` and the report all ask here, so they
+//! agree.
 
 use serde::Deserialize;
 

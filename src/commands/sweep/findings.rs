@@ -41,7 +41,7 @@ pub fn describe(summary: &Summary) -> String {
         } else {
             table("Measured again at sequence scope", &summary.confirmed)
         },
-        contrasts(&summary.contrasts, measure),
+        contrasts(summary, measure),
         agreement(&summary.agreement, measure),
         is_estimate.then(|| accuracy(&summary.accuracy)),
         caveats::unobserved(unobserved, cells).map(|caveat| caveat + "."),
@@ -153,7 +153,9 @@ fn accuracy(all: &[Accuracy]) -> String {
     format!("The estimated KL against the exact KL\n{}", columns(&rows, "<>>>>"))
 }
 
-fn contrasts(all: &[Labelled<Contrast>], measure: &str) -> Option<String> {
+fn contrasts(summary: &Summary, measure: &str) -> Option<String> {
+    let all = &summary.contrasts;
+    let is_check = |of: &Contrast| (Some(of.method), Some(of.scope)) != (summary.method, summary.scope);
     let groups: Vec<_> = all.chunk_by(|a, b| (&a.label, &a.value) == (&b.label, &b.value)).collect();
     let shown = (MAX_CONTRASTS / groups.len().max(1)).max(1);
     let row = |Labelled { label, value, figures: of }: &Labelled<Contrast>| {
@@ -164,13 +166,14 @@ fn contrasts(all: &[Labelled<Contrast>], measure: &str) -> Option<String> {
             figure(of.rest_kl),
             figure(of.contrast),
             interval(of.contrast_low, of.contrast_high),
+            if is_check(of) { "measured again, exactly".into() } else { String::new() },
         ]
     };
-    let titles = ["", "cell", "KL there", "KL elsewhere", "contrast", "95% interval"].map(str::to_owned);
+    let titles = ["", "cell", "KL there", "KL elsewhere", "contrast", "95% interval", ""].map(str::to_owned);
     let rows: Vec<_> =
         [titles].into_iter().chain(groups.iter().flat_map(|group| group.iter().take(shown)).map(row)).collect();
     let title = format!("The cells that matter more for some items than for the rest, by {measure}");
-    all.first().map(|_| format!("{title}\n{}", columns(&rows, "<<>>>>")))
+    all.first().map(|_| format!("{title}\n{}", columns(&rows, "<<>>>><")))
 }
 
 fn rounded(value: Option<f64>) -> String {

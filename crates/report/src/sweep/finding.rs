@@ -23,6 +23,8 @@ pub(crate) fn sentences(summary: &Sweep, map: Option<&Map>) -> Vec<String> {
     if summary.method == Some(Method::Gradient) {
         sentences.push("The map's effects are estimates from gradients.".into());
         sentences.extend(summary.accuracy.iter().filter_map(accuracy));
+    } else if map.is_some_and(|map| map.cells.rows.iter().any(|row| row.basis.is_sample())) {
+        sentences.push("The map has estimates from samples of tokens, which are marked ≈.".into());
     }
     sentences
 }

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use kengine_base::setting::{BY, KEEP, REMOVE};
 use kengine_corpus::open_lines;
 use kengine_engine::ModelInfo;
-use kengine_store::plan::{Choice, Mode, Ranking};
 use kengine_store::Guard;
+use kengine_store::plan::{Choice, Mode, Ranking};
 use serde::Deserialize;
 
 use crate::Cell;

@@ -16,13 +16,15 @@ impl Results<'_> {
     pub fn conclude(self, work: &Work, checks: &Checks, corpus: &mut Corpus) -> Result<Summary> {
         let Self { folder, design, ledgers, sizes, groups } = self;
         let (main, cells, checked) = (Round::main(&work.targets, design, ledgers), work.cells(design), checks.rows());
+        let checked_targets = work.select(&checked).targets;
+        let confirming = Round::confirming(&checked_targets, ledgers);
         let (mut map, mut together) = (Vec::new(), None);
         if design.together.is_some() {
             together = Together::of(&self.write_sets(&main, &work.places)?, &work.places, groups);
         } else if design.proxies_only {
             map = self.write_cells(&cells, &[])?;
         } else {
-            map = self.write_cells(&cells, &[&main, &Round::confirming(&work.select(&checked).targets, ledgers)])?;
+            map = self.write_cells(&cells, &[&main, &confirming])?;
         }
         stored::write(folder, corpus, &map)?;
 
@@ -55,7 +57,11 @@ impl Results<'_> {
             audited,
             accuracy,
             unchecked_super_experts: super_experts::unchecked(&map, &measured),
-            contrasts: if has_effects && !groups.is_empty() { self.write_contrasts(&main)? } else { Vec::new() },
+            contrasts: if has_effects && !groups.is_empty() {
+                self.write_contrasts(&main, &confirming)?
+            } else {
+                Vec::new()
+            },
             agreement: if has_effects { agreement::write_agreement(folder, &map)? } else { Vec::new() },
             together,
             map,

@@ -1,9 +1,9 @@
 //! Ranks the cells by how much more they matter for one value of a label than for all other items.
 
 use anyhow::Result;
-use kengine_store::Schema;
 use kengine_store::names::CONTRASTS;
-use kengine_store::plan::Scope;
+use kengine_store::plan::{Method, Scope};
+use kengine_store::{Basis, Schema};
 use serde::Serialize;
 
 use super::figures::Labelled;
@@ -32,6 +32,29 @@ pub struct Contrast {
     pub contrast: f64,
     pub contrast_low: Option<f64>,
     pub contrast_high: Option<f64>,
+    /// The method and the scope of the measurement that the contrast comes from.
+    pub method: Method,
+    pub scope: Scope,
+    /// Whether either side rests on gradients, or on a sample of its tokens.
+    pub is_estimate: bool,
+    /// What `kl` rests on.
+    #[serde(skip)]
+    basis: Basis,
+}
+
+impl Contrast {
+    fn cell(&self) -> (usize, usize) {
+        (self.layer, self.expert)
+    }
+}
+
+/// Adds a cell's second measurement to a group's contrasts, in place of the first, if the second is the one that counts.
+fn add_check(contrasts: &mut Vec<Contrast>, check: Contrast) {
+    match contrasts.iter_mut().find(|first| first.cell() == check.cell()) {
+        Some(first) if first.basis.gives_way(Some(first.kl), Some(check.kl)) => *first = check,
+        Some(_) => {}
+        None => contrasts.push(check),
+    }
 }
 
 /// A sum over a group's items, and over all other items.
@@ -49,12 +72,11 @@ impl Split {
 }
 
 impl Results<'_> {
-    /// Writes the table `contrasts`, and returns its first rows for each group.
-    pub fn write_contrasts(&self, round: &Round) -> Result<Vec<Labelled<Contrast>>> {
-        let (mut by_group, targets) = (vec![Vec::new(); self.groups.len()], Vec::from_iter(0..round.targets.len()));
-        let at_once = (RECORDS_AT_ONCE / self.sizes.len()).min(SERIES_AT_ONCE / self.groups.len()).max(1);
-        for targets in targets.chunks(at_once) {
-            by_group.iter_mut().zip(self.contrasts(round, targets)?).for_each(|(all, new)| all.extend(new));
+    /// Writes the table `contrasts`, and returns its first rows for each group. `checks` measured some cells again.
+    pub fn write_contrasts(&self, main: &Round, checks: &Round) -> Result<Vec<Labelled<Contrast>>> {
+        let mut by_group = self.all_contrasts(main)?;
+        for (contrasts, checks) in by_group.iter_mut().zip(self.all_contrasts(checks)?) {
+            checks.into_iter().for_each(|check| add_check(contrasts, check));
         }
         let schema = Schema::<Contrast>::default()
             .column("layer", |row| row.layer)
@@ -64,12 +86,13 @@ impl Results<'_> {
             .column("rest_kl", |row| row.rest_kl)
             .column("contrast", |row| row.contrast)
             .column("contrast_low", |row| row.contrast_low)
-            .column("contrast_high", |row| row.contrast_high);
-        let method = round.method.to_string();
-        let schema = schema.column("method", move |_| method.clone());
+            .column("contrast_high", |row| row.contrast_high)
+            .column("method", |row| row.method.to_string())
+            .column("scope", |row| row.scope.to_string())
+            .column("is_estimate", |row| row.is_estimate);
         let (mut table, mut strongest) = (self.folder.table(CONTRASTS, labelled(schema))?, Vec::new());
         for (group, mut contrasts) in self.groups.iter().zip(by_group) {
-            contrasts.sort_by(|a: &Contrast, b| b.contrast.total_cmp(&a.contrast));
+            contrasts.sort_by(|a, b| b.contrast.total_cmp(&a.contrast));
             for (contrast, rank) in contrasts.into_iter().zip(1..) {
                 let row = Labelled::new(group, Contrast { rank, ..contrast });
                 table.push(&row)?;
@@ -77,6 +100,15 @@ impl Results<'_> {
             }
         }
         table.close().map(|()| strongest)
+    }
+
+    fn all_contrasts(&self, round: &Round) -> Result<Vec<Vec<Contrast>>> {
+        let (mut by_group, targets) = (vec![Vec::new(); self.groups.len()], Vec::from_iter(0..round.targets.len()));
+        let at_once = (RECORDS_AT_ONCE / self.sizes.len()).min(SERIES_AT_ONCE / self.groups.len()).max(1);
+        for targets in targets.chunks(at_once) {
+            by_group.iter_mut().zip(self.contrasts(round, targets)?).for_each(|(all, new)| all.extend(new));
+        }
+        Ok(by_group)
     }
 
     /// Returns each group's contrasts of `targets`. A target has none if its effect on either side is unknown.
@@ -91,17 +123,15 @@ impl Results<'_> {
             self.groups.iter().map(|group| Split::of(total, &group.items, counted)).collect()
         };
         let once = vec![1.0; own.len()];
-        let weights: Vec<Vec<Option<Split>>> = (effects.iter())
+        let samples: Vec<Vec<Sample>> = (effects.iter())
             .map(|effects| {
                 let (changed, rerun) =
                     (splits(&once, &|item| effects[item].changed), splits(&once, &|item| effects[item].rerun));
-                changed
-                    .into_iter()
-                    .zip(rerun)
-                    .map(|(changed, rerun)| sampling_weights(changed, rerun, round.scope))
-                    .collect()
+                changed.into_iter().zip(rerun).map(|(changed, rerun)| Sample { changed, rerun }).collect()
             })
             .collect();
+        let weights: Vec<Vec<Option<Split>>> =
+            samples.iter().map(|samples| samples.iter().map(|sample| sample.weights(round.scope)).collect()).collect();
         // The means by target and group are `None` where either side has no token or no weight.
         let means = |counts: &[f64]| -> Vec<Vec<Option<Split>>> {
             let tokens = splits(counts, &|item| self.sizes[item].scored as f64);
@@ -125,13 +155,14 @@ impl Results<'_> {
         });
 
         let mut by_group = vec![Vec::new(); self.groups.len()];
-        for ((&target, means), resampled) in targets.iter().zip(means(&once)).zip(resampled) {
+        for (((&target, means), resampled), samples) in targets.iter().zip(means(&once)).zip(resampled).zip(&samples) {
             let cell = round.targets[target].0[0];
-            for (((contrasts, group), mean), series) in by_group.iter_mut().zip(self.groups).zip(means).zip(resampled) {
-                let Some(Split { own: kl, rest: rest_kl }) = mean else { continue };
+            for (index, (group, series)) in self.groups.iter().zip(resampled).enumerate() {
+                let Some(Split { own: kl, rest: rest_kl }) = means[index] else { continue };
+                let [basis, rest_basis] = samples[index].bases(round);
                 let fewest = group.items.len().min(own.len() - group.items.len());
                 let interval = (fewest >= MIN_ITEMS).then(|| Interval::of(series));
-                contrasts.push(Contrast {
+                by_group[index].push(Contrast {
                     layer: cell.layer,
                     expert: cell.expert,
                     rank: 0,
@@ -140,6 +171,10 @@ impl Results<'_> {
                     contrast: kl - rest_kl,
                     contrast_low: interval.map(|interval| interval.low),
                     contrast_high: interval.map(|interval| interval.high),
+                    method: round.method,
+                    scope: round.scope,
+                    is_estimate: basis.is_estimate() || rest_basis.is_estimate(),
+                    basis,
                 });
             }
         }
@@ -147,13 +182,32 @@ impl Results<'_> {
     }
 }
 
-/// Returns the factors that scale each side's sums from the sampled tokens up to all changed ones. There are none if
-/// the cell is unobserved, or if a side has changed tokens and none was sampled.
-fn sampling_weights(changed: Split, rerun: Split, scope: Scope) -> Option<Split> {
-    let weight = |changed: f64, rerun: f64| match scope {
-        Scope::Token if changed > 0.0 => (rerun > 0.0).then(|| changed / rerun),
-        _ => Some(1.0),
-    };
-    let weights = Split { own: weight(changed.own, rerun.own)?, rest: weight(changed.rest, rerun.rest)? };
-    (changed.own + changed.rest > 0.0).then_some(weights)
+/// The tokens on each side that an ablation changes, and those of them that were computed again.
+struct Sample {
+    changed: Split,
+    rerun: Split,
+}
+
+impl Sample {
+    /// Returns the factors that scale each side's sums from the sampled tokens up to all changed ones. There are none
+    /// if the cell is unobserved, or if a side has changed tokens and none was sampled.
+    fn weights(&self, scope: Scope) -> Option<Split> {
+        let Self { changed, rerun } = self;
+        let weight = |changed: f64, rerun: f64| match scope {
+            Scope::Token if changed > 0.0 => (rerun > 0.0).then(|| changed / rerun),
+            _ => Some(1.0),
+        };
+        let weights = Split { own: weight(changed.own, rerun.own)?, rest: weight(changed.rest, rerun.rest)? };
+        (changed.own + changed.rest > 0.0).then_some(weights)
+    }
+
+    /// Returns the basis of the group's own side, and that of the rest.
+    fn bases(&self, round: &Round) -> [Basis; 2] {
+        [(self.changed.own, self.rerun.own), (self.changed.rest, self.rerun.rest)].map(|(changed, rerun)| Basis {
+            method: Some(round.method),
+            scope: Some(round.scope),
+            changed: Some(changed as u64),
+            rerun: Some(rerun as u64),
+        })
+    }
 }

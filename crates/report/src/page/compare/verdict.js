@@ -20,6 +20,8 @@ import { chip, contextView, itemColumn, tokenColumn } from "#page/text/tokens.js
 
 const GAP_HINT = "The candidate's best logit less its logit for the reference's token";
 
+const BAND_HINT = "Whether the prompt's first flip has a gap within the band. A later flip can still be hard";
+
 export const TALLY_COLUMNS = [
   column("Flips", "flips", formatCount),
   column("Near-ties", "near_ties", formatCount),
@@ -94,7 +96,7 @@ export function gateSection(report, comparison, title, differences) {
     column("Compared", "compared", formatCount),
     column("Free divergences", "free_divergences", formatCount),
     ...TALLY_COLUMNS,
-    column("In band", "in_band", (isIn) => (isMissing(isIn) ? NOT_MEASURED : isIn ? "yes" : "no")),
+    column("In band", "in_band", (isIn) => (isMissing(isIn) ? NOT_MEASURED : isIn ? "yes" : "no"), BAND_HINT),
     column("Final logits' gap", "final_logits_gap"),
   ]);
   const inBand = gate && `${gate.in_band} of ${counted(gate.prompts, "prompt")} in band`;
@@ -102,7 +104,8 @@ export function gateSection(report, comparison, title, differences) {
     "verdict",
     title,
     factList("tiles", [
-      ["Gate", verdictBadge(comparison.verdict), inBand],
+      ["Gate", verdictBadge(comparison.verdict)],
+      Boolean(gate) && ["Band gate", inBand, "vllm.cpp's rule, which does not change the verdict"],
       ["Hard flips", formatCount(comparison.hard), `in ${counted(comparison.compared, "decode position")}`],
       ["Near-ties", formatCount(comparison.near_ties), "within the band"],
       ["Worst gap", formatNumber(comparison.worst_gap), "nats"],

@@ -2,30 +2,30 @@
 
 /** @import { Row } from "#page/base/format.js" */
 /** @import { Packed } from "#page/data/packed.js" */
-/** @import { Cell, Part, SweepMap } from "#page/sweep/map.js" */
+/** @import { Part, SweepMap } from "#page/sweep/map.js" */
 /** @import { Selection } from "#page/sweep/selection.js" */
 import { caution, note, panel, section } from "#page/base/blocks.js";
 import { live } from "#page/base/controls.js";
-import { counted, formatChange, formatNumber, isMissing } from "#page/base/format.js";
+import { counted, formatChange, formatNumber } from "#page/base/format.js";
 import { basisColumn, basisOf } from "#page/sweep/figures.js";
-import { counting } from "#page/sweep/map.js";
+
 import { expertColumn, RANKED } from "#page/sweep/rankings.js";
 import { partName } from "#page/sweep/selection.js";
 import { effectColumn, intervalColumn, KL_HINT, measuredColumns } from "#page/tables/columns.js";
-import { sortedRows } from "#page/tables/sorting.js";
+
 import { tableView } from "#page/tables/view.js";
 
 /** Until the reader chooses some items, each value of a label lists this many experts. */
 const FOR_EACH_VALUE = 3;
 
 /**
- * Returns a contrast from the table `contrasts`, which has only the first measurement of each cell.
+ * Returns a row of the table `contrasts`, with what it rests on.
  * @param {SweepMap} map
  * @param {Part} part
  * @param {Row} stored
  * @returns {Row}
  */
-function firstContrast(map, part, stored) {
+function contrastOf(map, part, stored) {
   const [own, whole] = [map.row(part, stored.row), map.row(map.parts[0], stored.row)];
   const rest = { ...whole, changed: whole.changed - own.changed, rerun: whole.rerun - own.rerun };
   // A contrast is an estimate if either of its sides is one.
@@ -38,22 +38,7 @@ function firstContrast(map, part, stored) {
 }
 
 /**
- * Returns the contrast of an exact check. The KL elsewhere follows from the means over the part and over all items.
- * @param {SweepMap} map
- * @param {Part} part
- * @param {Row} check
- * @returns {Row[]} None if the part's size is not known, or if it has all the tokens
- */
-function checkedContrast(map, part, check) {
-  const [all, own] = [map.summary.tokens, part.size?.tokens];
-  const [wholeKl, kl] = [map.row(map.parts[0], check.index).kl, check.kl ?? 0];
-  if (isMissing(own) || own === all || isMissing(wholeKl)) return [];
-  const restKl = Math.max(0, (wholeKl * all - kl * own) / (all - own));
-  return [{ ...check, part, kl, rest_kl: restKl, contrast: kl - restKl, basis: basisOf(check) }];
-}
-
-/**
- * Returns a part's largest contrasts in the chosen layers. Each is from the row whose KL counts on the map.
+ * Returns a part's largest contrasts in the chosen layers.
  * @param {Selection} selection
  * @param {Packed} table
  * @param {Part} part
@@ -61,19 +46,12 @@ function checkedContrast(map, part, check) {
  */
 function contrastsOf(selection, table, part, most) {
   const { map } = selection;
-  const checked = [...map.checkOf.keys()]
-    .filter((row) => selection.has(map.layerOf[row]))
-    .map((row) => map.cell(part, row))
-    .filter((/** @type {Cell} */ cell) => counting(cell, "kl") === cell.check);
-  const replaced = new Set(checked.map(({ first }) => first.index));
-  const [rowOf, firsts] = [table.column("row"), /** @type {Row[]} */ ([])];
+  const [rowOf, contrasts] = [table.column("row"), /** @type {Row[]} */ ([])];
   for (const index of table.indicesWith("part", part.index)) {
-    if (firsts.length >= most) break;
-    if (!selection.has(map.layerOf[rowOf[index]]) || replaced.has(rowOf[index])) continue;
-    firsts.push(firstContrast(map, part, table.row(index)));
+    if (contrasts.length >= most) break;
+    if (selection.has(map.layerOf[rowOf[index]])) contrasts.push(contrastOf(map, part, table.row(index)));
   }
-  const exact = checked.flatMap((cell) => checkedContrast(map, part, counting(cell, "kl")));
-  return sortedRows([...firsts, ...exact], ({ contrast }) => contrast, -1).slice(0, most);
+  return contrasts;
 }
 
 /**
