@@ -189,6 +189,8 @@ def test_ctrl_c_stops_a_job_even_within_a_probe_and_the_next_one_runs(model, tmp
             while loops:
                 pass
 
+    # A shell's background job starts with SIGINT ignored, and the probe would then loop for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     logits, probe = model.trace(IDS).logits, Signaller()
     with pytest.raises(KeyboardInterrupt):
         model.generate([IDS], max_tokens=350, ignore_eos=True, probes=[probe], out=tmp_path)
