@@ -49,7 +49,8 @@ SWEEPS = {
 def differences(binary: Path, device: str, model: Path, length: int) -> Iterator[str]:
     """Names the jobs whose results on the device differ from those on the CPU."""
     items = [[token % 53 for token in tokens(count, count)] for count in [length, 5]]
-    for job, (arguments, file) in (JOBS if model.name == "llama" else JOBS | SWEEPS).items():
+    has_experts = kengine(f"score --model {model}", items, binary).record["model"]["expert_layers"]
+    for job, (arguments, file) in (JOBS | SWEEPS if has_experts else JOBS).items():
         own, expected = (
             kengine(f"{arguments} --model {model} --device {place}", items, binary, (file,)).outputs[file]
             for place in [device, "cpu"]
