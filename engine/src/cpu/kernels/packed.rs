@@ -7,7 +7,6 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::SUMS;
-
 use super::simd::{Simd, Transpose};
 use super::turns::{LEVELS, fold, store_strip, turn_of};
 use crate::Matrix;

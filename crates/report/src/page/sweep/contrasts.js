@@ -8,11 +8,9 @@ import { caution, note, panel, section } from "#page/base/blocks.js";
 import { live } from "#page/base/controls.js";
 import { counted, formatChange, formatNumber } from "#page/base/format.js";
 import { basisColumn, basisOf } from "#page/sweep/figures.js";
-
 import { expertColumn, RANKED } from "#page/sweep/rankings.js";
 import { partName } from "#page/sweep/selection.js";
 import { effectColumn, intervalColumn, KL_HINT, measuredColumns } from "#page/tables/columns.js";
-
 import { tableView } from "#page/tables/view.js";
 
 /** Until the reader chooses some items, each value of a label lists this many experts. */
