@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::SUMS;
-use super::simd::{Simd, Transpose};
+use super::simd::{CACHE_LINE, Simd, Transpose};
 use super::turns::{LEVELS, fold, store_strip, turn_of};
 use crate::Matrix;
 use crate::formats::{Encoding, WeightRows};
@@ -18,7 +18,6 @@ const MOST_INPUTS: usize = 12;
 
 /// This padding keeps rows whose length is a power of two from mapping to the same sets of the CPU cache.
 const PADDING: usize = 16;
-const CACHE_LINE: usize = 64;
 const UNROLLED: usize = 4;
 
 thread_local! {

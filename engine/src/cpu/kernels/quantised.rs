@@ -4,14 +4,13 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::matmul::store_totals;
-use super::simd::Simd;
+use super::simd::{CACHE_LINE, Simd};
 use super::{Kernel, SUMS, direct};
 use crate::formats::blocks::{BlockRows, Quantisation};
 use crate::formats::unpacked::{Codes, GROUP, Unpacked};
 use crate::formats::{Encoding, StoredRows, WeightRows};
 
 const ROWS: usize = 4;
-const CACHE_LINE: usize = 64;
 /// Rows are too short for the hardware prefetcher.
 const BYTES_AHEAD: usize = 4096;
 const _: () = assert!(GROUP == SUMS);

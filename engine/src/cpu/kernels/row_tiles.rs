@@ -1,8 +1,7 @@
 //! The order in which the kernels for few inputs read weight rows straight from the mapped file.
 
-use super::simd::Simd;
+use super::simd::{CACHE_LINE, Simd};
 
-const CACHE_LINE: usize = 64;
 /// The hardware prefetcher stops at each page's end, so the kernels fetch this far ahead themselves.
 const BYTES_AHEAD: usize = 1024;
 

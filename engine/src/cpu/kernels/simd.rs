@@ -6,6 +6,9 @@ use super::SUMS;
 use crate::formats::Encoding;
 use crate::formats::unpacked::Decoder;
 
+/// The bytes that one prefetch brings.
+pub(super) const CACHE_LINE: usize = 64;
+
 /// A value of such a type proves that the CPU has the instructions.
 pub(super) trait Simd: Decoder {
     /// The number of f32 values in a register.
