@@ -14,6 +14,7 @@ use crate::terminal::numbers::{NOT_MEASURED, figure, percent};
 const SHOWN_SUSPECTS: usize = 12;
 
 #[derive(clap::Args)]
+#[command(mut_arg("model", |model| model.help("The model to recompute with [default: the reference's, or else the candidate's]")))]
 pub struct Arguments {
     /// Add a row to the repair table: a patched build's NAME=RECORDING, or kinds to repair together, such as
     /// norms+router. Repeat it for more
