@@ -8,7 +8,7 @@ use super::cells::{Cells, Place, number};
 use super::parts::Part;
 use crate::packed::{Packed, Packer};
 
-const COPIED: [&str; 4] = ["rest_kl", "contrast", "contrast_low", "contrast_high"];
+const COPIED: [&str; 5] = ["is_estimate", "rest_kl", "contrast", "contrast_low", "contrast_high"];
 
 /// Packs the contrasts of `parts`, in order of part and rank. The column `row` is the row in `cells` of the
 /// measurement that the contrast comes from.

@@ -26,13 +26,11 @@ const FOR_EACH_VALUE = 3;
 function contrastOf(map, part, stored) {
   const [own, whole] = [map.row(part, stored.row), map.row(map.parts[0], stored.row)];
   const rest = { ...whole, changed: whole.changed - own.changed, rerun: whole.rerun - own.rerun };
-  // A contrast is an estimate if either of its sides is one.
-  const isEstimate = whole.is_estimate;
   const [there, elsewhere] = [own, rest].map((side) =>
     side.changed === 0 ? "no token" : basisOf({ ...side, is_estimate: true }),
   );
-  const basis = isEstimate ? `${there} there, ${elsewhere} elsewhere` : basisOf(own);
-  return { ...own, ...stored, part, kl: own.kl ?? 0, is_estimate: isEstimate, basis };
+  const basis = stored.is_estimate ? `${there} there, ${elsewhere} elsewhere` : basisOf(own);
+  return { ...own, ...stored, part, kl: own.kl ?? 0, basis };
 }
 
 /**
