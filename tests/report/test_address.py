@@ -36,6 +36,18 @@ def test_a_link_opens_the_same_tokens_and_experts(show, scored):
     assert again.locator("#routes").get_by_label("Find in the text").input_value() == "é & the"
 
 
+@pytest.mark.parametrize(
+    ("fragment", "chosen"),
+    [
+        ("token=31", "#text .token.chosen"),
+        ("routes.token=12", "#routes .token.chosen"),
+        ("routes.expert=2:4", "#routes .cursor"),
+    ],
+)
+def test_a_link_brings_what_it_chooses_into_view(show, scored, fragment, chosen):
+    assert is_in_view(show(scored.report, f"#{fragment}").locator(chosen))
+
+
 def test_back_undoes_a_choice_and_a_run_of_keys_is_one_step(show, sweep):
     page = show(sweep.report)
     start = page.inner_text("main")

@@ -8,7 +8,8 @@ import { el, fill } from "#page/base/dom.js";
 const QUOTED_CHARACTERS = 200;
 
 /**
- * Puts the links before the sections of `main`, and opens the section that the address names.
+ * Puts the links before the sections of `main`, and opens the section that the address names. If it names none, the
+ * first map or text in which it chooses something comes into view.
  * @param {Element} main
  */
 export function addNavigation(main) {
@@ -30,6 +31,7 @@ export function addNavigation(main) {
   };
   const notice = el("div.stale-link", { role: "alert" });
   main.prepend(el("nav", { "aria-label": "Sections" }, sections.map(linkTo)), notice);
+  main.querySelector("[data-linked]")?.scrollIntoView({ block: "nearest" });
   watch([current], show);
   followAddress((ignored) => {
     const quoted = el("code", {}, ignored.join(", ").slice(0, QUOTED_CHARACTERS));

@@ -47,6 +47,7 @@ export class HeatMap {
     const controls = el("div.controls", {}, this.rowList.element, this.columnList.element, this.readout);
     this.element = chart(inputs, (room) => this.draw(room), { overlay: this.target, controls });
     this.element.classList.add("heat-map");
+    this.element.toggleAttribute("data-linked", this.choice.value !== null);
     watch(inputs, () => this.offerAxes());
     watch([...inputs, this.choice], () => this.showChoice());
   }

@@ -61,6 +61,7 @@ export class Reader {
       this.box,
     );
     this.element = el("div.reader", {}, this.searchControls(), frame, this.pages.element);
+    this.element.toggleAttribute("data-linked", this.token.value > 0 || this.query.value !== "");
     watch([this.token], () => this.showChosen());
     watch([this.query], () => this.markTokens());
   }
