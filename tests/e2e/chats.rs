@@ -114,6 +114,16 @@ fn a_rerun_that_differs_names_the_corrections_that_the_run_lacked() {
 }
 
 #[test]
+fn a_merged_run_has_the_corrections_of_its_shards() {
+    let scratch = with_files(&json!({"chat_template.jinja": "{% for m in messages %}{{ m.content }};{% endfor %}"}));
+    let messages = json!([{"role": "user", "content": "Sea?"}, {"role": "assistant", "content": "rain"}]);
+    scratch.write_lines("in.jsonl", &[json!({"messages": messages})]);
+    scratch.job("score --input in.jsonl --shard 0/1").succeeds();
+    scratch.kengine("merge out --out merged").succeeds();
+    assert_eq!(scratch.json("merged/run.json")["corrections"], json!(["chat_rendering"]));
+}
+
+#[test]
 fn reasoning_is_context_wherever_the_template_finds_it() {
     let template = "{% for m in messages %}{% set parts = m.content.split('</think>') %}{{ m.role }}:\
         {% if m.role == 'assistant' %}<think>{{ m.reasoning_content or parts[:-1] | join | replace('<think>', '') | trim }}\

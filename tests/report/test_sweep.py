@@ -171,6 +171,22 @@ def test_the_terminals_warnings_are_on_the_page(show, tmp_path, flags, count):
     assert sorted(text.lower() for text in shown) == sorted(f"{''.join(parts).lower()}." for parts in printed)
 
 
+@pytest.mark.parametrize("job", ["run", "score", "sweep --layers 2", "prune", "merge"])
+def test_the_page_says_that_items_were_left_out(show, sweep, tmp_path, job):
+    items = tmp_path / "<b>items.jsonl"
+    items.write_text('{"text": "the sea is wide"}\n{"messages": []}\n{"text": "the rain is cold"}\n')
+    reading = ["--input", items, "--skip-invalid"]
+    if job == "prune":
+        run = Run(tmp_path / "out", job, sweep.path, "--keep", 5, "--held-out", *reading[1:], table_format=None)
+    elif job == "merge":
+        shards = [Run(tmp_path / f"{n}", "score", "--model", TINY, *reading, "--shard", f"{n}/2") for n in (0, 1)]
+        run = Run(tmp_path / "out", job, *(shard.path for shard in shards), table_format=None)
+    else:
+        run = Run(tmp_path / "out", *job.split(), "--model", TINY, *reading)
+    first = show(run.report).get_by_label("Warnings").locator("li").first.inner_text()
+    assert first == f"--skip-invalid left out 1 item. The first is {items}, line 2: messages is empty."
+
+
 def test_the_page_warns_of_a_super_expert_that_nothing_has_checked(show, estimated, tmp_path):
     run = estimated.copied(tmp_path / "out")
     record = json.loads((run.path / "run.json").read_text())

@@ -106,6 +106,11 @@ impl Corpus {
         self.notes.iter().for_each(|note| reporter.note(note));
     }
 
+    /// The notes that are warnings, which the run's record keeps for those who do not see the terminal.
+    pub fn warnings(&self) -> Vec<String> {
+        self.notes.iter().filter_map(|note| note.strip_prefix("warning: ")).map(str::to_owned).collect()
+    }
+
     pub fn len(&self) -> u32 {
         self.count
     }

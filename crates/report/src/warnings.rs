@@ -1,4 +1,4 @@
-//! The warnings that the terminal gave about a job's figures, for those who see only the page.
+//! The warnings that the terminal gave about a job's input and figures, for those who see only the page.
 
 use anyhow::Result;
 use kengine_store::plan::{Design, Job, Scope};
@@ -8,17 +8,23 @@ use crate::html::escaped;
 use crate::summaries::{Sweep, Warned};
 
 pub(crate) fn html(record: &RunRecord) -> Result<String> {
-    let entry = |warning: &String| {
-        let mut letters = warning.chars();
-        let sentence: String = letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect();
-        format!("<li>{}.</li>", escaped(&sentence))
-    };
+    let entry = |warning: &String| format!("<li>{}</li>", escaped(&sentence(warning)));
     let entries: String = of(record)?.iter().map(entry).collect();
     Ok(if entries.is_empty() {
         entries
     } else {
         format!(r#"<ul class="caution" aria-label="Warnings">{entries}</ul>"#)
     })
+}
+
+/// A warning that begins with the name of a file or a precision keeps that name as it is spelt.
+fn sentence(warning: &str) -> String {
+    let mut sentence = format!("{warning}.");
+    let begins_with_word = warning.bytes().find(|byte| !byte.is_ascii_lowercase()) == Some(b' ');
+    if begins_with_word {
+        sentence[..1].make_ascii_uppercase();
+    }
+    sentence
 }
 
 fn of(record: &RunRecord) -> Result<Vec<String>> {
@@ -29,7 +35,7 @@ fn of(record: &RunRecord) -> Result<Vec<String>> {
         _ => (Vec::new(), false),
     };
     let rounding = record.precision.as_deref().filter(|_| measures_effects).and_then(caveats::rounding);
-    Ok(rounding.into_iter().chain(own).collect())
+    Ok(record.input_warnings.iter().cloned().chain(rounding).chain(own).collect())
 }
 
 fn of_sweep(design: &Design, summary: &Sweep) -> Vec<String> {

@@ -47,6 +47,9 @@ pub struct RunRecord {
     pub plan: Option<Plan>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub corrections: BTreeSet<Correction>,
+    /// What the job warned of when it read its items, such as that it left some out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub input_warnings: Vec<String>,
 
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<ModelRecord>,
@@ -154,6 +157,7 @@ impl RunRecord {
             summary: None,
             plan: Some(plan),
             corrections: BTreeSet::new(),
+            input_warnings: Vec::new(),
         }
     }
 

@@ -134,7 +134,12 @@ pub(crate) fn record_with_items(
     if let Some((planned, read)) = plan.input_mut().zip(corpus.input.as_ref()) {
         planned.clone_from(read);
     }
-    Ok(RunRecord { probes: probes::record(probes)?, corrections: corpus.corrections.clone(), ..model.run_record(plan) })
+    Ok(RunRecord {
+        probes: probes::record(probes)?,
+        corrections: corpus.corrections.clone(),
+        input_warnings: corpus.warnings(),
+        ..model.run_record(plan)
+    })
 }
 
 /// Returns a digest of all that a job's saved progress depends on. Settings that change no bit of it are left out, so

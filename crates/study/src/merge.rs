@@ -43,11 +43,32 @@ pub fn merge(
         _ => None,
     };
 
-    let RunRecord { model, against, kernel, threads, probes, corpus_sha256, recipe, outputs, .. } =
-        first.record.clone();
+    let RunRecord {
+        model,
+        against,
+        kernel,
+        threads,
+        probes,
+        corpus_sha256,
+        corrections,
+        input_warnings,
+        recipe,
+        outputs,
+        ..
+    } = first.record.clone();
     let merged = Some(kengine_store::Merged { command: destination.command.clone(), shards: parts.len() });
-    let record =
-        RunRecord { model, against, kernel, threads, probes, corpus_sha256, merged, ..RunRecord::new(plan.clone()) };
+    let record = RunRecord {
+        model,
+        against,
+        kernel,
+        threads,
+        probes,
+        corpus_sha256,
+        corrections,
+        input_warnings,
+        merged,
+        ..RunRecord::new(plan.clone())
+    };
     // A recipe names no shard, so it is also the command that would have made the whole.
     let recipe = recipe.unwrap_or_default();
     let destination = Destination { command: recipe.clone(), recipe, ..destination.clone() };

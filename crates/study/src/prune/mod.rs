@@ -119,8 +119,11 @@ pub fn prune(session: &Session, plan: &PrunePlan, destination: &Destination) -> 
     }
 
     let schedule = &rounds::schedule(info, keep, rounds);
-    let mut record =
-        RunRecord { corpus_sha256: Some(sweep.corpus_sha256.clone()), ..model.run_record(Plan::Prune(plan.clone())) };
+    let mut record = RunRecord {
+        corpus_sha256: Some(sweep.corpus_sha256.clone()),
+        input_warnings: held_out.iter().flat_map(|corpus| corpus.warnings()).collect(),
+        ..model.run_record(Plan::Prune(plan.clone()))
+    };
     let is_exact = record.is_exact() && sweep.record.is_exact();
     let (first, probe) = if schedule.len() > 1 {
         let first = Choice::Keep { count: schedule[0], by: Ranking::Kl };
