@@ -51,6 +51,24 @@ fn a_contrast_is_the_kl_of_a_labels_items_less_that_of_all_others() {
 }
 
 #[test]
+fn a_contrast_has_no_interval_if_one_item_holds_all_of_a_sides_sample() {
+    let scratch = scratch();
+    scratch.job("sweep --input in.jsonl --by kind --scope token --samples 5").succeeds();
+    let [items, by_item, by_label] = ["items", "cell_items", "cells_by_label"].map(|name| scratch.table(name));
+    let lone_side = |row: &Json| {
+        let is_lone = [true, false].into_iter().any(|is_own| {
+            let is_in = |own: &Json, kind: &Json| cell(own) == cell(row) && (*kind == row["value"]) == is_own;
+            let is_sample = by_label.iter().any(|own| is_in(own, &own["value"]) && own["rerun"] != own["changed"]);
+            is_sample && by_item.iter().filter(|own| is_in(own, &items[index(&own["item"])]["kind"])).count() == 1
+        });
+        assert_eq!([row["contrast_low"].is_null(), row["contrast_high"].is_null()], [is_lone; 2], "{row}");
+        is_lone
+    };
+    let found: Vec<bool> = scratch.table("contrasts").iter().map(lone_side).collect();
+    assert!(found.contains(&true) && found.contains(&false));
+}
+
+#[test]
 fn a_confirmed_cells_contrast_is_the_exact_one_and_the_others_are_marked_as_estimates() {
     let scratch = scratch();
     scratch.job("sweep --input in.jsonl --by kind").succeeds();

@@ -7,6 +7,7 @@ use kengine_store::{Basis, Schema};
 use serde::Serialize;
 
 use super::figures::Labelled;
+use super::figures::is_lone_sample;
 use super::round::Round;
 use super::schemas::labelled;
 use super::sums::Effect;
@@ -127,7 +128,9 @@ impl Results<'_> {
             .map(|effects| {
                 let (changed, rerun) =
                     (splits(&once, &|item| effects[item].changed), splits(&once, &|item| effects[item].rerun));
-                changed.into_iter().zip(rerun).map(|(changed, rerun)| Sample { changed, rerun }).collect()
+                let items = splits(&once, &|item| f64::from(effects[item].rerun > 0.0));
+                let sample = |((changed, rerun), items)| Sample { changed, rerun, items };
+                changed.into_iter().zip(rerun).zip(items).map(sample).collect()
             })
             .collect();
         let weights: Vec<Vec<Option<Split>>> =
@@ -161,7 +164,8 @@ impl Results<'_> {
                 let Some(Split { own: kl, rest: rest_kl }) = means[index] else { continue };
                 let [basis, rest_basis] = samples[index].bases(round);
                 let fewest = group.items.len().min(own.len() - group.items.len());
-                let interval = (fewest >= MIN_ITEMS).then(|| Interval::of(series));
+                let has_interval = fewest >= MIN_ITEMS && !samples[index].has_lone_side(round.scope);
+                let interval = has_interval.then(|| Interval::of(series));
                 by_group[index].push(Contrast {
                     layer: cell.layer,
                     expert: cell.expert,
@@ -186,19 +190,27 @@ impl Results<'_> {
 struct Sample {
     changed: Split,
     rerun: Split,
+    /// The items that hold a token that was computed again.
+    items: Split,
 }
 
 impl Sample {
     /// Returns the factors that scale each side's sums from the sampled tokens up to all changed ones. There are none
     /// if the cell is unobserved, or if a side has changed tokens and none was sampled.
     fn weights(&self, scope: Scope) -> Option<Split> {
-        let Self { changed, rerun } = self;
+        let Self { changed, rerun, .. } = self;
         let weight = |changed: f64, rerun: f64| match scope {
             Scope::Token if changed > 0.0 => (rerun > 0.0).then(|| changed / rerun),
             _ => Some(1.0),
         };
         let weights = Split { own: weight(changed.own, rerun.own)?, rest: weight(changed.rest, rerun.rest)? };
         (changed.own + changed.rest > 0.0).then_some(weights)
+    }
+
+    fn has_lone_side(&self, scope: Scope) -> bool {
+        self.weights(scope).is_some_and(|Split { own, rest }| {
+            is_lone_sample(own, self.items.own as usize) || is_lone_sample(rest, self.items.rest as usize)
+        })
     }
 
     /// Returns the basis of the group's own side, and that of the rest.

@@ -74,10 +74,9 @@ impl Impact {
             if changed == 0 || (scope == Scope::Token && rerun == 0) {
                 return counted;
             }
-            // If one item holds the whole sample, resampling items says nothing of the sampling error.
-            let is_lone_sample = weight > 1.0 && items.iter().filter(|&&item| effects[item].rerun > 0.0).count() < 2;
-            let [interval, kl_interval] =
-                [&delta_intervals, &kl_intervals].map(|all| all[target].filter(|_| !is_lone_sample));
+            let sampled_items = items.iter().filter(|&&item| effects[item].rerun > 0.0).count();
+            let [interval, kl_interval] = [&delta_intervals, &kl_intervals]
+                .map(|all| all[target].filter(|_| !is_lone_sample(weight, sampled_items)));
             Self {
                 delta_nll: Some(sum(|effect| effect.delta_nll) * weight / tokens),
                 delta_nll_low: interval.map(|interval| interval.low),
@@ -94,6 +93,12 @@ impl Impact {
         };
         (0..targets.len()).map(impact).collect()
     }
+}
+
+/// Whether one item holds all of a sample that `weight` scales up. Resampling items then says nothing of the sampling
+/// error, so the figure gets no interval.
+pub(super) fn is_lone_sample(weight: f64, sampled_items: usize) -> bool {
+    weight > 1.0 && sampled_items < 2
 }
 
 /// The usual measures of an expert's importance, from the untouched model.

@@ -80,7 +80,8 @@ function contrastsPanel(selection, table, visit) {
     "contrasts",
     `The experts${selection.inLayer}, by how much larger their KL is for ${items} than for the rest`,
     tableView(rows, columns, { pageSize: part === whole ? RANKED * FOR_EACH_VALUE : RANKED }),
-    unknown > 0 && caution(`${counted(unknown, "expert")} without a figure on both sides cannot be ranked.`),
+    unknown > 0 &&
+      caution(`The list lacks ${counted(unknown, "expert")} that no token reached, or whose sample missed one side.`),
   );
 }
 
@@ -96,7 +97,8 @@ export function contrastsSection(selection, visit) {
     "Contrasts",
     note(
       "An expert with a positive contrast matters more for those items than for the rest, and one with a negative contrast ",
-      "matters less. The first rows are the largest of many, so expect smaller contrasts on new text.",
+      "matters less. The first rows are the largest of many, so expect smaller contrasts on new text. ",
+      "A side on which no token reached the expert has a KL of 0.",
     ),
     live("div", [selection.part, selection.layer], () => contrastsPanel(selection, table, visit)),
   );
