@@ -11,6 +11,8 @@ use crate::terminal::numbers::{BARS, MAX_BARS};
 use crate::terminal::{Terminal, columns};
 
 const DEFAULT_MAX_TOKENS: usize = 256;
+/// The load's table names this many experts that tie as a layer's busiest.
+const MAX_NAMED: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -112,6 +114,13 @@ fn speed(Summary { speed, cut_short, items, .. }: &Summary) -> String {
     )
 }
 
+/// Names the experts that were chosen `most` times, or counts them if they are many.
+fn busiest(counts: &[u64], most: u64) -> String {
+    let tied: Vec<String> =
+        (0..counts.len()).filter(|&expert| counts[expert] == most).map(|expert| expert.to_string()).collect();
+    if tied.len() > MAX_NAMED { format!("{} tie", tied.len()) } else { tied.join(",") }
+}
+
 fn expert_load(layers: &[LayerLoad]) -> String {
     let experts = layers.first().map_or(0, |load| load.counts.len());
     let shown = if experts <= MAX_BARS { format!("experts 0-{}", experts.saturating_sub(1)) } else { String::new() };
@@ -123,7 +132,7 @@ fn expert_load(layers: &[LayerLoad]) -> String {
             layer.to_string(),
             counts.iter().filter(|_| experts <= MAX_BARS).map(bar).collect(),
             counts.iter().filter(|&&count| count > 0).count().to_string(),
-            counts.iter().position(|&count| count == most).unwrap_or(0).to_string(),
+            busiest(counts, most),
             format!("{:.1}%", 100.0 * most as f64 / counts.iter().sum::<u64>().max(1) as f64),
         ]);
     }

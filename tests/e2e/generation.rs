@@ -116,6 +116,26 @@ fn samples_depend_on_the_seed_and_the_item_alone() {
 }
 
 #[test]
+fn the_load_names_no_single_expert_as_the_busiest_of_several_that_tie() {
+    let (scratch, mut sizes) = (Scratch::new(), Vec::new());
+    for ids in [&[5, 9][..], &[5, 9, 7], &[5, 9, 7, 30, 41, 77, 12, 19, 60, 61, 62, 63, 64, 90]] {
+        scratch.write_lines("in.jsonl", &[json!({"input_ids": ids})]);
+        let printed = scratch.job("run --input in.jsonl --max-tokens 0 --probe route-dump").succeeds().stdout;
+        let routes = scratch.table("route-dump/routes");
+        let rows = printed.lines().skip_while(|line| !line.starts_with("layer")).skip(1);
+        for (layer, row) in rows.take(3).enumerate() {
+            let count = |expert| routes.iter().filter(|own| own["layer"] == layer && own["expert"] == expert).count();
+            let most = (0..7).map(count).max().unwrap();
+            let tied: Vec<_> = (0..7).filter(|&expert| count(expert) == most).map(|own| own.to_string()).collect();
+            let wanted = if tied.len() > 3 { format!("{} tie", tied.len()) } else { tied.join(",") };
+            assert!(row.rsplit_once(' ').unwrap().0.trim_end().ends_with(&format!("  {wanted}")), "{wanted}: {row}");
+            sizes.push(tied.len());
+        }
+    }
+    assert!(sizes.contains(&1) && sizes.iter().any(|&size| size > 1), "{sizes:?}");
+}
+
+#[test]
 fn with_no_prompt_it_runs_an_example_into_a_new_folder() {
     let scratch = Scratch::new();
     for _ in 0..2 {
