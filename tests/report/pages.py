@@ -78,6 +78,8 @@ def is_shown(text, value, digits=3):
     """Whether the text is the value, rounded to no fewer than this many significant digits."""
     if value is None or text == DASH:
         return value is None and text == DASH
+    if text == ">99.9%":
+        return 0.999 < value < 1
     shown = Decimal(text.replace(",", "").removesuffix("%"))
     value *= 100 if text.endswith("%") else 1
     is_rounded = abs(float(shown) - value) <= 0.501 * 10.0 ** shown.as_tuple().exponent

@@ -58,6 +58,9 @@ def test_explain_shows_the_repairs(show, reference, tmp_path):
     for row, repair in zip(shown_rows(page.locator(".repairs")), run.table("repairs"), strict=True):
         assert row["Repaired"] == repair["repair"] and is_shown(row["Remaining"], repair["remaining"])
         assert all(is_shown(row[title], repair[field]) for title, field in TALLY.items())
+        for title, field in [("95% interval", "remaining"), ("Median's 95% interval", "median_remaining")]:
+            low, high = row[title].split(" to ")
+            assert is_shown(low, repair[f"{field}_low"]) and is_shown(high, repair[f"{field}_high"])
     assert len(all_pages(page.locator("#flips"))) == run.summary["comparison"]["flips"]
 
 
@@ -90,3 +93,4 @@ def test_the_first_other_bits_and_experts_are_shown_with_their_tokens(show, refe
         first = explained.summary["comparison"][field]
         token = (walks[first["item"]]["input_ids"] + walks[first["item"]]["generated_ids"])[first["position"]]
         assert facts.filter(has_text=title).locator("mark").get_attribute("title") == f"token {token}"
+    assert "first by layer" in facts.page.inner_text(".first")

@@ -70,10 +70,11 @@ export function formatShare(share) {
  * Writes the interval of a field, whose ends are in the fields FIELD_low and FIELD_high.
  * @param {Row} row
  * @param {string} field
+ * @param {(end: Value) => string} format
  */
-export function formatInterval(row, field) {
+export function formatInterval(row, field, format = (end) => formatNumber(end, 3)) {
   const ends = [row[`${field}_low`], row[`${field}_high`]];
-  return ends.some(isMissing) ? NOT_MEASURED : ends.map((end) => formatNumber(end, 3)).join(" to ");
+  return ends.some(isMissing) ? NOT_MEASURED : ends.map(format).join(" to ");
 }
 
 /**

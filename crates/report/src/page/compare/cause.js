@@ -15,7 +15,7 @@ import {
   NOT_MEASURED,
 } from "#page/base/format.js";
 import { TALLY_COLUMNS, verdictBadge } from "#page/compare/verdict.js";
-import { barColumn, column, measuredColumns } from "#page/tables/columns.js";
+import { barColumn, column, intervalColumn, measuredColumns } from "#page/tables/columns.js";
 import { tableView } from "#page/tables/view.js";
 
 /**
@@ -99,9 +99,9 @@ function repairsPanel(repairs) {
     repairs.some(({ source }) => source !== "rerun") && column("From", "source"),
     ...TALLY_COLUMNS,
     column("Remaining", "remaining", formatShare, "The share of the unrepaired KL, or of the flips if there is no KL"),
-    column("Low", "remaining_low", formatShare, "The lower end of that share's 95% interval, over the positions"),
-    column("High", "remaining_high", formatShare, "The upper end of that interval"),
+    intervalColumn("remaining", "95%", formatShare),
     column("Of the median", "median_remaining", formatShare, "The share of the median position's KL"),
+    intervalColumn("median_remaining", "Median's 95%", formatShare),
     barColumn(repairs, "remaining"),
   ]);
   const meaning = "Each row gives one kind of operation the reference's precision and weights, or is a patched build.";

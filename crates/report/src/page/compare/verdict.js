@@ -68,12 +68,14 @@ export function firstDifferences(report, comparison) {
   ];
   const hasStages = comparison.rows_compared > 0;
   const beyond = `First beyond ${formatNumber(comparison.rounding_ulps)} ULPs`;
-  return factList("facts", [
+  const facts = factList("facts", [
     hasStages && fact("First other bits", comparison.first_divergence, ofStage),
     hasStages && fact(beyond, comparison.first_beyond_rounding, ofStage),
     !isMissing(comparison.overlap) && fact("First other experts", comparison.first_route_difference, ofRoute),
     !isMissing(comparison.flips) && fact("First other token", comparison.first_flips[0], ofFlip),
   ]);
+  const order = "Bits and experts are first by layer. A higher layer may differ at an earlier token.";
+  return [facts, Boolean(comparison.first_divergence ?? comparison.first_route_difference) && note(order)];
 }
 
 /**

@@ -70,12 +70,14 @@ export function barColumn(rows, field) {
 
 /**
  * @param {string} field
+ * @param {string} name Begins the column's titles
+ * @param {(end: Value) => string} [format]
  * @returns {Column}
  */
-export function intervalColumn(field) {
+export function intervalColumn(field, name = "95%", format) {
   const [low, high] = ["low", "high"].map((end) => (/** @type {Row} */ row) => row[`${field}_${end}`]);
-  const csv = { "95% low": low, "95% high": high };
-  return { title: "95% interval", value: low, csv, show: (row) => formatInterval(row, field) };
+  const csv = { [`${name} low`]: low, [`${name} high`]: high };
+  return { title: `${name} interval`, value: low, csv, show: (row) => formatInterval(row, field, format) };
 }
 
 /**
