@@ -41,7 +41,9 @@ def test_a_link_opens_the_same_tokens_and_experts(show, scored):
     [
         ("token=31", "#text .token.chosen"),
         ("routes.token=12", "#routes .token.chosen"),
+        ("routes.token=12", "#routes .token-detail h3"),
         ("routes.expert=2:4", "#routes .cursor"),
+        ("routes.expert=2:4", "#routes .expert-detail h3"),
     ],
 )
 def test_a_link_brings_what_it_chooses_into_view(show, scored, fragment, chosen):

@@ -31,7 +31,9 @@ export function addNavigation(main) {
   };
   const notice = el("div.stale-link", { role: "alert" });
   main.prepend(el("nav", { "aria-label": "Sections" }, sections.map(linkTo)), notice);
-  main.querySelector("[data-linked]")?.scrollIntoView({ block: "nearest" });
+  const linked = main.querySelector("[data-linked]");
+  linked?.closest("section")?.scrollIntoView();
+  linked?.scrollIntoView({ block: "nearest" });
   watch([current], show);
   followAddress((ignored) => {
     const quoted = el("code", {}, ignored.join(", ").slice(0, QUOTED_CHARACTERS));
