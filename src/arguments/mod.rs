@@ -138,7 +138,7 @@ pub struct FolderArguments {
 impl FolderArguments {
     pub fn destination(&self, invocation: &Invocation) -> Destination {
         let Invocation { command, recipe } = invocation.clone();
-        Destination { out: self.out.clone(), force: self.force, restart: false, command, recipe }
+        Destination { out: self.out.clone(), force: self.force, command, recipe, ..Destination::default() }
     }
 }
 

@@ -152,6 +152,25 @@ def test_an_exact_figure_replaces_a_larger_sampled_one_in_prune_as_on_the_page(s
     assert [row["Expert"] for row in rows[:3]] == [f"0:{expert}" for _, expert in by_exact[:3]]
 
 
+def test_the_headline_names_the_scope_of_a_change_in_nll_that_is_not_from_the_kls_measurement(show, tmp_path):
+    run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", CORPUS, "--scope", "token", "--confirm", 3)
+    top = ranked(best_rows(run.table("cells")))[0]
+    first, check = run.table("cells", layer=top["layer"], expert=top["expert"])
+    assert check["kl"] > first["kl"] and check["delta_nll"] < first["delta_nll"]
+    header = show(run.report).inner_text("header")
+    assert is_shown(re.search(r"NLL changes by (\S+)", header)[1], first["delta_nll"])
+    assert "that figure is at token scope" in header and "likeliest token" not in header
+
+
+def test_the_caption_says_how_many_experts_tie(show, tmp_path):
+    items = write_items(tmp_path / "items.jsonl", [{"input_ids": [5, 9, 7]}])
+    run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", items, "--proxies-only")
+    shares = [cell["frequency"] for cell in run.table("cells", unobserved=False)]
+    others = [shares.count(extreme(shares)) - 1 for extreme in (max, min)]
+    caption = show(run.report, "#figure=frequency").inner_text(".caption")
+    assert min(others) > 0 and list(map(int, re.findall(r"\d and (\d+) other", caption))) == others
+
+
 def test_an_unconfirmed_headline_says_how_many_tokens_it_rests_on(show, tmp_path):
     run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", CORPUS, "--scope", "token", "--samples", 3)
     top, headline = ranked(run.table("cells"))[0], show(run.report).inner_text("h1")
@@ -171,13 +190,16 @@ def test_the_terminals_warnings_are_on_the_page(show, tmp_path, flags, count):
     assert sorted(text.lower() for text in shown) == sorted(f"{''.join(parts).lower()}." for parts in printed)
 
 
-@pytest.mark.parametrize("job", ["run", "score", "sweep --layers 2", "prune", "merge"])
+@pytest.mark.parametrize("job", ["run", "score", "sweep --layers 2", "prune", "merge", "rerun"])
 def test_the_page_says_that_items_were_left_out(show, sweep, tmp_path, job):
     items = tmp_path / "<b>items.jsonl"
     items.write_text('{"text": "the sea is wide"}\n{"messages": []}\n{"text": "the rain is cold"}\n')
     reading = ["--input", items, "--skip-invalid"]
     if job == "prune":
         run = Run(tmp_path / "out", job, sweep.path, "--keep", 5, "--held-out", *reading[1:], table_format=None)
+    elif job == "rerun":
+        first, out = Run(tmp_path / "first", "score", "--model", TINY, *reading), tmp_path / "out"
+        run = Run(out, job, first.path, table_format=None)
     elif job == "merge":
         shards = [Run(tmp_path / f"{n}", "score", "--model", TINY, *reading, "--shard", f"{n}/2") for n in (0, 1)]
         run = Run(tmp_path / "out", job, *(shard.path for shard in shards), table_format=None)

@@ -31,6 +31,9 @@ pub struct Destination {
     pub command: Vec<String>,
     /// The command without the arguments that only say where and how fast the job runs.
     pub recipe: Vec<String>,
+    /// The warnings of a run that is repeated. The items that it kept no longer show what it left out.
+    #[serde(skip)]
+    pub input_warnings: Option<Vec<String>>,
 }
 
 impl Destination {
@@ -126,6 +129,7 @@ impl RunFolder {
             }
         }
         (record.command, record.recipe) = (destination.command.clone(), Some(destination.recipe.clone()));
+        record.input_warnings = destination.input_warnings.take().unwrap_or(record.input_warnings);
         Self::open(guard, destination, entries, record, earlier).classify(ErrorKind::Output)
     }
 

@@ -64,8 +64,19 @@ fn strongest(summary: &Sweep, cells: &Cells) -> Option<Vec<String>> {
         let (first, exact) = (a_kl(&first.effect, first.basis), number(check.effect.kl));
         format!("It was measured twice: first with {first}{scope}, and then exactly at sequence scope, with {exact}.")
     });
-    let change = cells.counting_delta_nll(top);
-    Some([lead, change.effect.describe(change.basis.is_estimate())].into_iter().chain(twice).collect())
+    Some([lead, change_in_nll(top, cells.counting_delta_nll(top))].into_iter().chain(twice).collect())
+}
+
+/// Words the change in NLL of the row `change`. The flips belong with the KL, which is that of the row `top`.
+fn change_in_nll(top: &Row, change: &Row) -> String {
+    let is_estimate = change.basis.is_estimate();
+    match change.basis.scope.filter(|&scope| Some(scope) != top.basis.scope) {
+        Some(scope) => {
+            let alone = Effect { flips: None, ..change.effect }.describe(is_estimate);
+            format!("{alone} Unlike the KL, that figure is at {scope} scope, where it is larger.")
+        }
+        None => change.effect.describe(is_estimate),
+    }
 }
 
 fn largest_reap(summary: &Sweep, cells: &Cells) -> Option<Vec<String>> {

@@ -70,8 +70,10 @@ pub fn rerun(
     destination: &Destination,
 ) -> Result<Summary> {
     check(earlier)?;
-    let RunRecord { command, recipe, .. } = earlier.record.clone();
-    let destination = &Destination { recipe: recipe.unwrap_or(command.clone()), command, ..destination.clone() };
+    let RunRecord { command, recipe, input_warnings, .. } = earlier.record.clone();
+    let (recipe, input_warnings) =
+        (recipe.unwrap_or(command.clone()), Some(input_warnings).filter(|all| !all.is_empty()));
+    let destination = &Destination { command, recipe, input_warnings, ..destination.clone() };
     // The job itself may read nothing in the earlier folder, and must still not replace it.
     let guard = Guard::default();
     guard.reads_run("earlier run", &earlier.folder)?;

@@ -86,12 +86,19 @@ export function caption(selection) {
   const among = `the ${counted(selection.strongest().length, "expert")} with a figure`;
   const where = `${selection.inLayer}${selection.forPart}`;
   if (!top) return note(`No expert has a figure for ${figure.name}${where}.`);
-  const named = (/** @type {Reading} */ reading) => el("b", {}, formatCell(reading.cell));
+  const tiedWith = (/** @type {Reading} */ reading) =>
+    selection.strongest().filter((other) => other !== reading && other.value === reading.value).length;
+  const named = (/** @type {Reading} */ reading) => [
+    el("b", {}, formatCell(reading.cell)),
+    tiedWith(reading) > 0 && ` and ${counted(tiedWith(reading), "other")}`,
+  ];
+  const has = tiedWith(top) > 0 ? "have" : "has";
+  const hasSmaller = bottom && bottom.value !== top.value;
   return el(
     "p",
     {},
-    [`Of ${among}${where}, `, named(top), ` has the largest ${figure.name}, ${formatReading(top, figure)}`],
-    bottom && bottom !== top && [", and ", named(bottom), ` the smallest, ${formatReading(bottom, figure)}`],
+    [`Of ${among}${where}, `, named(top), ` ${has} the largest ${figure.name}, ${formatReading(top, figure)}`],
+    hasSmaller && [", and ", named(bottom), ` the smallest, ${formatReading(bottom, figure)}`],
     ".",
   );
 }
