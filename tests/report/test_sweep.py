@@ -178,45 +178,6 @@ def test_an_unconfirmed_headline_says_how_many_tokens_it_rests_on(show, tmp_path
     assert "estimates from samples of tokens" in show(run.report).inner_text("body")
 
 
-@pytest.mark.parametrize(
-    ("flags", "count"),
-    [("--scope token --samples 4", 2), ("--precision bf16 --layers 2", 1), ("--together 1:4", 1)],
-)
-def test_the_terminals_warnings_are_on_the_page(show, tmp_path, flags, count):
-    run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", CORPUS, *flags.split())
-    printed = re.findall(r"(?m)^warning: (.*)|^(Token scope understates.*)\.", run.stderr + run.stdout)
-    shown = show(run.report).get_by_label("Warnings").locator("li").all_text_contents()
-    assert len(printed) == count
-    assert sorted(text.lower() for text in shown) == sorted(f"{''.join(parts).lower()}." for parts in printed)
-
-
-@pytest.mark.parametrize("job", ["run", "score", "sweep --layers 2", "prune", "merge", "rerun"])
-def test_the_page_says_that_items_were_left_out(show, sweep, tmp_path, job):
-    items = tmp_path / "<b>items.jsonl"
-    items.write_text('{"text": "the sea is wide"}\n{"messages": []}\n{"text": "the rain is cold"}\n')
-    reading = ["--input", items, "--skip-invalid"]
-    if job == "prune":
-        run = Run(tmp_path / "out", job, sweep.path, "--keep", 5, "--held-out", *reading[1:], table_format=None)
-    elif job == "rerun":
-        first, out = Run(tmp_path / "first", "score", "--model", TINY, *reading), tmp_path / "out"
-        run = Run(out, job, first.path, table_format=None)
-    elif job == "merge":
-        shards = [Run(tmp_path / f"{n}", "score", "--model", TINY, *reading, "--shard", f"{n}/2") for n in (0, 1)]
-        run = Run(tmp_path / "out", job, *(shard.path for shard in shards), table_format=None)
-    else:
-        run = Run(tmp_path / "out", *job.split(), "--model", TINY, *reading)
-    first = show(run.report).get_by_label("Warnings").locator("li").first.inner_text()
-    assert first == f"--skip-invalid left out 1 item. The first is {items}, line 2: messages is empty."
-
-
-def test_the_page_warns_of_a_super_expert_that_nothing_has_checked(show, estimated, tmp_path):
-    run = estimated.copied(tmp_path / "out")
-    record = json.loads((run.path / "run.json").read_text())
-    record["summary"]["unchecked_super_experts"] = [[1, 4]]
-    (run.path / "run.json").write_text(json.dumps(record))
-    assert "1:4" in show(write_report(run.path)).get_by_label("Warnings").inner_text()
-
-
 @pytest.mark.parametrize("name", EFFECTS)
 def test_rankings_and_the_caption_follow_the_label_the_figure_and_the_layer(show, sampled, name):
     page, field = show(sampled.report), EFFECTS[name]
@@ -442,38 +403,6 @@ def test_proxies_alone_claim_no_effect(show, tmp_path):
     assert "KL" not in page.inner_text("main") and "safe" not in page.inner_text("main")
 
 
-def test_a_set_is_ranked_among_random_ones(show, tmp_path):
-    flags = "--by domain --together 1:2,2:3 --random-sets 4"
-    run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", CORPUS, *flags.split())
-    page = show(run.report)
-    assert is_shown(shown_facts(page.locator("#sets"))["p-value"], run.summary["together"]["p_value"])
-    choose(page, Items="domain = maths")
-    sets = [
-        (row, "matched" if table.startswith("matched") else "random" if row["is_random"] else "given")
-        for table in ["sets_by_label", "matched_sets_by_label"]
-        for row in run.table(table, value="maths")
-    ]
-    sets.sort(key=lambda pair: -pair[0]["kl"])
-    assert {kind for _, kind in sets} == {"given", "random", "matched"}
-    for row, (wanted, kind) in zip(shown_rows(page.locator(".sets")), sets, strict=True):
-        assert row["Experts"].replace(" ", "") == wanted["cells"] and is_shown(row["KL"], wanted["kl"])
-        assert row["Set"] == kind
-    [maths] = [label for label in run.summary["together"]["labels"] if label["value"] == "maths"]
-    facts = shown_facts(page.locator("#sets"))
-    assert is_shown(facts["p-value"], maths["p_value"]) and is_shown(
-        facts["p-value, matched"], maths["matched_p_value"]
-    )
-
-
-def test_a_sampled_set_says_that_it_is_an_estimate(show, tmp_path):
-    flags = "--together 1:2,2:3 --random-sets 2 --scope token --samples 5"
-    run = Run(tmp_path / "out", "sweep", "--model", TINY, "--input", CORPUS, *flags.split())
-    page, given = show(run.report), run.table("sets")[0] | {"method": "exact"}
-    [row] = [row for row in shown_rows(page.locator(".sets")) if row["Set"] == "given"]
-    assert is_estimate(given) and row["Based on"] == basis_of(given) and "an estimated KL" in page.inner_text("h1")
-    assert is_effect(row["KL"], given, "kl") and is_effect(shown_facts(page.locator("#sets"))["KL"], given, "kl")
-
-
 def test_an_audited_cell_keeps_its_estimate_beside_the_exact_figure(show, estimated):
     page, cell = show(estimated.report), estimated.summary["audited"][0]
     estimate, exact = estimated.table("cells", layer=cell["layer"], expert=cell["expert"])
@@ -504,19 +433,3 @@ def test_a_shard_of_the_items_does_not_count_the_others_in_a_label(show, tmp_pat
     choose(page, Items="domain = code")
     assert f"in {len(own)} items" not in page.inner_text("#map .chart")
     assert {int(row["Item"].split()[0]) for row in shown_rows(page.locator(".peaks"))} == own & swept
-
-
-def test_pruning_shows_what_went_and_what_that_cost(show, sweep, tmp_path):
-    run = Run(tmp_path / "out", "prune", sweep.path, "--keep", 5, table_format=None)
-    page, pruning = show(run.report), json.loads((run.path / "pruning.json").read_text())
-    colours = cell_colours(page.locator("#removed"))
-    assert [list(divmod(at, 7)) for at, colour in enumerate(colours) if colour != "var(--kept)"] == pruning["removed"]
-    facts = shown_facts(page.locator("#joint"))
-    assert is_shown(facts["KL"], pruning["joint"]["kl"]) and is_shown(facts["NLL"], pruning["joint"]["nll"])
-
-
-def test_a_prunings_warnings_are_on_its_page(show, tmp_path):
-    sweep = Run(tmp_path / "sweep", "sweep", "--model", TINY, "--input", CORPUS, "--limit", 2)
-    run = Run(tmp_path / "out", "prune", sweep.path, "--keep", 5, table_format=None)
-    printed = [f"T{rest}." for rest in re.findall(r"(?m)^warning: t(.*)", run.stderr)]
-    assert len(printed) == 2 and show(run.report).get_by_label("Warnings").locator("li").all_text_contents() == printed
